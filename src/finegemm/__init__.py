@@ -1,0 +1,11 @@
+"""Matrix multiplication on low-precision tensor cores, with fine-grained scaling."""
+
+from finegemm.base.monitoring import monitor
+from finegemm.base.notices import SlowPathWarning
+from finegemm.base.options import settings
+from finegemm.base.quantized import Quantized
+from finegemm.base.version import __version__
+from finegemm.ops.matmul import matmul
+from finegemm.ops.quantize import quantize
+
+__all__ = ["Quantized", "SlowPathWarning", "__version__", "matmul", "monitor", "quantize", "settings"]

@@ -1,0 +1,3 @@
+from finegemm.cli import app
+
+app(prog_name="finegemm")

@@ -1,0 +1,24 @@
+"""Our own kernels for Hopper GPUs (H100, H200, H800, H20)."""
+
+import torch
+
+from finegemm.backends.hopper.gemm import prepare_product
+from finegemm.backends.hopper.quantize import prepare_quantization
+from finegemm.jit import compiler
+
+__all__ = ["NAME", "obstacle", "prepare_product", "prepare_quantization"]
+
+NAME = "hopper"
+
+
+def obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.cuda is None:
+        return f"{device} is no NVIDIA GPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) != (9, 0):
+        return f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, not Hopper's 9.0"
+    try:
+        compiler.version()
+    except compiler.CompilerMissingError as error:
+        return str(error)
+    return None

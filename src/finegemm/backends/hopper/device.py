@@ -1,0 +1,42 @@
+"""What the planner knows of a GPU."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from finegemm.backends.hopper import sources
+from finegemm.backends.hopper.variants import SHARED_BYTES
+from finegemm.jit import driver
+from finegemm.jit.compiler import Program
+
+LARGEST_CLUSTER = 8
+
+
+class Device(NamedTuple):
+    # clusters[n - 1]: how many clusters of n blocks run at once, with one block on each multiprocessor.
+    # A cluster stays within one group of multiprocessors, so large ones leave some unused.
+    clusters: tuple[int, ...]
+    bytes_per_us: float  # the memory's peak rate
+
+    @property
+    def sms(self) -> int:
+        return self.clusters[0]
+
+
+def probe() -> Program:
+    return Program("probe", sources.text("probe.cu"), (), sources.ARCHITECTURE)
+
+
+@functools.cache
+def describe(index: int) -> Device:
+    cuda = driver.api()
+
+    def attribute(name: str) -> int:
+        code = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return driver.check(cuda.cuDeviceGetAttribute(code, driver.check(cuda.cuDeviceGet(index))))
+
+    sms = torch.cuda.get_device_properties(index).multi_processor_count
+    geometries = [driver.Geometry((size, 1, 1), 128, SHARED_BYTES, (size, 1, 1)) for size in range(2, LARGEST_CLUSTER + 1)]
+    clusters = [driver.resident_clusters(probe(), index, geometry) for geometry in geometries]
+    return Device((sms, *clusters), 2 * attribute("MEMORY_CLOCK_RATE") / 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)

@@ -1,0 +1,32 @@
+// The BF16 and FP16 main loop. The tensor core sums straight into the total, and one K block's wgmmas
+// stay in flight while the next are issued.
+#pragma once
+#include "pipeline.cuh"
+
+struct Loop {
+  // From one wgmma's 16 values of k to the next, in descriptor units.
+  static constexpr int A_STEP = A_K_MAJOR ? 2 : 128, B_STEP = B_K_MAJOR ? 2 : 128;
+  Ring ring;
+  const int warp;
+  const Releaser releaser{ring};
+  Descriptors operands{ring, warp};
+
+  template <class Epilogue> DEVICE void multiply(float (&total)[WIDTH / 2], int k_blocks, Epilogue& epilogue) {
+    int previous_stage = 0;
+    pin(total);
+    ROLLED for (int k = 0; k < k_blocks; ++k, ring.advance(), operands.follow(ring)) {
+      ring.wait_until_full();
+      wgmma_begin();
+      UNROLL for (int i = 0; i < 4; ++i) wgmma(total, operands.a + i * A_STEP, operands.b + i * B_STEP, k > 0 || i > 0);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (k > 0) releaser.release(previous_stage);
+      previous_stage = ring.stage;
+      if (k < Epilogue::STEPS) epilogue.continue_storing(total, k);
+    }
+    wgmma_wait<0>();
+    pin(total);
+    releaser.release(previous_stage);
+    ROLLED for (int k = k_blocks; k < Epilogue::STEPS; ++k) epilogue.continue_storing(total, k);
+  }
+};

@@ -1,0 +1,81 @@
+// What the host passes to the kernels. Python reads these definitions (jit/structs.py), so they hold
+// plain fields only. Strides count bytes.
+#pragma once
+#include "ptx.cuh"
+
+// Division by a run-time constant as one multiplication: see divide().
+struct Divisor {
+  u32 multiplier, shift;
+  int value;
+};
+
+struct Matrices {
+  char* data;
+  i64 batch_stride, row_stride, column_stride;
+};
+
+// The order of the output tiles. A cluster's step covers the tiles of all its sharing blocks.
+struct Walk {
+  int steps, row_step, column_step;
+  int sharer_rows, sharer_columns;  // from one sharing block's tile to the next one's
+  int full_bands;
+  Divisor per_batch, per_band, band_height, last_band_height;
+};
+
+// The part of the shared memory's layout that is chosen at launch.
+struct SharedLayout {
+  int stages, warp_buffers, warp_buffer_bytes;
+};
+
+// How the copy engine loads one operand.
+struct Source {
+  u64 cache_policy;
+  int stage_bytes;     // what arrives in each stage
+  int batched;         // 0: one matrix serves the whole batch
+  int shared_lines;    // the 128-byte lines of a box that each sharing block loads for all; 0: not shared
+  int prefetch_depth;  // K blocks to pull into L2 while the previous kernel still runs
+};
+
+struct Scales {
+  Matrices at;    // [batch, row >> row_shift, K block]
+  int row_shift;  // 0: a scale for each row; 7: one for 128 rows
+  int last_row;
+};
+
+// The result as the caller sees it, whichever operand takes the tile's rows.
+struct Output {
+  Matrices at;
+  char* bias;
+  i64 bias_stride;
+  u64 cache_policy;
+  int rows, columns, type, bias_type, accumulate;
+  int vectors;  // 1: any four neighbours from a multiple of 4 are one aligned vector
+};
+
+// D = A B^T. A's rows are the tile's rows and B's rows its columns.
+struct GemmParams {
+  Walk walk;
+  Divisor splits;
+  int k_blocks, next_may_start;
+  SharedLayout shared;
+  Source a, b;
+  Scales a_scales, b_scales;
+  Output out;
+  TensorMap a_map, b_map, out_map;
+};
+
+struct QuantizeParams {
+  Matrices x, data, scales;
+  int rows, columns;
+  Divisor tiles_per_batch, tiles_per_row;
+  int x_vectors, data_vectors;  // 1: runs along the contiguous axis are aligned vectors
+  int power_of_two, next_may_start;
+};
+
+// n / d for 0 <= n < 2^31.
+DEVICE int divide(int n, const Divisor& d) { return u64(u32(n)) * d.multiplier >> d.shift; }
+DEVICE int remainder(int n, const Divisor& d) { return n - divide(n, d) * d.value; }
+
+DEVICE char* element(const Matrices& m, int batch, int row, int column) {
+  return m.data + batch * m.batch_stride + row * m.row_stride + column * m.column_stride;
+}

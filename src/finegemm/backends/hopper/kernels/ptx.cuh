@@ -1,0 +1,166 @@
+// Thin wrappers over the Hopper instructions that the kernels use. Shared memory is addressed by u32.
+// Global memory is read by plain loads only: the compiler may move a read-only (ld.global.nc) load
+// above wait_for_previous_kernel(), where it would see stale data.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// ---- Warps
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the whole warp agrees, which keeps what follows in uniform registers.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// ---- Shared memory
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+DEVICE float load_shared(u32 at) {
+  float v;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(at) : "memory");
+  return v;
+}
+DEVICE float2 load_shared2(u32 at) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(at) : "memory");
+  return v;
+}
+DEVICE float4 load_shared4(u32 at) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(at) : "memory");
+  return v;
+}
+DEVICE void store_shared2(u32 at, const u32* v) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(at), "r"(v[0]), "r"(v[1]) : "memory");
+}
+DEVICE void store_shared4(u32 at, const float* v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(at), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+}
+// Four 8x8 matrices of 16-bit values; lanes 8j to 8j+7 give the addresses of matrix j's rows.
+DEVICE void store_matrices(u32 at, const u32* v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(at), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+}
+
+// ---- Clusters
+
+// The same shared address in another block of the cluster.
+DEVICE u32 in_block(u32 at, int rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(at), "r"(rank));
+  return remote;
+}
+// Stores 16 bytes in another block and counts them on a barrier there.
+DEVICE void send4(u32 remote, const float* v, u32 remote_barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(remote), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(remote_barrier) : "memory");
+}
+DEVICE void block_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// ---- Overlapped launch. Both do nothing in an ordinary launch.
+
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// ---- Barriers in shared memory
+
+DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void barrier_arrive(u32 remote_barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_barrier) : "memory");
+}
+DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+DEVICE void barrier_wait(u32 barrier, int phase) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+               ::"r"(barrier), "r"(phase) : "memory");
+}
+// As barrier_wait, for data that other blocks sent.
+DEVICE void barrier_wait_for_cluster(u32 barrier, int phase) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+               ::"r"(barrier), "r"(phase) : "memory");
+}
+DEVICE bool barrier_passed(u32 barrier, int phase) {
+  u32 passed;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(passed) : "r"(barrier), "r"(phase) : "memory");
+  return passed;
+}
+
+// ---- Asynchronous copies of single values
+
+DEVICE void copy_float(u32 to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// ---- The copy engine (TMA). A box is named by its first element, innermost axis first.
+
+struct Box { int x, y, z; };
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void box_prefetch(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z) : "memory");
+}
+DEVICE void box_load(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(to), "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(barrier), "l"(policy) : "memory");
+}
+// Writes the box, and counts it on the barrier, at the same addresses in every block of the mask.
+DEVICE void box_multicast(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+               ::"r"(to), "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
+}
+DEVICE void box_store(const TensorMap& map, Box box, u32 from, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from), "l"(policy) : "memory");
+}
+DEVICE void box_add(const TensorMap& map, Box box, u32 from, u64 policy) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from), "l"(policy) : "memory");
+}
+// Returns once all but this thread's last PENDING stores have read their shared memory.
+template <int PENDING> DEVICE void wait_for_box_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Tensor cores. wgmma() itself depends on the tile's width and is generated: see variants.py.
+
+// The low word of the descriptor of an operand in 128-byte lines. It counts in units of 16 bytes.
+// Its upper half says that an MN-major operand's next 64 rows lie 8192 bytes on; a K-major one ignores that.
+DEVICE u32 descriptor(u32 at) { return (at & 0x3FFFF) >> 4 | 512 << 16; }
+template <int N> DEVICE void pin(float (&registers)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }

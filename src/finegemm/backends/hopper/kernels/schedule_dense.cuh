@@ -1,0 +1,24 @@
+// The dense schedule. Clusters take turns along a walk that goes down bands of rows, column by
+// column, so that the tiles in flight share their operands in L2.
+#pragma once
+#include "pipeline.cuh"
+
+struct Schedule {
+  const GemmParams& p;
+  int step = blockIdx.z;
+
+  DEVICE bool done() const { return step >= p.walk.steps; }
+  DEVICE void advance() { step += gridDim.z; }
+
+  DEVICE Tile tile() const {
+    const Walk& walk = p.walk;
+    const int batch = divide(step, walk.per_batch), in_batch = step - batch * walk.per_batch.value;
+    const int band = divide(in_batch, walk.per_band), in_band = in_batch - band * walk.per_band.value;
+    const Divisor height = band < walk.full_bands ? walk.band_height : walk.last_band_height;
+    const int column = divide(in_band, height), row = band * walk.band_height.value + in_band - column * height.value;
+    const int first_k = divide(split_index() * p.k_blocks, p.splits);
+    const int end_k = divide((split_index() + 1) * p.k_blocks, p.splits);
+    return {batch, row * walk.row_step + sharer_index() * walk.sharer_rows,
+            column * walk.column_step + sharer_index() * walk.sharer_columns, first_k, end_k - first_k};
+  }
+};

@@ -1,0 +1,74 @@
+"""Launches the quantiser."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finegemm.backends.hopper import sources
+from finegemm.backends.hopper.sources import SHORT_NAMES, divisor, matrices, structs, type_code
+from finegemm.backends.interface import Prepared, Quantization
+from finegemm.base.integers import ceil_div
+from finegemm.base.options import Settings
+from finegemm.base.quantized import BLOCKS, Block
+from finegemm.jit.compiler import Program
+from finegemm.jit.driver import Geometry, Launcher
+
+TILE, THREADS = 128, 256
+
+
+class Quantizer(NamedTuple):
+    """A variant of quantize.cu."""
+
+    dtype: torch.dtype
+    block: Block
+    transposes: bool
+
+
+QUANTIZERS = [Quantizer(*choice) for choice in itertools.product((torch.bfloat16, torch.float16, torch.float32), BLOCKS, (False, True))]
+
+
+@functools.cache
+def program(quantizer: Quantizer) -> Program:
+    dtype, (rows, columns), transposes = quantizer
+    name = f"quantize_{SHORT_NAMES[dtype]}_{rows}x{columns}" + "_transposing" * transposes
+    constants = {"X_TYPE": type_code(dtype), "BLOCK_ROWS": rows, "BLOCK_COLUMNS": columns, "TRANSPOSES": transposes}
+    return sources.program(name, "quantize.cu", "QuantizeParams", constants)
+
+
+def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
+    x, data, scales, block = job.x, job.data, job.scales, job.block
+    if x.strides[1] == 1 and x.strides[2] != 1:  # the kernel reads along rows
+        x, data, scales, block = x.mT, data.mT, scales.mT, (block[1], block[0])
+    transposes = data.strides[1] == 1 and data.strides[2] != 1
+    batch, rows, columns = x.shape
+    across = ceil_div(columns, TILE)
+    tiles = across * ceil_div(rows, TILE)
+    template = structs().QuantizeParams(
+        x=matrices(x),
+        data=matrices(data),
+        scales=matrices(scales),
+        rows=rows,
+        columns=columns,
+        tiles_per_batch=divisor(tiles),
+        tiles_per_row=divisor(across),
+        x_vectors=x.has_aligned_rows(),
+        data_vectors=(data.mT if transposes else data).has_aligned_rows(8),
+        power_of_two=job.power_of_two,
+        next_may_start=settings.overlap and not settings.num_sms,
+    )
+
+    def parameter(*addresses: int) -> Any:
+        p = type(template).from_buffer_copy(template)
+        p.x.data, p.data.data, p.scales.data = addresses
+        return p
+
+    kernel = program(Quantizer(x.dtype, block, transposes))
+    launch = Launcher(kernel, job.device.index, Geometry((batch * tiles, 1, 1), THREADS, overlap=settings.overlap), parameter)
+
+    def run(x: Tensor, data: Tensor, scales: Tensor) -> None:
+        launch(x.data_ptr(), data.data_ptr(), scales.data_ptr())
+
+    return Prepared(kernel.name, run)

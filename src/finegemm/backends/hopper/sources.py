@@ -1,0 +1,63 @@
+"""The kernels' source files, and what Python learns from them."""
+
+import ctypes
+import functools
+from collections.abc import Mapping
+from importlib import resources
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from finegemm.base.layout import Layout
+from finegemm.jit.compiler import Program
+from finegemm.jit.structs import parse_enum, parse_structs
+
+ARCHITECTURE = "sm_90a"
+SHORT_NAMES = {torch.float8_e4m3fn: "fp8", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+@functools.cache
+def _files() -> dict[str, str]:
+    folder = resources.files("finegemm.backends.hopper") / "kernels"
+    files = [file for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))]
+    return {file.name: file.read_text(encoding="utf-8") for file in sorted(files, key=lambda file: file.name)}
+
+
+def text(file: str) -> str:
+    return _files()[file]
+
+
+@functools.cache
+def structs() -> SimpleNamespace:
+    """The structs of params.cuh, by name."""
+    return SimpleNamespace(**parse_structs(text("params.cuh")))
+
+
+@functools.cache
+def type_code(dtype: torch.dtype) -> int:
+    return parse_enum(text("numbers.cuh"), "Type").index(str(dtype).removeprefix("torch.").upper())
+
+
+def matrices(layout: Layout) -> Any:
+    """The Matrices struct, without its address."""
+    return structs().Matrices(0, *layout.byte_strides)
+
+
+def divisor(value: int) -> Any:
+    """The Divisor struct, exact for dividends below 2^31."""
+    shift = 31 + (value - 1).bit_length()
+    return structs().Divisor(-(-(1 << shift) // value), shift, value)
+
+
+def program(name: str, file: str, parameter: str, constants: Mapping[str, int], extra: str = "") -> Program:
+    """One variant of the kernel in `file`, whose argument is the struct `parameter`."""
+    lines = [
+        '#pragma once\n#include "params.cuh"',
+        f"#define KERNEL_NAME {name}",
+        f'static_assert(sizeof({parameter}) == {ctypes.sizeof(getattr(structs(), parameter))}, "Python misread it");',
+        *(f"[[maybe_unused]] constexpr int {constant} = {int(value)};" for constant, value in constants.items()),
+        extra,
+    ]
+    headers = [(header, text) for header, text in _files().items() if header.endswith(".cuh")]
+    return Program(name, text(file), (*headers, ("variant.cuh", "\n".join(lines))), ARCHITECTURE)

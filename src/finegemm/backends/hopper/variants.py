@@ -1,0 +1,178 @@
+"""What is fixed when the GEMM kernel is compiled: its tile, main loop and epilogue."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from finegemm.backends.hopper import sources
+from finegemm.backends.hopper.sources import SHORT_NAMES, type_code
+from finegemm.base.integers import ceil_div, round_up
+from finegemm.base.quantized import FP8
+from finegemm.jit.compiler import Program
+
+LINE_BYTES = 128  # of one row in one K block
+SHARED_BYTES = 227 * 1024  # the most that a block can have
+BOX_BYTES = 16 * LINE_BYTES  # what a warp stores at a time
+
+
+class Variant(NamedTuple):
+    """The kernel computes A B^T in tiles of `rows` rows of A by `columns` rows of B."""
+
+    dtype: torch.dtype
+    rows: int  # 64 for each warpgroup
+    columns: int
+    box_dtype: torch.dtype | None = None  # the result's type for store_boxes.cuh; None picks store_sums.cuh
+    buffers: int = 0  # boxes that a warp can have on their way out
+    swapped: bool = False  # A is the product's right operand
+    column_scales: bool = False  # B has a scale for each row, not one for 128
+    a_k_major: bool = True
+    b_k_major: bool = True
+
+    @property
+    def scaled(self) -> bool:
+        return self.dtype == FP8
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        return self.rows // 16
+
+    @property
+    def parts(self) -> int:
+        """The FP8 loop needs a K block's sum beside the total, so it takes a wide tile in halves."""
+        return 2 if self.scaled and self.columns > 192 else 1
+
+    @property
+    def scale_span(self) -> int:
+        """How many neighbouring columns of any tile are sure to have the same scale."""
+        return 1 if self.column_scales else math.gcd(self.columns, 128)
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one stage."""
+        slots = round_up(self.columns, 16) if self.column_scales else round_up(self.columns // self.scale_span, 4)
+        return 4 * (self.rows + slots) if self.scaled else 0
+
+    @property
+    def tile_bytes(self) -> int:
+        return (self.rows + self.columns) * LINE_BYTES
+
+    @property
+    def piece_columns(self) -> int:
+        """The unit in which store_sums.cuh shares out a tile."""
+        return 8 if self.swapped else 16
+
+    # Shared memory holds the barriers, each stage's scales, each stage's tiles, and each warp's buffer.
+
+    @property
+    def most_stages(self) -> int:
+        return min(SHARED_BYTES // self.tile_bytes, 16)
+
+    @property
+    def scales_at(self) -> int:
+        return 16 * self.most_stages + 8 * self.warps
+
+    @property
+    def tiles_at(self) -> int:
+        return round_up(self.scales_at + self.most_stages * self.scale_bytes, 1024)
+
+    def warp_buffers_at(self, stages: int) -> int:
+        return self.tiles_at + stages * self.tile_bytes
+
+    def shared_bytes(self, stages: int, splits: int) -> int:
+        return self.warp_buffers_at(stages) + self.warps * self.warp_buffer_bytes(splits)
+
+    def stages_within(self, room: int, splits: int) -> int:
+        return min((room - self.shared_bytes(0, splits)) // self.tile_bytes, self.most_stages)
+
+    def warp_buffer_bytes(self, splits: int) -> int:
+        if self.box_dtype:
+            return self.buffers * BOX_BYTES
+        return round_up(self.columns // self.piece_columns, splits) * self.piece_columns * 16 * 4
+
+    @property
+    def registers(self) -> int:
+        """About what a multiplying thread needs."""
+        total = self.columns // 2
+        if self.scaled:
+            factors = total if self.column_scales else 2 * self.columns // self.scale_span
+            return total + total // self.parts + factors + 28
+        return total + (total // 2 if self.box_dtype else 0) + 32
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if self.registers <= {64: 128, 128: 80 if self.scaled else 96}.get(self.rows, 0) else 1
+
+    @property
+    def register_split(self) -> tuple[int, int]:
+        """Registers of a loading and of a multiplying thread, where an even share would be too few."""
+        if self.rows == 192:
+            return 32, 160
+        return (40, 232) if self.rows == 128 and self.registers > 160 else (0, 0)
+
+    @property
+    def threads(self) -> int:
+        # Registers move between whole warpgroups only.
+        return 32 * self.warps + (128 if any(self.register_split) else 96 if self.scaled else 64)
+
+    @property
+    def name(self) -> str:
+        majors = "".join("k" if k_major else "m" for k_major in (self.a_k_major, self.b_k_major))
+        words = [
+            f"gemm_{SHORT_NAMES[self.dtype]}_{self.rows}x{self.columns}",
+            "swapped" if self.swapped else "colscaled" * self.column_scales,
+            majors * (majors != "kk"),
+            f"to_{SHORT_NAMES[self.box_dtype]}x{self.buffers}" if self.box_dtype else "sums",
+        ]
+        return "_".join(filter(None, words))
+
+
+def _wgmma(variant: Variant) -> str:
+    """The wgmma wrapper for the variant's width. PTX wants every register named, so no template can say this."""
+    count = variant.columns // variant.parts // 2
+    kind = "k32.f32.e4m3.e4m3" if variant.scaled else "k16.f32" + 2 * f".{SHORT_NAMES[variant.dtype].replace('fp', 'f')}"
+    transposes = "" if variant.scaled else f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}"
+    upper_word = 1 << 30 | 1024 >> 4  # the 128-byte swizzle, and 1024 bytes from one group of 8 lines to the next
+    slots = ", ".join(f"%{i}" for i in range(count))
+    registers = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return (
+        f"DEVICE void wgmma(float (&d)[{count}], u32 a, u32 b, int accumulate) {{ asm volatile("
+        f'"{{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count + 2}, 0; '
+        f"mov.b64 a, {{%{count}, {upper_word}}}; mov.b64 b, {{%{count + 1}, {upper_word}}}; "
+        f'wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{slots}}}, a, b, p, 1, 1{transposes};}}" '
+        f': {registers} : "r"(a), "r"(b), "r"(accumulate)); }}\n'
+    )
+
+
+@functools.cache
+def program(variant: Variant) -> Program:
+    constants = {
+        "OPERAND_TYPE": type_code(variant.dtype),
+        "OUT_TYPE": type_code(variant.box_dtype or torch.float32),
+        "GROUPS": variant.rows // 64,
+        "WIDTH": variant.columns // variant.parts,
+        "PARTS": variant.parts,
+        "SWAPPED": variant.swapped,
+        "A_K_MAJOR": variant.a_k_major,
+        "B_K_MAJOR": variant.b_k_major,
+        "SCALE_SPAN": variant.scale_span,
+        "SCALE_BYTES": variant.scale_bytes,
+        "MOST_STAGES": variant.most_stages,
+        "SCALES_AT": variant.scales_at,
+        "TILES_AT": variant.tiles_at,
+        "BUFFERS": variant.buffers,
+        "PIECE_COLUMNS": variant.piece_columns,
+        "THREADS": variant.threads,
+        "BLOCKS_PER_SM": variant.blocks_per_sm,
+        "LOADING_REGISTERS": variant.register_split[0],
+        "MULTIPLYING_REGISTERS": variant.register_split[1],
+    }
+    parts = {
+        "SCHEDULE": "schedule_dense",
+        "LOOP": "multiply_fp8" if variant.scaled else "multiply_16bit",
+        "EPILOGUE": "store_boxes" if variant.box_dtype else "store_sums",
+    }
+    headers = "".join(f'#define {part}_HEADER "{file}.cuh"\n' for part, file in parts.items())
+    return sources.program(variant.name, "gemm.cu", "GemmParams", constants, headers + _wgmma(variant))

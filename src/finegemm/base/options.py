@@ -1,0 +1,84 @@
+"""Settings. An argument beats a context, which beats FINEGEMM_<NAME>."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+BACKENDS = ("hopper", "torch")
+
+
+class Settings(NamedTuple):
+    backend: str = "auto"
+    batch_invariant: bool = False
+    num_sms: int = 0  # 0: all of them
+    overlap: bool = True
+
+
+class _Rule(NamedTuple):
+    kind: type
+    expected: str
+    parse: Callable[[str], Any]
+    allows: Callable[[Any], bool] = lambda value: True
+
+
+_TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_SWITCH = _Rule(bool, "True or False (1 or 0 in the environment)", _TRUTHS.__getitem__)
+_RULES = {
+    "backend": _Rule(str, f"one of auto, {', '.join(BACKENDS)}", str, ("auto", *BACKENDS).__contains__),
+    "batch_invariant": _SWITCH,
+    "num_sms": _Rule(int, "a positive integer, or 0 for all", int, lambda count: count >= 0),
+    "overlap": _SWITCH,
+}
+
+_context: ContextVar[Settings | None] = ContextVar("finegemm_settings", default=None)
+
+
+def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes that are not None, once each is known to be valid."""
+    for name, value in changes.items():
+        if name not in _RULES:
+            raise TypeError(f"unexpected keyword argument {name!r}; the settings are {', '.join(_RULES)}")
+        rule = _RULES[name]
+        if value is not None and not (type(value) is rule.kind and rule.allows(value)):
+            error = ValueError if type(value) is rule.kind else TypeError
+            raise error(f"{name} is {value!r}; expected {rule.expected}")
+    return {name: value for name, value in changes.items() if value is not None}
+
+
+@functools.cache
+def _from_environment() -> Settings:
+    values = {}
+    for name, rule in _RULES.items():
+        variable = f"FINEGEMM_{name.upper()}"
+        if text := os.environ.get(variable, "").strip():
+            try:
+                values |= checked({name: rule.parse(text.lower())})
+            except (KeyError, ValueError):
+                raise ValueError(f"{variable} is {text!r}; expected {rule.expected}") from None
+    return Settings(**values)
+
+
+def current(changes: Mapping[str, Any] | None = None) -> Settings:
+    base = _context.get() or _from_environment()
+    return base._replace(**checked(changes)) if changes else base
+
+
+@contextmanager
+def settings(**changes: Any) -> Iterator[Settings]:
+    """Changes settings for this thread, inside a `with` block.
+
+    Args:
+        backend: "auto", "hopper" or "torch".
+        batch_invariant: make each row's bits independent of the other rows.
+        num_sms: the most multiprocessors that a product may occupy; 0 for all.
+        overlap: let a kernel start while the one before it ends.
+    """
+    chosen = current(changes)
+    token = _context.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _context.reset(token)

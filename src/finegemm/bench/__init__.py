@@ -1,0 +1,1 @@
+"""The benchmark: its shapes, contenders, timing and report."""

@@ -1,0 +1,163 @@
+"""finegemm and its peers, each called the way that it likes best."""
+
+import importlib
+import importlib.util
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import finegemm as fg
+from finegemm import reference
+from finegemm.base.integers import round_up
+from finegemm.bench.suites import PRODUCT_KINDS, Case
+from finegemm.bench.timing import Call
+from finegemm.bench.workloads import ProductWorkload, QuantizeWorkload
+
+OURS = "finegemm"
+MODES = ("plain", "overlapped")
+
+
+class Contender(NamedTuple):
+    name: str
+    mode: str
+    call: Call
+    error: Callable[[], float]  # makes one call, and gives its worst error as a share of what is allowed
+
+
+def _pitched(scales: Tensor, column_major: bool) -> Tensor:
+    """A copy whose rows, or columns, start at multiples of 16 bytes."""
+    lines = scales.mT if column_major else scales
+    copy = lines.new_zeros(lines.shape[0], round_up(lines.shape[1], 4))[:, : lines.shape[1]].copy_(lines)
+    return copy.mT if column_major else copy
+
+
+def _ours(work: ProductWorkload, overlap: bool) -> Call:
+    return lambda i: fg.matmul(work.x, work.weights[i % work.copies].mT, out=work.out, accumulate=work.accumulates, overlap=overlap)
+
+
+def _deepgemm(work: ProductWorkload, overlap: bool) -> Call:
+    peer, out = importlib.import_module("deep_gemm"), work.out
+    function, x, weights = peer.bf16_gemm_nt, work.x, work.weights
+    options: dict[str, Any] = {"compiled_dims": "nk"}
+    if work.kind != "bf16":
+        function, x = peer.fp8_gemm_nt, (x.data, _pitched(x.scales, column_major=True))
+        weights = [(w.data, _pitched(w.scales, column_major=True) if work.accumulates else w.scales) for w in weights]
+    if work.accumulates:
+        options = {"c": out, "recipe": (1, 1, 128), "compiled_dims": "mn"}
+
+    def call(i: int) -> None:
+        if i == 0:
+            peer.set_pdl(overlap)
+        function(x, weights[i % work.copies], out, **options)
+
+    return call
+
+
+def _block_scaled(work: ProductWorkload) -> Call:
+    x_scales = _pitched(work.x.scales, column_major=True)
+    weights = [(w.data.mT, x_scales, _pitched(w.scales, column_major=False).mT) for w in work.weights]
+    return lambda i: torch._scaled_mm(work.x.data, *weights[i % work.copies], out_dtype=work.out.dtype, out=work.out)
+
+
+def _unscaled(work: ProductWorkload) -> Contender:
+    """One scale for each tensor, and no promotion to FP32. It does less than the others: a mark to aim at."""
+    one = torch.ones((), device=work.out.device)
+
+    def call(i: int) -> None:
+        w = work.weights[i % work.copies].data
+        torch._scaled_mm(work.x.data, w.mT, one, one, out_dtype=work.out.dtype, use_fast_accum=True, out=work.out)
+
+    def error() -> float:
+        exact, slack = reference.matmul(work.x.data, work.weights[0].data.mT)
+        return _error(work, call, reference.Expected(exact, slack * 2**9))  # its whole sum keeps only 13 bits
+
+    return Contender("cuBLASLt unscaled", "plain", call, error)
+
+
+def _error(work: ProductWorkload, call: Call, expected: reference.Expected) -> float:
+    work.out.fill_(1.0 if work.accumulates else torch.nan)
+    call(0)
+    return expected.worst_error(work.out)
+
+
+def has_deepgemm(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("deep_gemm") is not None
+
+
+def _modes(device: torch.device) -> tuple[str, ...]:
+    return MODES if device.type == "cuda" else MODES[:1]
+
+
+def for_product(work: ProductWorkload) -> list[Contender]:
+    device, modes = work.out.device, _modes(work.out.device)
+    calls = {(OURS, mode): _ours(work, mode == "overlapped") for mode in modes}
+    if has_deepgemm(device):
+        calls |= {("DeepGEMM", mode): _deepgemm(work, mode == "overlapped") for mode in modes}
+    if work.kind == "bf16":
+        name = "cuBLAS" if device.type == "cuda" else "torch.mm"
+        calls[name, "plain"] = lambda i: torch.mm(work.x, work.weights[i % work.copies].mT, out=work.out)
+    has_cublaslt = work.kind == "fp8" and device.type == "cuda"
+    if has_cublaslt and len(work.out) % 4 == 0:
+        calls["cuBLASLt block", "plain"] = _block_scaled(work)
+
+    expected = reference.matmul(work.x, work.weights[0].mT, work.out.new_ones(()) if work.accumulates else None)
+
+    def contender(name: str, mode: str, call: Call) -> Contender:
+        return Contender(name, mode, call, lambda: _error(work, call, expected))
+
+    return [contender(*key, call) for key, call in calls.items()] + ([_unscaled(work)] if has_cublaslt else [])
+
+
+def for_host_time(work: ProductWorkload) -> list[Contender]:
+    """Calls as a user writes them: no settings, and a new result each time."""
+    xq, wq = work.x, work.weights[0]
+    x, w = xq.dequantize(torch.bfloat16), wq.dequantize(torch.bfloat16)
+    return [
+        Contender(OURS, "plain", lambda i: fg.matmul(xq, wq.mT), lambda: reference.matmul(xq, wq.mT).worst_error(fg.matmul(xq, wq.mT))),
+        Contender("torch.mm", "plain", lambda i: torch.mm(x, w.mT), lambda: reference.matmul(x, w.mT).worst_error(torch.mm(x, w.mT))),
+    ]
+
+
+def for_quantize(work: QuantizeWorkload) -> list[Contender]:
+    """The peer is a copy that moves as many bytes."""
+    expected = reference.quantize(work.inputs[0], work.block)
+    sources = [x.view(-1).view(torch.uint8)[: work.bytes // 32 * 16] for x in work.inputs]
+    target = torch.empty_like(sources[0])
+
+    def copy(i: int) -> Tensor:
+        return target.copy_(sources[i % work.copies])
+
+    def ours(mode: str) -> Contender:
+        def call(i: int) -> None:
+            fg.quantize(work.inputs[i % work.copies], work.block, out=work.out, overlap=mode == "overlapped")
+
+        def error() -> float:
+            data, scales = work.out.data.view(torch.uint8).fill_(255), work.out.scales.zero_()
+            call(0)
+            return 0.0 if torch.equal(data, expected.data.view(torch.uint8)) and torch.equal(scales, expected.scales) else torch.inf
+
+        return Contender(OURS, mode, call, error)
+
+    peer = Contender("copy", "plain", copy, lambda: 0.0 if torch.equal(copy(0), sources[0]) else torch.inf)
+    return [*map(ours, _modes(target.device)), peer]
+
+
+def _compile_deepgemm(case: Case, device: torch.device) -> None:
+    work = ProductWorkload(case, device)
+    with torch.cuda.device(device):
+        try:
+            _deepgemm(work, overlap=False)(0)
+        except RuntimeError:  # the benchmark itself meets the refusal again, and reports it
+            return
+
+
+def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> None:
+    """DeepGEMM takes seconds to compile each shape, so several processes fill its cache side by side."""
+    products = [case for case in cases if case.kind in PRODUCT_KINDS]
+    if has_deepgemm(device) and min(jobs, len(products)) > 1:
+        with ProcessPoolExecutor(min(jobs, len(products)), multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(_compile_deepgemm, products, [device] * len(products)))

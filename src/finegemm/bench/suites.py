@@ -1,0 +1,57 @@
+"""What is measured."""
+
+import random
+from typing import NamedTuple
+
+PRODUCT_KINDS = ("fp8", "bf16", "wgrad")
+
+
+class Case(NamedTuple):
+    """`kind` is one of PRODUCT_KINDS or "host", with a shape M, N, K; or "quantize RxC", with rows and columns."""
+
+    suite: str
+    kind: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {'x'.join(map(str, self.shape))}"
+
+
+# N and K of DeepSeek-V3's dense layers.
+_WEIGHTS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+
+# N and K of other layers of Qwen3, GLM-4.5, Llama-3.1, Kimi-K2 and DeepSeek, whole and as one shard of eight.
+_OTHER_WEIGHTS = [
+    (6144, 4096), (768, 4096), (4096, 4096), (4096, 512), (10240, 5120), (1280, 5120), (5120, 8192), (5120, 1024),
+    (5120, 2048), (2048, 4096), (9216, 4096), (14336, 5120), (1792, 5120), (5120, 12288), (10240, 8192), (8192, 1024),
+    (1536, 7168), (3072, 1536), (12288, 1536), (16384, 512), (7168, 8192), (576, 2048), (4608, 7168), (7168, 2304),
+    (21888, 2048), (2048, 10944), (24576, 4096), (4096, 1536), (5120, 3200), (8192, 3584),
+]  # fmt: skip
+
+
+def _unseen() -> list[tuple[int, ...]]:
+    """Odd M, evenly spread on a logarithmic scale up to 10,000. The planner is never fitted to these."""
+    count = len(_OTHER_WEIGHTS)
+    weights = random.Random(0).sample(_OTHER_WEIGHTS, count)
+    return [(int(9999 ** ((i + 1) / count)) | 1, *shape) for i, shape in enumerate(weights)]
+
+
+def _suite(name: str, kind: str, shapes: list[tuple[int, ...]]) -> list[Case]:
+    return [Case(name, kind, shape) for shape in shapes]
+
+
+SUITES = {
+    "dense": _suite("dense", "fp8", [(m, n, k) for m in (1, 16, 64, 128, 512, 4096) for n, k in _WEIGHTS]),
+    "unseen": _suite("unseen", "fp8", _unseen()),
+    "wgrad": _suite("wgrad", "wgrad", [(m, n, 4096) for m, n in _WEIGHTS if m in (2112, 4096, 7168)]),
+    "bf16": _suite("bf16", "bf16", [(m, n, k) for m in (16, 128, 4096) for n, k in _WEIGHTS]),
+    "quantize": [Case("quantize", f"quantize {block}", (8192, 7168)) for block in ("1x128", "128x128", "128x1")],
+    "host": _suite("host", "host", [(16, 512, 512)]),
+}
+
+
+def short_suite(on_gpu: bool) -> list[Case]:
+    """A few seconds' worth."""
+    rows, n, k = ((1, 128, 4096), 4096, 7168) if on_gpu else ((1, 128), 1024, 1024)
+    products = [Case("short", kind, (m, n, k)) for kind in ("fp8", "bf16") for m in rows]
+    return [*products, Case("short", "quantize 1x128", (2 * n, k))]

@@ -1,0 +1,51 @@
+"""Refuses a result that shares memory with an input, or with itself."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+
+def _axes(tensor: Tensor) -> list[tuple[int, int]]:
+    """(stride in bytes, size) of each axis longer than 1, innermost first."""
+    return sorted((stride * tensor.itemsize, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+
+
+def _span(axes: list[tuple[int, int]], itemsize: int) -> int:
+    return itemsize + sum(stride * (size - 1) for stride, size in axes)
+
+
+def check_distinct_elements(name: str, tensor: Tensor) -> None:
+    axes = _axes(tensor)
+    if tensor.numel() and any(stride < _span(axes[:i], tensor.itemsize) for i, (stride, _) in enumerate(axes)):
+        raise ValueError(
+            f"{name} has strides {tensor.stride()} for shape {tuple(tensor.shape)}, so its elements may share memory; "
+            "pass a tensor that is not expanded"
+        )
+
+
+def _interleaved(first: Tensor, second: Tensor) -> bool:
+    """Whether the two take different parts of each row of one buffer, as column slices do."""
+    for period, _ in _axes(first) + _axes(second):
+        if period:
+            widths = [_span([axis for axis in _axes(t) if axis[0] % period], t.itemsize) for t in (first, second)]
+            if widths[0] <= (second.data_ptr() - first.data_ptr()) % period <= period - widths[1]:
+                return True
+    return False
+
+
+def overlap_check(name: str, out: Tensor, others: Mapping[str, Tensor | None]) -> Callable[..., None]:
+    """A check for any `out` and others, in that order, that are laid out like these."""
+
+    def span(tensor: Tensor | None) -> int:
+        return _span(_axes(tensor), tensor.itemsize) if tensor is not None and tensor.numel() else 0
+
+    out_span = span(out)
+    spans = [(i, other, span(tensor)) for i, (other, tensor) in enumerate(others.items()) if out_span and span(tensor)]
+
+    def check(out: Tensor, *tensors: Tensor) -> None:
+        start = out.data_ptr()
+        for i, other, other_span in spans:
+            if -other_span < tensors[i].data_ptr() - start < out_span and not _interleaved(out, tensors[i]):
+                raise ValueError(f"{name} overlaps {other} in memory; pass an out with memory of its own")
+
+    return check

@@ -1,0 +1,70 @@
+"""What keeps an eager call cheap.
+
+An operation checks and plans once for each signature, that is, for all that it may depend on apart
+from addresses and values. Later calls with that signature go straight to the kept route.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from finegemm.backends.interface import Prepared
+from finegemm.base import monitoring
+from finegemm.base.layout import ALIGNMENT
+from finegemm.base.monitoring import Work
+from finegemm.base.quantized import Quantized
+from finegemm.jit.cache import seconds_compiling
+
+MOST_ROUTES = 8192
+Route = TypeVar("Route")
+
+
+def signature(value: Any) -> Hashable:
+    """Of a tensor, a Quantized or None. Anything else raises, perhaps obscurely."""
+    if value is None:
+        return None
+    if isinstance(value, Quantized):
+        data, scales = value._data, value._scales
+        return (
+            data.shape, data.stride(), data.dtype, data.device, data.data_ptr() % ALIGNMENT,
+            scales.shape, scales.stride(), scales.dtype, scales.device, value._block, value._transposed,
+        )  # fmt: skip
+    return (
+        type(value), value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT,
+        value.is_neg(), value.requires_grad and torch.is_grad_enabled(),
+    )  # fmt: skip
+
+
+def keep(routes: dict[Hashable, Route], key: Hashable, route: Route) -> Route:
+    if len(routes) >= MOST_ROUTES:
+        routes.clear()
+    routes[key] = route
+    return route
+
+
+def stored(value: Tensor | Quantized) -> tuple[Tensor, Tensor | None]:
+    """Tensors that start where the value's data and scales do."""
+    return (value._data, value._scales) if isinstance(value, Quantized) else (value, None)
+
+
+def monitored(prepare: Callable[[], Prepared], work: Work, device: torch.device) -> Callable[..., None]:
+    """Prepares a job, and returns its `run`, which reports to any active monitor."""
+    before = seconds_compiling()
+    kernel, run = prepare()
+    work = work._replace(kernel=kernel)
+    monitoring.note_compilation(work, seconds_compiling() - before)
+    active = monitoring.active
+
+    def run_monitored(*tensors: Tensor | None) -> None:
+        if not active:
+            return run(*tensors)
+        with monitoring.timed(work, device):
+            return run(*tensors)
+
+    return run_monitored
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,163 @@
+"""The operations' argument checks. They read no addresses, so torch.compile can trace them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finegemm.base.quantized import FP8, Block, Quantized, checked_block, scales_shape
+
+HALVES = (torch.bfloat16, torch.float16)
+RESULT_TYPES = (*HALVES, torch.float32)
+FLOATS = (*RESULT_TYPES, torch.float64)
+LONGEST_AXIS = 2**30
+
+
+def _names(dtypes: tuple[torch.dtype, ...]) -> str:
+    return " or ".join(str(dtype) for dtype in dtypes)
+
+
+def _check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], also: str = "") -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor{also}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
+    if value.dtype not in dtypes:
+        advice = ". Wrap FP8 data and its scales in a finegemm.Quantized" if value.dtype == FP8 and also else ""
+        raise TypeError(f"{name} is {value.dtype}; expected {_names(dtypes)}{also}{advice}")
+
+
+def _check_quantized(name: str, value: Quantized) -> None:
+    # module.to(dtype) casts parameters in place, behind the back of a Quantized that wraps them.
+    data, scales = value._data, value._scales
+    fits = tuple(scales.shape) == scales_shape(data.shape, value._block) and scales.device == data.device
+    if data.dtype != FP8 or scales.dtype != torch.float32 or not fits:
+        raise ValueError(f"{name}'s data or scales were cast, moved or reshaped after it was made; make a new Quantized")
+
+
+def _check_device(name: str, value: Tensor | Quantized, other_name: str, other: Tensor | Quantized) -> None:
+    if value.device != other.device:
+        raise ValueError(f"{name} is on {value.device} and {other_name} on {other.device}; move them to one device")
+
+
+def _check_size(name: str, shape: torch.Size) -> None:
+    if any(size > LONGEST_AXIS for size in shape):
+        raise ValueError(f"{name} has shape {tuple(shape)}; an axis may be at most 2**30 long, so split the call")
+
+
+def _check_switch(name: str, value: Any) -> None:
+    if value not in (False, True) if isinstance(value, int) else True:
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
+def needs_gradient(*values: Tensor | Quantized | None) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def check_quantize(x: Tensor, block: Block, power_of_two: bool, out: Quantized | None) -> Block:
+    _check_tensor("x", x, FLOATS)
+    block = checked_block(block)
+    _check_switch("power_of_two", power_of_two)
+    if x.ndim < 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected at least two axes, so use x[None] for one row")
+    _check_size("x", x.shape)
+    if out is not None:
+        if not isinstance(out, Quantized):
+            raise TypeError(f"out is a {type(out).__name__}; expected a finegemm.Quantized")
+        _check_quantized("out", out)
+        _check_device("out", out, "x", x)
+        if (out.shape, out.block, out.power_of_two) != (x.shape, block, power_of_two):
+            raise ValueError(
+                f"out has shape {tuple(out.shape)}, block {out.block} and power_of_two={out.power_of_two}; "
+                f"expected {tuple(x.shape)}, {block} and {power_of_two}"
+            )
+    return block
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fp8: bool  # the product runs in FP8
+
+
+def _product_shape(a: torch.Size, b: torch.Size) -> tuple[int, ...]:
+    """As torch.matmul's: the batch axes broadcast, and a vector's axis does not come back."""
+    shapes = f"a has shape {tuple(a)} and b {tuple(b)}"
+    if not a or not b:
+        raise ValueError(f"{shapes}; expected at least one axis in each")
+    b_rows = b[-2] if len(b) > 1 else b[0]
+    if a[-1] != b_rows:
+        advice = "; for weights stored as [N, K], pass b.mT" if a[-1] == b[-1] else ""
+        raise ValueError(f"{shapes}; a's {a[-1]} columns must match b's {b_rows} rows{advice}")
+    axes = max(len(a), len(b), 2) - 2
+    pairs = list(zip(*(((1,) * axes + tuple(shape[:-2]))[len(shape[:-2]) :] for shape in (a, b)), strict=True))
+    if any(left != right and left != 1 and right != 1 for left, right in pairs):
+        raise ValueError(f"{shapes}; their batch axes must be equal or 1")
+    return (*(right if left == 1 else left for left, right in pairs), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def check_matmul(
+    a: Tensor | Quantized,
+    b: Tensor | Quantized,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    bias: Tensor | None,
+    accumulate: bool,
+    fp8: bool,
+) -> Result:
+    for name, operand, k_side, blocks in (("a", a, 1, "(1, 128)"), ("b", b, 0, "(128, 1)")):
+        if not isinstance(operand, Quantized):
+            _check_tensor(name, operand, FLOATS, also=", or a finegemm.Quantized")
+        else:
+            _check_quantized(name, operand)
+            if operand.block[k_side] != 128:
+                raise ValueError(
+                    f"{name} has blocks of {operand.block}, but a block must span 128 of the summed axis; "
+                    f"quantize it with block={blocks} or (128, 128)"
+                )
+        _check_size(name, operand.shape)
+    _check_switch("accumulate", accumulate)
+    _check_switch("fp8", fp8)
+    _check_device("b", b, "a", a)
+    shape = _product_shape(a.shape, b.shape)
+
+    allowed: tuple[torch.dtype, ...]
+    if fp8 or isinstance(a, Quantized) or isinstance(b, Quantized):
+        fp8, default, allowed = True, torch.bfloat16, RESULT_TYPES
+    elif a.dtype != b.dtype:
+        raise TypeError(f"a is {a.dtype} and b is {b.dtype}; cast them to one dtype")
+    else:
+        default, allowed = a.dtype, RESULT_TYPES if a.dtype in HALVES else (a.dtype,)
+    if out_dtype is not None and out_dtype not in allowed:
+        raise TypeError(f"out_dtype is {out_dtype}; expected {_names(allowed)} for these operands")
+
+    if bias is not None:
+        _check_tensor("bias", bias, allowed)
+        _check_device("bias", bias, "a", a)
+        columns = b.shape[-1] if b.ndim > 1 else 1
+        if tuple(bias.shape) != (columns,):
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({columns},), one value for each column")
+    if out is None:
+        if accumulate:
+            raise ValueError("accumulate is True, but there is no out to add to; pass out")
+        return Result(shape, out_dtype or default, fp8)
+
+    _check_tensor("out", out, (out_dtype,) if out_dtype else allowed)
+    _check_device("out", out, "a", a)
+    if tuple(out.shape) != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; expected {shape}")
+    if needs_gradient(a, b, bias, out):
+        raise ValueError("out cannot be used while an argument needs a gradient; drop out, or use torch.no_grad()")
+    return Result(shape, out.dtype, fp8)
+
+
+def check_plain(**values: Tensor | Quantized | None) -> None:
+    """For eager calls, which hand raw addresses to kernels."""
+    for name, value in values.items():
+        for tensor in (value._data, value._scales) if isinstance(value, Quantized) else (value,):
+            if tensor is None:
+                continue
+            if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                raise TypeError(f"{name} is a {type(tensor).__name__} on {tensor.device}, with no memory to read; pass a plain tensor")
+            if tensor.is_neg():
+                raise ValueError(f"{name} is a lazily negated view; call resolve_neg() on it")

@@ -1,0 +1,39 @@
+"""The operations as torch.compile sees them: opaque operators that fill tensors made by traced code.
+
+Eager calls go round these, since the dispatcher would cost as much as the launch.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from finegemm.base import options
+from finegemm.base.options import Settings
+
+_LIBRARY = torch.library.Library("finegemm", "DEF")
+_NAMES = Settings._fields
+_SCHEMA = ", ".join(f"{type(default).__name__}? {name}" for name, default in Settings._field_defaults.items())
+
+
+def setting_arguments(settings: Mapping[str, Any]) -> list[Any]:
+    """An operator's last arguments. None leaves a setting to the context in which the operator runs."""
+    given = options.checked(settings)
+    return [given.get(name) for name in _NAMES]
+
+
+def define(opening: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Registers a function whose schema starts with `opening`, and which takes the settings by keyword."""
+    name = opening.partition("(")[0]
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        def implementation(*arguments: Any) -> None:
+            with torch.no_grad():
+                function(*arguments[: -len(_NAMES)], **dict(zip(_NAMES, arguments[-len(_NAMES) :], strict=True)))
+
+        _LIBRARY.define(f"{opening}, {_SCHEMA}) -> ()")
+        _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, lambda *arguments: None, "Meta")
+        return function
+
+    return register

@@ -1,0 +1,221 @@
+"""`matmul`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finegemm import backends
+from finegemm.base import options
+from finegemm.base.options import Settings
+from finegemm.base.quantized import Quantized
+from finegemm.ops import library, product
+from finegemm.ops.aliasing import check_distinct_elements, overlap_check
+from finegemm.ops.calls import keep, signature, stored
+from finegemm.ops.checks import HALVES, Result, check_matmul, check_plain, needs_gradient
+from finegemm.ops.product import Fill
+from finegemm.ops.quantize import quantize, quantize_right_operand
+
+Operand = Tensor | Quantized
+Route = Callable[..., Tensor]  # takes a, b, out and bias
+_routes: dict[Hashable, Route] = {}
+
+# A float left operand is quantised this many values at a time, which bounds the workspace.
+QUANTIZED_AT_ONCE = 56 << 20
+
+
+def matmul(
+    a: Operand,
+    b: Operand,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+    accumulate: bool = False,
+    fp8: bool = False,
+    **settings: Any,
+) -> Tensor:
+    """a @ b + bias, summed in FP32 or better and rounded once. Shapes broadcast as in torch.matmul.
+
+    Args:
+        a: [..., M, K], float or Quantized in blocks of (1, 128) or (128, 128).
+        b: [..., K, N], float or Quantized in blocks of (128, 128) or (128, 1). If just one operand is
+            Quantized, the other is quantised on the way.
+        out: where to write the result, in any strides.
+        out_dtype: BF16, FP16 or FP32. The default is BF16 for FP8 products, else the operands' dtype.
+        bias: [N].
+        accumulate: add to `out`.
+        fp8: quantise two float operands, for this product and for both gradients.
+        **settings: as in `finegemm.settings`, for this call.
+    """
+    if torch.compiler.is_compiling():
+        return _traced(a, b, out, bias, accumulate, check_matmul(a, b, out, out_dtype, bias, accumulate, fp8), settings)
+
+    chosen = options.current(settings)
+    try:
+        key = signature(a), signature(b), signature(out), signature(bias), out_dtype, accumulate, fp8, chosen
+        route = _routes.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        check_matmul(a, b, out, out_dtype, bias, accumulate, fp8)  # names the argument at fault
+        check_plain(a=a, b=b, out=out, bias=bias)
+        raise
+    if route is None:
+        result = check_matmul(a, b, out, out_dtype, bias, accumulate, fp8)
+        route = keep(_routes, key, _find_route(a, b, out, bias, accumulate, result, chosen))
+    return route(a, b, out, bias)
+
+
+def _is_native(a: Operand, result: Result) -> bool:
+    return not result.fp8 and isinstance(a, Tensor) and a.dtype not in HALVES
+
+
+def _find_route(
+    a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None, accumulate: bool, result: Result, settings: Settings
+) -> Route:
+    check_plain(a=a, b=b, out=out, bias=bias)
+    backends.choose(settings.backend, a.device)  # a back end that cannot run is refused on every route
+    (shape, dtype, _), device = result, a.device
+
+    def allocate() -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    fill: Fill
+    if _is_native(a, result):
+        assert isinstance(a, Tensor) and isinstance(b, Tensor)
+        fill = product.natively(a, b, shape, accumulate)
+        if out is None:
+            return fill
+    elif needs_gradient(a, b, bias):
+        return lambda a, b, _, bias: _Differentiable.apply(a, b, bias, result, settings._asdict())
+    else:
+        fill = _find_fill(a, b, allocate() if out is None else out, bias, accumulate, result.fp8, settings)
+
+    def into_new(a: Operand, b: Operand, _: None, bias: Tensor | None) -> Tensor:
+        out = allocate()
+        fill(a, b, out, bias)
+        return out
+
+    if out is None:
+        return into_new
+
+    check_distinct_elements("out", out)
+    names = "a", "a's scales", "b", "b's scales", "bias"
+    check_overlap = overlap_check("out", out, dict(zip(names, (*stored(a), *stored(b), bias), strict=True)))
+
+    def into_out(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> Tensor:
+        check_overlap(out, *stored(a), *stored(b), bias)
+        fill(a, b, out, bias)
+        torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old values
+        return out
+
+    return into_out
+
+
+def _find_fill(a: Operand, b: Operand, out: Tensor, bias: Tensor | None, accumulate: bool, fp8: bool, settings: Settings) -> Fill:
+    """Either hands the product to a back end, or takes one step towards that and calls `matmul` again."""
+    given = settings._asdict()
+
+    def again(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> None:
+        matmul(a, b, out=out, bias=bias, accumulate=accumulate, fp8=fp8, **given)
+
+    def without_sum(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> None:
+        added = 0 if bias is None else bias.float()
+        out.copy_(added + (out.float() if accumulate else torch.zeros_like(out, dtype=torch.float32)))
+
+    def each_in_first_axis(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> None:
+        for i in range(len(out)):
+            left, right = (x if x.ndim < out.ndim else x[i if x.shape[0] > 1 else 0] for x in (a, b))
+            again(left, right, out[i], bias)
+
+    def quantizing_b(a: Operand, b: Tensor, out: Tensor, bias: Tensor | None) -> None:
+        again(a, quantize_right_operand(b, isinstance(a, Quantized) and a.power_of_two, given), out, bias)
+
+    def quantizing_a(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
+        again(quantize(a, power_of_two=b.power_of_two, **given), b, out, bias)
+
+    def in_runs_of_rows(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
+        step = QUANTIZED_AT_ONCE // (a.numel() // a.shape[-2]) // 256 * 256
+        for rows, results in zip(a.split(step, -2), out.split(step, -2), strict=True):
+            again(rows, b, results, bias)
+
+    if out.numel() == 0:
+        return lambda *_: None
+    if b.ndim == 1:
+        return lambda a, b, out, bias: again(a, b[:, None], out[..., None], bias)
+    if a.ndim == 1:
+        return lambda a, b, out, bias: again(a[None], b, out[..., None, :], bias)
+    if a.shape[-1] == 0:
+        return without_sum
+    if fp8 and isinstance(b, Tensor):
+        return quantizing_b
+    if fp8 and isinstance(a, Tensor):
+        return in_runs_of_rows if 256 * a.numel() // a.shape[-2] <= QUANTIZED_AT_ONCE < a.numel() else quantizing_a
+    job = product.describe(a, b, out, bias, accumulate)
+    return product.on_backend(job, settings) if job else each_in_first_axis
+
+
+class _Differentiable(torch.autograd.Function):
+    """Gradients for the float arguments, in the precision and with the settings of the product."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Operand, b: Operand, bias: Tensor | None, result: Result, settings: dict[str, Any]) -> Tensor:
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in (a, b)))
+        ctx.quantized = [x if isinstance(x, Quantized) else None for x in (a, b)]
+        ctx.fp8, ctx.settings = result.fp8, settings
+        return matmul(a, b, out_dtype=result.dtype, bias=bias, fp8=result.fp8, **settings)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = (x if q is None else q.dequantize() for x, q in zip(ctx.saved_tensors, ctx.quantized, strict=True))
+        a_shape, b_shape, settings = a.shape, b.shape, ctx.settings
+        if b.ndim == 1:
+            b, gradient = b[:, None], gradient[..., None]
+        if a.ndim == 1:
+            a, gradient = a[None], gradient[..., None, :]
+        if b.ndim == 2:
+            a, gradient = a.flatten(0, -2), gradient.flatten(0, -2)
+
+        def product_for(target: Tensor, left: Operand, right: Operand) -> Tensor:
+            # A broadcast operand's gradient is a sum over the batch, which must not be rounded on the way.
+            dtype = target.dtype if target.dtype in HALVES and target.shape[:-2] == gradient.shape[:-2] else torch.float32
+            return matmul(left, right, out_dtype=dtype, fp8=ctx.fp8, **settings).sum_to_size(target.shape)
+
+        for_a = for_b = for_bias = None
+        operand = gradient if ctx.fp8 else gradient.to(a.dtype)
+        if ctx.needs_input_grad[0]:
+            for_a = product_for(a, operand, b.mT).reshape(a_shape)
+        if ctx.needs_input_grad[1]:
+            for_b = product_for(b, a.mT, quantize(operand, (128, 1), **settings) if ctx.fp8 else operand).reshape(b_shape)
+        if ctx.needs_input_grad[2]:
+            for_bias = gradient.flatten(0, -2).sum(0, dtype=torch.float32)
+        return for_a, for_b, for_bias, None, None
+
+
+def _traced(
+    a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None, accumulate: bool, result: Result, settings: dict[str, Any]
+) -> Tensor:
+    if _is_native(a, result):
+        assert isinstance(a, Tensor) and isinstance(b, Tensor)
+        return product.torch_matmul(a, b, out, bias, accumulate)
+    if needs_gradient(a, b, bias):
+        return _Differentiable.apply(a, b, bias, result, settings)
+    if out is None:
+        out = torch.empty(result.shape, dtype=result.dtype, device=a.device)
+    operands = *_flattened(a), *_flattened(b)
+    torch.ops.finegemm.matmul_into(out, *operands, bias, accumulate, result.fp8, *library.setting_arguments(settings))
+    return out
+
+
+def _flattened(x: Operand) -> tuple[Tensor, Tensor | None, list[int], bool]:
+    return (x.data, x.scales, list(x.block), x.power_of_two) if isinstance(x, Quantized) else (x, None, [0, 0], False)
+
+
+@library.define(
+    "matmul_into(Tensor(a!) out, Tensor a, Tensor? a_scales, int[] a_block, bool a_power_of_two, "
+    "Tensor b, Tensor? b_scales, int[] b_block, bool b_power_of_two, Tensor? bias, bool accumulate, bool fp8"
+)
+def _matmul_into(out: Tensor, *arguments: Any, **settings: Any) -> None:
+    a, b = (parts[0] if parts[1] is None else Quantized(*parts) for parts in (arguments[:4], arguments[4:8]))
+    bias, accumulate, fp8 = arguments[8:]
+    matmul(a, b, out=out, bias=bias, accumulate=accumulate, fp8=fp8, **settings)

@@ -1,0 +1,84 @@
+"""The heart of `matmul`: operands that need no more preparing go to a back end."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from finegemm import backends
+from finegemm.backends.interface import Operand, Product
+from finegemm.base import monitoring
+from finegemm.base.layout import Layout, layout_of
+from finegemm.base.monitoring import Work
+from finegemm.base.options import Settings
+from finegemm.base.quantized import Quantized
+from finegemm.ops.calls import dtype_name, monitored
+
+# Takes a, b, out and bias.
+Fill = Callable[..., object]
+
+
+def _operand(value: Tensor | Quantized, batch_shape: tuple[int, ...], row_axes: int) -> Operand | None:
+    def layout(tensor: Tensor) -> Layout | None:
+        return layout_of(tensor.expand(*batch_shape, *tensor.shape[-2:]), row_axes)
+
+    if isinstance(value, Tensor):
+        data = layout(value)
+        return data and Operand(data)
+    data, scales = layout(value.data), layout(value.scales)
+    return data and scales and Operand(data, scales, value.block[0])
+
+
+def describe(a: Tensor | Quantized, b: Tensor | Quantized, out: Tensor, bias: Tensor | None, accumulate: bool) -> Product | None:
+    """The product of two matrices or batches, unless their batch axes cannot be read as one."""
+    batch_shape = tuple(out.shape[:-2])
+    # Against one matrix, a batch is best read as more rows.
+    stacks = b.shape[:-2].numel() == 1 and (isinstance(a, Tensor) or a.block[0] == 1)
+    for stacked in (True, False) if stacks else (False,):
+        row_axes = out.ndim - 1 if stacked else 1
+        left, result = _operand(a, batch_shape, row_axes), layout_of(out, row_axes)
+        right = _operand(b.mT, (1,) * len(batch_shape) if stacked else batch_shape, 1)
+        if left and right and result and result.shape[1] <= 2**30:
+            return Product(left, right, result, None if bias is None else layout_of(bias[None]), accumulate, out.device)
+    return None
+
+
+def _work(job: Product, backend: str) -> Work:
+    (batch, m, n), k = job.out.shape, job.a.data.shape[2]
+    layouts = job.a.data, job.a.scales, job.b.data, job.b.scales, job.bias, job.out, job.out if job.accumulate else None
+    shape = (batch, m, n, k) if batch > 1 else (m, n, k)
+    traffic = sum(layout.bytes for layout in layouts if layout)
+    return Work("matmul", shape, dtype_name(job.a.data.dtype), backend, "", 2 * batch * m * n * k, traffic)
+
+
+def on_backend(job: Product, settings: Settings) -> Fill:
+    backend = backends.choose(settings.backend, job.device)
+    run = monitored(lambda: backend.prepare_product(job, settings), _work(job, backend.NAME), job.device)
+    if job.a.scales:
+        return lambda a, b, out, bias: run(a._data, a._scales, b._data, b._scales, out, bias)
+    return lambda a, b, out, bias: run(a, None, b, None, out, bias)
+
+
+def natively(a: Tensor, b: Tensor, shape: tuple[int, ...], accumulate: bool) -> Callable[..., Tensor]:
+    """FP32 and FP64 products are torch's own, gradients included."""
+    count, k = torch.Size(shape).numel(), a.shape[-1]
+    traffic = (a.numel() + b.numel() + count) * a.itemsize
+    work = Work("matmul", (*shape, k), dtype_name(a.dtype), "torch", "torch.matmul", 2 * count * k, traffic)
+
+    def route(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None) -> Tensor:
+        if not monitoring.active:
+            return torch_matmul(a, b, out, bias, accumulate)
+        with monitoring.timed(work, a.device):
+            return torch_matmul(a, b, out, bias, accumulate)
+
+    return route
+
+
+def torch_matmul(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, accumulate: bool) -> Tensor:
+    if torch.amp.is_autocast_available(a.device.type) and torch.is_autocast_enabled(a.device.type):
+        with torch.autocast(a.device.type, enabled=False):  # it would round the operands
+            return torch_matmul(a, b, out, bias, accumulate)
+    result = a @ b
+    if bias is not None:
+        result = result + (bias if b.ndim > 1 else bias[0])
+    return result if out is None else out.add_(result) if accumulate else out.copy_(result)

@@ -1,0 +1,33 @@
+"""What `matmul` approximates, and how closely."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from finegemm.base.quantized import Quantized
+
+# The error allowed on top of the result's rounding, in units of the typical magnitude sqrt(sum(a² b²)).
+# Hopper's tensor cores keep about 13 bits within one K block of FP8, and truncate in FP32 otherwise.
+FP8_TOLERANCE = 2.0**-8
+HALF_TOLERANCE = 2.0**-12
+
+
+class Expected(NamedTuple):
+    exact: Tensor
+    slack: Tensor
+
+    def worst_error(self, result: Tensor) -> float:
+        """The largest error of any element, as a share of what is allowed: at most 1 if right. NaN is infinite."""
+        number = torch.finfo(result.dtype)
+        rounding = (number.eps / 2 + 2.0**-22) * self.exact.abs().clamp(min=number.smallest_normal)
+        shares = (result.double() - self.exact).abs() / (rounding + self.slack)
+        return shares.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if shares.numel() else 0.0
+
+
+def matmul(a: Tensor | Quantized, b: Tensor | Quantized, added: Tensor | None = None) -> Expected:
+    """a @ b + added, in FP64."""
+    left, right = (x.dequantize(torch.float64) if isinstance(x, Quantized) else x.double() for x in (a, b))
+    exact = left @ right if added is None else left @ right + added.double()
+    tolerance = FP8_TOLERANCE if isinstance(a, Quantized) else HALF_TOLERANCE
+    return Expected(exact, tolerance * (left.square() @ right.square()).sqrt())
