@@ -30,8 +30,14 @@ def _pieces(shape: tuple[int, int, int], least_side: int) -> Iterator[tuple[slic
     height = max(min(rows, row_step), least_side)
     column_step = PIECE_ELEMENTS // height // 128 * 128
     batch_step = max(PIECE_ELEMENTS // (height * max(min(columns, column_step), least_side)), 1)
-    for i, row, column in itertools.product(range(0, batch, batch_step), range(0, rows, row_step), range(0, columns, column_step)):
-        yield slice(i, i + batch_step), slice(row, min(row + row_step, rows)), slice(column, min(column + column_step, columns))
+    for i, row, column in itertools.product(
+        range(0, batch, batch_step), range(0, rows, row_step), range(0, columns, column_step)
+    ):
+        yield (
+            slice(i, i + batch_step),
+            slice(row, min(row + row_step, rows)),
+            slice(column, min(column + column_step, columns)),
+        )
 
 
 def _blocks(elements: slice, block: int) -> slice:
@@ -55,7 +61,9 @@ def _scales_of(operand: Operand, scales: Tensor, batch: slice, rows: slice) -> T
     return operand.scales.view(scales)[batch, _blocks(rows, operand.rows_per_scale)]
 
 
-def _add_scaled(total: Tensor, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, job: Product, exact: bool) -> None:
+def _add_scaled(
+    total: Tensor, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, job: Product, exact: bool
+) -> None:
     """Sums each K block on its own, as the kernels do. In FP64 such a sum is exact, so it has no order."""
     dtype = torch.float64 if exact else torch.float32
     block_sum = torch.empty_like(total, dtype=dtype)
@@ -81,7 +89,9 @@ def _add_unscaled(total: Tensor, a: Tensor, b: Tensor, in_order: bool) -> None:
 
 def prepare_product(job: Product, settings: Settings) -> Prepared:
     @torch.no_grad()
-    def run(a: Tensor, a_scales: Tensor | None, b: Tensor, b_scales: Tensor | None, out: Tensor, bias: Tensor | None) -> None:
+    def run(
+        a: Tensor, a_scales: Tensor | None, b: Tensor, b_scales: Tensor | None, out: Tensor, bias: Tensor | None
+    ) -> None:
         a, b, out = job.a.data.view(a), job.b.data.view(b), job.out.view(out)
         for batch, rows, columns in _pieces(job.out.shape, least_side=HALF_K_STEP):
             piece = out[batch, rows, columns]

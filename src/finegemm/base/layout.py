@@ -69,9 +69,13 @@ def layout_of(tensor: Tensor, row_axes: int = 1) -> Layout | None:
     return Layout(sizes, (batch, row, column), tensor.dtype, tensor.data_ptr() % ALIGNMENT)
 
 
-def padded_strides(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
-    """Row-major strides under which every row is aligned."""
-    strides = [round_up(max(shape[-1], 1), ALIGNMENT // dtype.itemsize), 1]
-    for size in reversed(shape[1:-1]):
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
         strides.insert(0, strides[0] * max(size, 1))
     return tuple(strides)
+
+
+def padded_strides(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    """Row-major strides under which every row is aligned."""
+    return contiguous_strides((*shape[:-1], round_up(shape[-1], ALIGNMENT // dtype.itemsize)))

@@ -151,7 +151,9 @@ def _one_index_per_axis(index: Any, ndim: int) -> list[int | slice]:
 def _block_slices(index: int | slice, size: int, block: int, axis: str) -> tuple[slice, slice]:
     """The slices of the data and of the scales along one of the last two axes."""
     if not isinstance(index, slice):
-        raise ValueError(f"an integer index would drop the {axis} of a Quantized; use a slice such as {index}:{index + 1}")
+        raise ValueError(
+            f"an integer index would drop the {axis} of a Quantized; use a slice such as {index}:{index + 1}"
+        )
     if block == 1:
         return index, index
     start, stop, step = index.indices(size)

@@ -13,12 +13,10 @@ from torch import Tensor
 import finegemm as fg
 from finegemm import reference
 from finegemm.base.integers import round_up
+from finegemm.bench.results import MODES, OURS
 from finegemm.bench.suites import PRODUCT_KINDS, Case
 from finegemm.bench.timing import Call
 from finegemm.bench.workloads import ProductWorkload, QuantizeWorkload
-
-OURS = "finegemm"
-MODES = ("plain", "overlapped")
 
 
 class Contender(NamedTuple):
@@ -36,7 +34,9 @@ def _pitched(scales: Tensor, column_major: bool) -> Tensor:
 
 
 def _ours(work: ProductWorkload, overlap: bool) -> Call:
-    return lambda i: fg.matmul(work.x, work.weights[i % work.copies].mT, out=work.out, accumulate=work.accumulates, overlap=overlap)
+    return lambda i: fg.matmul(
+        work.x, work.weights[i % work.copies].mT, out=work.out, accumulate=work.accumulates, overlap=overlap
+    )
 
 
 def _deepgemm(work: ProductWorkload, overlap: bool) -> Call:
@@ -104,7 +104,7 @@ def for_product(work: ProductWorkload) -> list[Contender]:
     if has_cublaslt and len(work.out) % 4 == 0:
         calls["cuBLASLt block", "plain"] = _block_scaled(work)
 
-    expected = reference.matmul(work.x, work.weights[0].mT, work.out.new_ones(()) if work.accumulates else None)
+    expected = reference.matmul(work.x, work.weights[0].mT, *[work.out.new_ones(())] * work.accumulates)
 
     def contender(name: str, mode: str, call: Call) -> Contender:
         return Contender(name, mode, call, lambda: _error(work, call, expected))
@@ -117,15 +117,25 @@ def for_host_time(work: ProductWorkload) -> list[Contender]:
     xq, wq = work.x, work.weights[0]
     x, w = xq.dequantize(torch.bfloat16), wq.dequantize(torch.bfloat16)
     return [
-        Contender(OURS, "plain", lambda i: fg.matmul(xq, wq.mT), lambda: reference.matmul(xq, wq.mT).worst_error(fg.matmul(xq, wq.mT))),
-        Contender("torch.mm", "plain", lambda i: torch.mm(x, w.mT), lambda: reference.matmul(x, w.mT).worst_error(torch.mm(x, w.mT))),
+        Contender(
+            OURS,
+            "plain",
+            lambda i: fg.matmul(xq, wq.mT),
+            lambda: reference.matmul(xq, wq.mT).worst_error(fg.matmul(xq, wq.mT)),
+        ),
+        Contender(
+            "torch.mm",
+            "plain",
+            lambda i: torch.mm(x, w.mT),
+            lambda: reference.matmul(x, w.mT).worst_error(torch.mm(x, w.mT)),
+        ),
     ]
 
 
 def for_quantize(work: QuantizeWorkload) -> list[Contender]:
-    """The peer is a copy that moves as many bytes."""
+    """The peer is a copy that moves as many bytes, in whole pages as suits it best."""
     expected = reference.quantize(work.inputs[0], work.block)
-    sources = [x.view(-1).view(torch.uint8)[: work.bytes // 32 * 16] for x in work.inputs]
+    sources = [x.view(-1).view(torch.uint8)[: round_up(work.bytes // 2, 4096)] for x in work.inputs]
     target = torch.empty_like(sources[0])
 
     def copy(i: int) -> Tensor:
@@ -138,7 +148,11 @@ def for_quantize(work: QuantizeWorkload) -> list[Contender]:
         def error() -> float:
             data, scales = work.out.data.view(torch.uint8).fill_(255), work.out.scales.zero_()
             call(0)
-            return 0.0 if torch.equal(data, expected.data.view(torch.uint8)) and torch.equal(scales, expected.scales) else torch.inf
+            return (
+                0.0
+                if torch.equal(data, expected.data.view(torch.uint8)) and torch.equal(scales, expected.scales)
+                else torch.inf
+            )
 
         return Contender(OURS, mode, call, error)
 

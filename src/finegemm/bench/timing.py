@@ -1,5 +1,6 @@
 """How calls are timed."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -12,11 +13,13 @@ Call = Callable[[int], object]  # takes the number of the call, which picks a co
 
 REPLAYS = 7
 REST_SECONDS = 0.01
-GRAPH_SECONDS = 0.002
+
+
+_side_stream = functools.cache(torch.cuda.Stream)
 
 
 def capture(call: Call, count: int) -> torch.cuda.CUDAGraph:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         call(0)  # libraries set up a stream's workspace on its first call
@@ -28,10 +31,17 @@ def capture(call: Call, count: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
+@functools.cache
+def _filler(device: int) -> torch.Tensor:
+    return torch.ones(torch.cuda.get_device_properties(device).L2_cache_size // 2 + 1, device=device)
+
+
 def replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # A short spin keeps the GPU busy until the graph is queued, so that its launch is not timed.
-    torch.cuda._sleep(400_000)
+    # Reading this empties L2 of what the last replay left. It and the spin also keep the GPU busy until the
+    # graph is queued, so that its launch is not timed.
+    _filler(torch.cuda.current_device()).sum()
+    torch.cuda._sleep(300_000)
     start.record()
     graph.replay()
     end.record()
@@ -48,10 +58,8 @@ def _in_turns(measures: Mapping[Key, Callable[[], float]]) -> dict[Key, float]:
     return {key: statistics.median(values[1:]) for key, values in samples.items()}
 
 
-def device_seconds(calls: Mapping[Key, Call], copies: int) -> dict[Key, float]:
-    """Per call, from CUDA graphs of about 2 ms that go round all copies a whole number of times."""
-    one_round = replay_seconds(capture(next(iter(calls.values())), copies))
-    count = copies * max(1, min(round(GRAPH_SECONDS / one_round), 1000 // copies))
+def device_seconds(calls: Mapping[Key, Call], count: int) -> dict[Key, float]:
+    """Per call, from CUDA graphs of `count` calls."""
 
     def measure(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
         return lambda: replay_seconds(graph) / count

@@ -1,6 +1,6 @@
 """The operands of a case, the same for every contender."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,39 +9,64 @@ from finegemm.base.integers import ceil_div
 from finegemm.base.quantized import Block
 from finegemm.bench.suites import Case
 
-COLD_BYTES = 200e6  # the copies of the weights add up to this, several times any L2
+GRAPH_SECONDS, LAUNCH_SECONDS = 0.002, 3e-6
+COLD_BYTES = 200e6  # the copies of the weights add up to at least this, several times any L2
 MOST_COPIES = 500
 
 
-def _copies(size: int, device: torch.device) -> int:
-    return min(ceil_div(int(COLD_BYTES), size), MOST_COPIES) if device.type == "cuda" else 1
+class Ceilings(NamedTuple):
+    """Per second."""
+
+    bytes: float
+    half_flops: float
+    fp8_flops: float
+
+    def floor(self, kind: str, flops: int, traffic: int) -> float:
+        """The least time, in seconds."""
+        return max(traffic / self.bytes, flops / (self.half_flops if kind == "bf16" else self.fp8_flops))
+
+
+H100 = Ceilings(3.0e12, 800e12, 1600e12)
+
+
+def _copies(size: int, calls: float, device: torch.device) -> int:
+    """One for each call of a graph. If a graph came back to a copy, prefetched lines would still be in L2."""
+    if device.type != "cuda":
+        return 1
+    room = torch.cuda.get_device_properties(device).total_memory // 8 // size
+    return max(min(max(ceil_div(int(COLD_BYTES), size), round(calls)), MOST_COPIES, room), 1)
 
 
 def _normal(shape: tuple[int, ...], device: torch.device, seed: int) -> torch.Tensor:
     return torch.randn(shape, device=device, dtype=torch.bfloat16, generator=torch.Generator(device).manual_seed(seed))
 
 
+def _bytes(x: torch.Tensor | fg.Quantized) -> int:
+    return x.data.nbytes + x.scales.nbytes if isinstance(x, fg.Quantized) else x.nbytes
+
+
 class ProductWorkload:
     """out = x @ w.mT for any w of `weights`, which are equal. The kind "wgrad" adds to `out`."""
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, seconds: float = GRAPH_SECONDS) -> None:
         m, n, k = case.shape
         self.kind, self.accumulates = case.kind, case.kind == "wgrad"
         self.x: Any = _normal((m, k), device, 0)
         w = _normal((n, k), device, 1)
         self.out = torch.zeros(m, n, dtype=torch.float32 if self.accumulates else torch.bfloat16, device=device)
         self.flops = 2 * m * n * k
-        self.bytes = self.out.nbytes * (1 + self.accumulates)
-        self.weights: list[Any]
-        if case.kind == "bf16":
-            self.weights = [w.clone() for _ in range(_copies(w.nbytes, device))]
-            self.bytes += self.x.nbytes + w.nbytes
-        else:
-            block = (1, 128) if self.accumulates else (128, 128)
+        block = (1, 128) if self.accumulates else (128, 128)
+        if case.kind != "bf16":
             self.x = fg.quantize(self.x)
-            self.weights = [fg.quantize(w, block) for _ in range(1 if case.kind == "host" else _copies(n * k, device))]
-            self.bytes += sum(q.data.nbytes + q.scales.nbytes for q in (self.x, self.weights[0]))
-        self.copies = len(self.weights)
+
+        def new_weights() -> Any:
+            return w.clone() if case.kind == "bf16" else fg.quantize(w, block)
+
+        weight_bytes = _bytes(new_weights())
+        self.bytes = _bytes(self.x) + weight_bytes + self.out.nbytes * (1 + self.accumulates)
+        call_seconds = H100.floor(case.kind, self.flops, self.bytes) + LAUNCH_SECONDS
+        self.copies = 1 if case.kind == "host" else _copies(weight_bytes, seconds / call_seconds, device)
+        self.weights = [new_weights() for _ in range(self.copies)]
 
 
 class QuantizeWorkload:
@@ -51,8 +76,7 @@ class QuantizeWorkload:
         rows, columns = case.kind.split()[1].split("x")
         self.block: Block = int(rows), int(columns)
         x = _normal(case.shape, device, 0)
-        self.inputs = [x.clone() for _ in range(_copies(x.nbytes, device))]
         self.out = fg.quantize(x, self.block)
-        self.flops = 0
-        self.bytes = x.nbytes + self.out.data.nbytes + self.out.scales.nbytes
-        self.copies = len(self.inputs)
+        self.flops, self.bytes = 0, x.nbytes + _bytes(self.out)
+        self.copies = _copies(x.nbytes, GRAPH_SECONDS / (H100.floor(case.kind, 0, self.bytes) + LAUNCH_SECONDS), device)
+        self.inputs = [x.clone() for _ in range(self.copies)]

@@ -54,7 +54,9 @@ def version() -> tuple[int, int]:
     except Exception as error:  # the loader's exception types differ between releases
         raise CompilerMissingError(f"NVRTC cannot be loaded ({str(error).splitlines()[0]}); {advice}") from error
     if (major, minor) < OLDEST_VERSION:
-        raise CompilerMissingError(f"NVRTC {major}.{minor} is older than {OLDEST_VERSION[0]}.{OLDEST_VERSION[1]}; {advice}")
+        raise CompilerMissingError(
+            f"NVRTC {major}.{minor} is older than {OLDEST_VERSION[0]}.{OLDEST_VERSION[1]}; {advice}"
+        )
     return major, minor
 
 
@@ -63,7 +65,9 @@ def compile_program(program: Program) -> Compiled:
     options = [option.encode() for option in (*program.options, *["--no-cache"] * (version() >= (12, 9)))]
     names, texts = ([part[i].encode() for part in program.headers] for i in (0, 1))
     nvrtc = _nvrtc()
-    handle = _check(nvrtc.nvrtcCreateProgram(program.source.encode(), f"{program.name}.cu".encode(), len(names), texts, names))
+    handle = _check(
+        nvrtc.nvrtcCreateProgram(program.source.encode(), f"{program.name}.cu".encode(), len(names), texts, names)
+    )
 
     def read(what: str) -> bytes:
         buffer = bytearray(_check(getattr(nvrtc, f"nvrtcGet{what}Size")(handle)))

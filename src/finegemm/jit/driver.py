@@ -97,8 +97,15 @@ class Launcher:
 
     MOST_KEPT = 512
 
-    def __init__(self, program: Program, device: int, geometry: Geometry, parameter: Callable[..., ctypes.Structure]) -> None:
-        self._function, self._device, self._geometry, self._parameter = load(program, device), device, geometry, parameter
+    def __init__(
+        self, program: Program, device: int, geometry: Geometry, parameter: Callable[..., ctypes.Structure]
+    ) -> None:
+        self._function, self._device, self._geometry, self._parameter = (
+            load(program, device),
+            device,
+            geometry,
+            parameter,
+        )
         self._context = int(_primary_context(device))
         self._current_context, self._launch = api().cuCtxGetCurrent, api().cuLaunchKernelEx
         self._configurations: dict[int, Any] = {}

@@ -20,7 +20,10 @@ def _without_comments(header: str) -> str:
 
 
 def parse_structs(header: str) -> dict[str, Any]:
-    """A ctypes class for each struct. A field is a scalar, an earlier struct or, at the top level, a TensorMap."""
+    """A ctypes class for each struct. A field is a scalar, an earlier struct or a TensorMap.
+
+    A struct that holds tensor maps may be a field only right after another tensor map.
+    """
     structs: dict[str, Any] = {}
     for name, body in re.findall(r"struct (\w+) \{(.*?)\};", _without_comments(header), re.DOTALL):
         fields: list[tuple[str, Any]] = []

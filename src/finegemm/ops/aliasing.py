@@ -7,7 +7,9 @@ from torch import Tensor
 
 def _axes(tensor: Tensor) -> list[tuple[int, int]]:
     """(stride in bytes, size) of each axis longer than 1, innermost first."""
-    return sorted((stride * tensor.itemsize, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return sorted(
+        (stride * tensor.itemsize, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
+    )
 
 
 def _span(axes: list[tuple[int, int]], itemsize: int) -> int:

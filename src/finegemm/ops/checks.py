@@ -20,7 +20,7 @@ def _names(dtypes: tuple[torch.dtype, ...]) -> str:
 def _check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], also: str = "") -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor{also}")
-    if value.layout != torch.strided or value.is_nested:
+    if not torch.compiler.is_compiling() and (value.layout != torch.strided or value.is_nested):
         raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
     if value.dtype not in dtypes:
         advice = ". Wrap FP8 data and its scales in a finegemm.Quantized" if value.dtype == FP8 and also else ""
@@ -32,7 +32,9 @@ def _check_quantized(name: str, value: Quantized) -> None:
     data, scales = value._data, value._scales
     fits = tuple(scales.shape) == scales_shape(data.shape, value._block) and scales.device == data.device
     if data.dtype != FP8 or scales.dtype != torch.float32 or not fits:
-        raise ValueError(f"{name}'s data or scales were cast, moved or reshaped after it was made; make a new Quantized")
+        raise ValueError(
+            f"{name}'s data or scales were cast, moved or reshaped after it was made; make a new Quantized"
+        )
 
 
 def _check_device(name: str, value: Tensor | Quantized, other_name: str, other: Tensor | Quantized) -> None:
@@ -158,6 +160,8 @@ def check_plain(**values: Tensor | Quantized | None) -> None:
             if tensor is None:
                 continue
             if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                raise TypeError(f"{name} is a {type(tensor).__name__} on {tensor.device}, with no memory to read; pass a plain tensor")
+                raise TypeError(
+                    f"{name} is a {type(tensor).__name__} on {tensor.device}, with no memory to read; pass a plain tensor"
+                )
             if tensor.is_neg():
                 raise ValueError(f"{name} is a lazily negated view; call resolve_neg() on it")

@@ -71,7 +71,13 @@ def _is_native(a: Operand, result: Result) -> bool:
 
 
 def _find_route(
-    a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None, accumulate: bool, result: Result, settings: Settings
+    a: Operand,
+    b: Operand,
+    out: Tensor | None,
+    bias: Tensor | None,
+    accumulate: bool,
+    result: Result,
+    settings: Settings,
 ) -> Route:
     check_plain(a=a, b=b, out=out, bias=bias)
     backends.choose(settings.backend, a.device)  # a back end that cannot run is refused on every route
@@ -112,7 +118,9 @@ def _find_route(
     return into_out
 
 
-def _find_fill(a: Operand, b: Operand, out: Tensor, bias: Tensor | None, accumulate: bool, fp8: bool, settings: Settings) -> Fill:
+def _find_fill(
+    a: Operand, b: Operand, out: Tensor, bias: Tensor | None, accumulate: bool, fp8: bool, settings: Settings
+) -> Fill:
     """Either hands the product to a back end, or takes one step towards that and calls `matmul` again."""
     given = settings._asdict()
 
@@ -159,7 +167,9 @@ class _Differentiable(torch.autograd.Function):
     """Gradients for the float arguments, in the precision and with the settings of the product."""
 
     @staticmethod
-    def forward(ctx: Any, a: Operand, b: Operand, bias: Tensor | None, result: Result, settings: dict[str, Any]) -> Tensor:
+    def forward(
+        ctx: Any, a: Operand, b: Operand, bias: Tensor | None, result: Result, settings: dict[str, Any]
+    ) -> Tensor:
         ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in (a, b)))
         ctx.quantized = [x if isinstance(x, Quantized) else None for x in (a, b)]
         ctx.fp8, ctx.settings = result.fp8, settings
@@ -178,7 +188,9 @@ class _Differentiable(torch.autograd.Function):
 
         def product_for(target: Tensor, left: Operand, right: Operand) -> Tensor:
             # A broadcast operand's gradient is a sum over the batch, which must not be rounded on the way.
-            dtype = target.dtype if target.dtype in HALVES and target.shape[:-2] == gradient.shape[:-2] else torch.float32
+            dtype = (
+                target.dtype if target.dtype in HALVES and target.shape[:-2] == gradient.shape[:-2] else torch.float32
+            )
             return matmul(left, right, out_dtype=dtype, fp8=ctx.fp8, **settings).sum_to_size(target.shape)
 
         for_a = for_b = for_bias = None
@@ -186,14 +198,22 @@ class _Differentiable(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             for_a = product_for(a, operand, b.mT).reshape(a_shape)
         if ctx.needs_input_grad[1]:
-            for_b = product_for(b, a.mT, quantize(operand, (128, 1), **settings) if ctx.fp8 else operand).reshape(b_shape)
+            for_b = product_for(b, a.mT, quantize(operand, (128, 1), **settings) if ctx.fp8 else operand).reshape(
+                b_shape
+            )
         if ctx.needs_input_grad[2]:
             for_bias = gradient.flatten(0, -2).sum(0, dtype=torch.float32)
         return for_a, for_b, for_bias, None, None
 
 
 def _traced(
-    a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None, accumulate: bool, result: Result, settings: dict[str, Any]
+    a: Operand,
+    b: Operand,
+    out: Tensor | None,
+    bias: Tensor | None,
+    accumulate: bool,
+    result: Result,
+    settings: dict[str, Any],
 ) -> Tensor:
     if _is_native(a, result):
         assert isinstance(a, Tensor) and isinstance(b, Tensor)

@@ -29,7 +29,9 @@ def _operand(value: Tensor | Quantized, batch_shape: tuple[int, ...], row_axes: 
     return data and scales and Operand(data, scales, value.block[0])
 
 
-def describe(a: Tensor | Quantized, b: Tensor | Quantized, out: Tensor, bias: Tensor | None, accumulate: bool) -> Product | None:
+def describe(
+    a: Tensor | Quantized, b: Tensor | Quantized, out: Tensor, bias: Tensor | None, accumulate: bool
+) -> Product | None:
     """The product of two matrices or batches, unless their batch axes cannot be read as one."""
     batch_shape = tuple(out.shape[:-2])
     # Against one matrix, a batch is best read as more rows.

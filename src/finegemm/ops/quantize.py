@@ -9,7 +9,7 @@ from torch import Tensor
 from finegemm import backends
 from finegemm.backends.interface import Quantization
 from finegemm.base import options
-from finegemm.base.layout import layout_of, padded_strides
+from finegemm.base.layout import contiguous_strides, layout_of, padded_strides
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.quantized import FP8, Block, Quantized, scales_shape, unchecked
@@ -50,7 +50,9 @@ def quantize(
         check_plain(x=x, out=out)
         raise
     if route is None:
-        route = keep(_routes, key, _find_route(x, check_quantize(x, block, power_of_two, out), power_of_two, out, chosen))
+        route = keep(
+            _routes, key, _find_route(x, check_quantize(x, block, power_of_two, out), power_of_two, out, chosen)
+        )
     return route(x, out)
 
 
@@ -63,11 +65,11 @@ def _allocator(x: Tensor, block: Block, power_of_two: bool, row_major: bool | No
     stored_block = block if row_major else (block[1], block[0])
     blocks = scales_shape(shape, stored_block)
     data_strides, device = padded_strides(shape, FP8), x.device
-    scale_strides = [1]
-    for size in reversed(blocks[:-1] if stored_block[0] == 1 else blocks[1:]):
-        scale_strides.insert(0, scale_strides[0] * max(size, 1))
     if stored_block[0] == 1:
-        scale_strides = [*scale_strides[1:], scale_strides[0]]
+        row_strides = contiguous_strides(blocks[:-1])
+        scale_strides = (*row_strides, padded_strides((1, row_strides[0] * blocks[0]), torch.float32)[0])
+    else:
+        scale_strides = contiguous_strides(blocks)
 
     def allocate() -> Quantized:
         data = torch.empty_strided(shape, data_strides, dtype=FP8, device=device)
@@ -130,7 +132,9 @@ def _find_fill(x: Tensor, out: Quantized, settings: Settings) -> Callable[[Tenso
 
     job = Quantization(source, data, scales, block, power_of_two, x.device)
     name = f"quantize {block[0]}x{block[1]}"
-    work = Work(name, tuple(x.shape), dtype_name(x.dtype), backend.NAME, "", 0, source.bytes + data.bytes + scales.bytes)
+    work = Work(
+        name, tuple(x.shape), dtype_name(x.dtype), backend.NAME, "", 0, source.bytes + data.bytes + scales.bytes
+    )
     run = monitored(lambda: backend.prepare_quantization(job, settings), work, x.device)
 
     def directly(x: Tensor, out: Quantized) -> Quantized:

@@ -25,9 +25,11 @@ class Expected(NamedTuple):
         return shares.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if shares.numel() else 0.0
 
 
-def matmul(a: Tensor | Quantized, b: Tensor | Quantized, added: Tensor | None = None) -> Expected:
-    """a @ b + added, in FP64."""
+def matmul(a: Tensor | Quantized, b: Tensor | Quantized, *addends: Tensor) -> Expected:
+    """a @ b plus the addends, in FP64. Each addend allows for one more rounding in FP32."""
     left, right = (x.dequantize(torch.float64) if isinstance(x, Quantized) else x.double() for x in (a, b))
-    exact = left @ right if added is None else left @ right + added.double()
     tolerance = FP8_TOLERANCE if isinstance(a, Quantized) else HALF_TOLERANCE
-    return Expected(exact, tolerance * (left.square() @ right.square()).sqrt())
+    exact, slack = left @ right, tolerance * (left.square() @ right.square()).sqrt()
+    for addend in addends:
+        exact, slack = exact + addend.double(), slack + 2.0**-23 * addend.double().abs()
+    return Expected(exact, slack)

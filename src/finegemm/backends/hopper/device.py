@@ -37,6 +37,10 @@ def describe(index: int) -> Device:
         return driver.check(cuda.cuDeviceGetAttribute(code, driver.check(cuda.cuDeviceGet(index))))
 
     sms = torch.cuda.get_device_properties(index).multi_processor_count
-    geometries = [driver.Geometry((size, 1, 1), 128, SHARED_BYTES, (size, 1, 1)) for size in range(2, LARGEST_CLUSTER + 1)]
+    geometries = [
+        driver.Geometry((size, 1, 1), 128, SHARED_BYTES, (size, 1, 1)) for size in range(2, LARGEST_CLUSTER + 1)
+    ]
     clusters = [driver.resident_clusters(probe(), index, geometry) for geometry in geometries]
-    return Device((sms, *clusters), 2 * attribute("MEMORY_CLOCK_RATE") / 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)
+    return Device(
+        (sms, *clusters), 2 * attribute("MEMORY_CLOCK_RATE") / 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    )

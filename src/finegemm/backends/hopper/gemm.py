@@ -27,13 +27,17 @@ def _readable(name: str, operand: Operand) -> tuple[Operand, Callable[[Tensor], 
     batch, rows, k = source.shape
     if source.bytes // source.dtype.itemsize >= NOTICEABLE_ELEMENTS:
         need = "its summed axis" if source.dtype == FP8 else "one of its last two axes"
-        warn_once(f"matmul copies {name} on every call; give {need} stride 1, and align its other strides and its start to 16 bytes")
+        warn_once(
+            f"matmul copies {name} on every call; give {need} stride 1, and align its other strides and its start to 16 bytes"
+        )
     distinct = source._replace(shape=(batch if source.strides[0] else 1, rows, k))
     strides = padded_strides(distinct.shape, source.dtype)
     packed = Layout(source.shape, (strides[0] if source.strides[0] else 0, strides[1], 1), source.dtype)
 
     def repack(tensor: Tensor) -> Tensor:
-        return torch.empty_strided(distinct.shape, strides, dtype=source.dtype, device=tensor.device).copy_(distinct.view(tensor))
+        return torch.empty_strided(distinct.shape, strides, dtype=source.dtype, device=tensor.device).copy_(
+            distinct.view(tensor)
+        )
 
     return operand._replace(data=packed), repack
 
@@ -71,10 +75,13 @@ def problem_of(job: Product) -> Problem:
 def prepare_product(job: Product, settings: Settings) -> Prepared:
     (a, repack_a), (b, repack_b) = _readable("a", job.a), _readable("b", job.b)
     job = job._replace(a=a, b=b)
-    plan = planner.plan(problem_of(job), device.describe(job.device.index), settings)
-    launch = launcher(job, plan, settings)
+    problem = problem_of(job)
+    plan = planner.plan(problem, device.describe(job.device.index), settings)
+    launch = launcher(job, problem, plan, settings)
 
-    def run(a: Tensor, a_scales: Tensor | None, b: Tensor, b_scales: Tensor | None, out: Tensor, bias: Tensor | None) -> None:
+    def run(
+        a: Tensor, a_scales: Tensor | None, b: Tensor, b_scales: Tensor | None, out: Tensor, bias: Tensor | None
+    ) -> None:
         if repack_a:
             a = repack_a(a)
         if repack_b:

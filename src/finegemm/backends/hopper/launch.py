@@ -4,24 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 from finegemm.backends.hopper import tensor_maps, variants
-from finegemm.backends.hopper.plan import Plan
+from finegemm.backends.hopper.plan import BAND, Plan, Problem
 from finegemm.backends.hopper.sources import divisor, matrices, structs, type_code
 from finegemm.backends.hopper.variants import LINE_BYTES
 from finegemm.backends.interface import Operand, Product
 from finegemm.base.integers import ceil_div
+from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 from finegemm.jit.driver import Geometry, Launcher
 
-POLICIES = (0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000)
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+STREAMING_ROWS = 256  # up to this M the weights are read once, or by blocks that run side by side
+WARM_UP_BYTES = 7 << 19  # what the memory delivers while a kernel starts
 
 
-def walk(plan: Plan, batch: int, rows: int, columns: int) -> Any:
-    """The Walk struct over a result of the kernel's `rows` and `columns`."""
-    row_step, column_step = plan.step
-    down, across = ceil_div(rows, row_step), ceil_div(columns, column_step)
-    band = min(plan.band, down)
+def walk(problem: Problem, plan: Plan) -> Any:
+    (row_step, column_step), (down, across) = plan.step, plan.steps_down_and_across(problem)
+    band = min(BAND, down)
     return structs().Walk(
-        steps=batch * down * across,
+        steps=plan.steps(problem),
         row_step=row_step,
         column_step=column_step,
         sharer_rows=row_step - plan.variant.rows,
@@ -34,36 +35,59 @@ def walk(plan: Plan, batch: int, rows: int, columns: int) -> Any:
     )
 
 
-def _source(operand: Operand, extent: int, k_major: bool, shared: bool, plan: Plan, weights: bool) -> tuple[Any, Callable[[int], Any]]:
-    """The Source struct of an operand with `extent` rows in a tile, and its map's encoder."""
-    data = operand.data
-    if k_major and not shared:
-        # Boxes that reach far past the last row load slowly. The lines left stale only feed rows that are never stored.
-        extent = min(extent, data.shape[1])
-    lines = (extent if k_major else 64) // (2 if shared else 1)
-    source = structs().Source(
-        cache_policy=POLICIES[plan.weights_policy if weights else plan.tokens_policy],
-        stage_bytes=extent * LINE_BYTES,
-        batched=data.strides[0] != 0,
-        shared_lines=lines if shared else 0,
-        prefetch_depth=plan.prefetch if weights else 0,
+def _warm_up(weights: Layout, problem: Problem, plan: Plan) -> Any:
+    """Spreads the warm-up over the rows of the weights that the first tiles read."""
+    if problem.batch > 1 or not problem.b_k_major:
+        return structs().WarmUp()
+    m_step, n_step = plan.step[::-1] if plan.variant.swapped else plan.step
+    rows = min(problem.n, ceil_div(plan.clusters, min(ceil_div(problem.m, m_step), BAND)) * n_step)
+    lines = min(round(WARM_UP_BYTES / (rows * plan.splits * LINE_BYTES)), ceil_div(problem.k_blocks, plan.splits), 8)
+    return structs().WarmUp(
+        row_stride=weights.byte_strides[1],
+        rows=rows,
+        rows_per_block=ceil_div(rows, plan.clusters * plan.sharers),
+        lines=divisor(max(lines, 1)),
     )
-    return source, tensor_maps.encoder(data if k_major else data.mT, lines, plan.promotion)
+
+
+def _source(
+    data: Layout, extent: int, k_major: bool, shared: bool, streams: bool
+) -> tuple[Any, Callable[[Any, int], None]]:
+    """The Source of an operand with `extent` rows in a tile, and a function that fills in its Maps for an address."""
+    rows = data.shape[1]
+    lines = (extent if k_major else 64) // (2 if shared else 1)
+    whole = tensor_maps.encoder(data if k_major else data.mT, lines) if rows >= lines or not k_major else None
+    last = tensor_maps.encoder(data, rows % lines) if k_major and rows % lines else None
+
+    def fill(maps: Any, address: int) -> None:
+        if whole:
+            maps.whole = whole(address)
+        if last:
+            maps.last = last(address)
+
+    policy = EVICT_FIRST if streams else EVICT_NORMAL
+    return structs().Source(
+        cache_policy=policy, rows=rows, box_lines=lines, batched=data.strides[0] != 0, shared=shared
+    ), fill
 
 
 def _scales(operand: Operand) -> Any:
     if operand.scales is None:
         return structs().Scales()
-    return structs().Scales(matrices(operand.scales), operand.rows_per_scale.bit_length() - 1, operand.data.shape[1] - 1)
+    return structs().Scales(
+        at=matrices(operand.scales),
+        row_shift=operand.rows_per_scale.bit_length() - 1,
+        last_row=operand.data.shape[1] - 1,
+        contiguous=operand.rows_per_scale == 1 and operand.scales.mT.has_aligned_rows(),
+    )
 
 
-def _output(job: Product, plan: Plan) -> Any:
+def _output(job: Product) -> Any:
     out, bias = job.out, job.bias
     return structs().Output(
         at=matrices(out),
         bias_stride=bias.byte_strides[2] if bias else 0,
         bias_type=type_code(bias.dtype) if bias else 0,
-        cache_policy=POLICIES[plan.out_policy],
         rows=out.shape[1],
         columns=out.shape[2],
         type=type_code(out.dtype),
@@ -72,46 +96,46 @@ def _output(job: Product, plan: Plan) -> Any:
     )
 
 
-def geometry(plan: Plan, overlap: bool) -> Geometry:
-    cluster = plan.splits, plan.sharers
-    size = plan.variant.shared_bytes(plan.stages, plan.splits)
-    return Geometry((*cluster, plan.clusters), plan.variant.threads, size, (*cluster, 1), overlap)
-
-
-def launcher(job: Product, plan: Plan, settings: Settings) -> Launcher:
+def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> Launcher:
     """Call it with the addresses of a, a's scales, b, b's scales, out and the bias; 0 for those that are absent."""
-    variant = plan.variant
+    variant, streams = plan.variant, problem.m <= STREAMING_ROWS
     a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
-    batch, rows, k = a.data.shape
-    a_source, a_map = _source(a, variant.rows, variant.a_k_major, plan.shared == "a", plan, variant.swapped)
-    b_source, b_map = _source(b, variant.columns, variant.b_k_major, plan.shared == "b", plan, not variant.swapped)
+    a_source, fill_a_maps = _source(
+        a.data, variant.rows, variant.a_k_major, plan.shared == "a", streams and variant.swapped
+    )
+    b_source, fill_b_maps = _source(
+        b.data, variant.columns, variant.b_k_major, plan.shared == "b", streams and not variant.swapped
+    )
     out_map = tensor_maps.encoder(job.out, 16) if variant.box_dtype else None
     template = structs().GemmParams(
-        walk=walk(plan, batch, rows, b.data.shape[1]),
+        warm_up=_warm_up(job.b.data, problem, plan),
         splits=divisor(plan.splits),
-        k_blocks=ceil_div(k * variant.dtype.itemsize, LINE_BYTES),
+        k_blocks=problem.k_blocks,
         # A next kernel that started early would take the multiprocessors that num_sms keeps free.
-        next_may_start=plan.trigger if settings.overlap and not settings.num_sms else 0,
+        next_may_start=settings.overlap and not settings.num_sms,
+        walk=walk(problem, plan),
         shared=structs().SharedLayout(
-            stages=plan.stages,
-            warp_buffer_bytes=variant.warp_buffer_bytes(plan.splits),
-            warp_buffers=variant.warp_buffers_at(plan.stages),
+            plan.stages, variant.warp_buffers_at(plan.stages), variant.warp_buffer_bytes(plan.splits)
         ),
         a=a_source,
         b=b_source,
         a_scales=_scales(a),
         b_scales=_scales(b),
-        out=_output(job, plan),
+        out=_output(job),
     )
 
     def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int) -> Any:
+        p = type(template).from_buffer_copy(template)
+        p.warm_up.data, p.out.at.data, p.out.bias = b, out, bias
         if variant.swapped:
             a, a_scales, b, b_scales = b, b_scales, a, a_scales
-        p = type(template).from_buffer_copy(template)
-        p.a_map, p.a_scales.at.data, p.b_map, p.b_scales.at.data = a_map(a), a_scales, b_map(b), b_scales
-        p.out.at.data, p.out.bias = out, bias
+        p.a_scales.at.data, p.b_scales.at.data = a_scales, b_scales
+        fill_a_maps(p.a_maps, a)
+        fill_b_maps(p.b_maps, b)
         if out_map:
             p.out_map = out_map(out)
         return p
 
-    return Launcher(variants.program(variant), job.device.index, geometry(plan, settings.overlap), parameter)
+    cluster, shared_bytes = (plan.splits, plan.sharers), variant.shared_bytes(plan.stages, plan.splits)
+    geometry = Geometry((*cluster, plan.clusters), variant.threads, shared_bytes, (*cluster, 1), settings.overlap)
+    return Launcher(variants.program(variant), job.device.index, geometry, parameter)

@@ -1,11 +1,13 @@
-"""How one product is run: a variant of the kernel, and all that is chosen at launch."""
+"""A product as the planner sees it, and one way to run it."""
 
 from typing import NamedTuple
 
 import torch
 
-from finegemm.backends.hopper.variants import Variant
+from finegemm.backends.hopper.variants import LINE_BYTES, Variant
+from finegemm.base.integers import ceil_div
 
+BAND = 16  # steps down the result before the walk moves right
 
 
 class Problem(NamedTuple):
@@ -19,24 +21,23 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype
     boxes: bool = True  # the copy engine can store the result
     accumulate: bool = False
-    column_scales: bool = False
+    column_scales: bool = False  # the right operand has a scale for each column
     a_k_major: bool = True
     b_k_major: bool = True
 
+    @property
+    def k_blocks(self) -> int:
+        return ceil_div(self.k * self.dtype.itemsize, LINE_BYTES)
+
 
 class Plan(NamedTuple):
+    """A variant of the kernel, and all that is chosen at launch."""
+
     variant: Variant
-    splits: int  # blocks that split a tile's K range
-    shared: str  # "a" or "b": pairs of blocks share the loads of that operand; "": they do not
-    clusters: int
-    stages: int
-    band: int = 16  # steps down the result before the walk moves right
-    prefetch: int = 0  # K blocks of the weights to pull into L2 before the previous kernel ends
-    trigger: int = 1
-    weights_policy: int = 0
-    tokens_policy: int = 0
-    out_policy: int = 0
-    promotion: int = 3
+    splits: int = 1  # blocks that split a tile's K range
+    shared: str = ""  # "a" or "b": pairs of blocks share the loads of that operand of the kernel
+    clusters: int = 0
+    stages: int = 0
 
     @property
     def sharers(self) -> int:
@@ -47,6 +48,22 @@ class Plan(NamedTuple):
         """The rows and columns that a cluster covers at a time."""
         return self.variant.rows * (1 + (self.shared == "b")), self.variant.columns * (1 + (self.shared == "a"))
 
+    def sides(self, problem: Problem) -> tuple[int, int]:
+        """The result's rows and columns, as the kernel sees it."""
+        return (problem.n, problem.m) if self.variant.swapped else (problem.m, problem.n)
+
+    def steps_down_and_across(self, problem: Problem) -> tuple[int, int]:
+        (rows, columns), (row_step, column_step) = self.sides(problem), self.step
+        return ceil_div(rows, row_step), ceil_div(columns, column_step)
+
+    def steps(self, problem: Problem) -> int:
+        down, across = self.steps_down_and_across(problem)
+        return problem.batch * down * across
+
     @property
     def name(self) -> str:
-        return self.variant.name + f" split {self.splits}" * (self.splits > 1) + f" sharing {self.shared}" * bool(self.shared)
+        return (
+            self.variant.name
+            + f" split {self.splits}" * (self.splits > 1)
+            + f" sharing {self.shared}" * bool(self.shared)
+        )

@@ -27,7 +27,10 @@ class Quantizer(NamedTuple):
     transposes: bool
 
 
-QUANTIZERS = [Quantizer(*choice) for choice in itertools.product((torch.bfloat16, torch.float16, torch.float32), BLOCKS, (False, True))]
+QUANTIZERS = [
+    Quantizer(*choice)
+    for choice in itertools.product((torch.bfloat16, torch.float16, torch.float32), BLOCKS, (False, True))
+]
 
 
 @functools.cache
@@ -66,7 +69,9 @@ def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
         return p
 
     kernel = program(Quantizer(x.dtype, block, transposes))
-    launch = Launcher(kernel, job.device.index, Geometry((batch * tiles, 1, 1), THREADS, overlap=settings.overlap), parameter)
+    launch = Launcher(
+        kernel, job.device.index, Geometry((batch * tiles, 1, 1), THREADS, overlap=settings.overlap), parameter
+    )
 
     def run(x: Tensor, data: Tensor, scales: Tensor) -> None:
         launch(x.data_ptr(), data.data_ptr(), scales.data_ptr())

@@ -11,7 +11,12 @@ from finegemm.base.layout import Layout, padded_strides
 from finegemm.jit import driver
 from finegemm.jit.structs import TensorMap
 
-_TYPE_NAMES = {torch.float8_e4m3fn: "UINT8", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
+_TYPE_NAMES = {
+    torch.float8_e4m3fn: "UINT8",
+    torch.bfloat16: "BFLOAT16",
+    torch.float16: "FLOAT16",
+    torch.float32: "FLOAT32",
+}
 
 
 def can_map(layout: Layout) -> bool:
@@ -20,7 +25,7 @@ def can_map(layout: Layout) -> bool:
     return layout.has_aligned_rows() and (rows == 1 or layout.strides[1] >= columns)
 
 
-def encoder(layout: Layout, box_lines: int, promotion: int = 3) -> Callable[[int], Any]:
+def encoder(layout: Layout, box_lines: int) -> Callable[[int], Any]:
     """From an address to the map of `layout` there, with boxes of 128-byte lines. Needs a current context."""
     cuda = driver.api()
     batch, rows, columns = layout.shape
@@ -35,7 +40,7 @@ def encoder(layout: Layout, box_lines: int, promotion: int = 3) -> Callable[[int
         [cuda.cuuint32_t(1)] * 3,
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cuda.CUtensorMapL2promotion(promotion),
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
 

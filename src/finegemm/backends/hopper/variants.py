@@ -35,6 +35,15 @@ class Variant(NamedTuple):
         return self.dtype == FP8
 
     @property
+    def loop(self) -> str:
+        """The main loop's header."""
+        if not self.scaled:
+            return "multiply_16bit"
+        if self.column_scales and not self.swapped:
+            return "multiply_fp8_outer"
+        return "multiply_fp8_narrow" if self.columns <= 128 and self.rows <= 128 else "multiply_fp8_wide"
+
+    @property
     def warps(self) -> int:
         """Those that multiply."""
         return self.rows // 16
@@ -52,8 +61,9 @@ class Variant(NamedTuple):
     @property
     def scale_bytes(self) -> int:
         """Of one stage."""
-        slots = round_up(self.columns, 16) if self.column_scales else round_up(self.columns // self.scale_span, 4)
-        return 4 * (self.rows + slots) if self.scaled else 0
+        if self.loop == "multiply_fp8_outer":
+            return 16 * (self.rows + self.columns)
+        return 4 * (self.rows + round_up(self.columns // self.scale_span, 4)) if self.scaled else 0
 
     @property
     def tile_bytes(self) -> int:
@@ -68,11 +78,11 @@ class Variant(NamedTuple):
 
     @property
     def most_stages(self) -> int:
-        return min(SHARED_BYTES // self.tile_bytes, 16)
+        return min((SHARED_BYTES - self.warps * self.warp_buffer_bytes(1)) // (self.tile_bytes + self.scale_bytes), 16)
 
     @property
     def scales_at(self) -> int:
-        return 16 * self.most_stages + 8 * self.warps
+        return round_up(16 * self.most_stages + 8 * self.warps, 128)
 
     @property
     def tiles_at(self) -> int:
@@ -96,10 +106,13 @@ class Variant(NamedTuple):
     def registers(self) -> int:
         """About what a multiplying thread needs."""
         total = self.columns // 2
-        if self.scaled:
-            factors = total if self.column_scales else 2 * self.columns // self.scale_span
-            return total + total // self.parts + factors + 28
-        return total + (total // 2 if self.box_dtype else 0) + 32
+        beside_total = {
+            "multiply_16bit": total // 2 if self.box_dtype else 8,
+            "multiply_fp8_narrow": 2 * total + (total // 2 if self.column_scales else 8),
+            "multiply_fp8_outer": 2 * total,
+            "multiply_fp8_wide": total // self.parts + 2 * self.columns // self.scale_span,
+        }
+        return total + beside_total[self.loop] + 32
 
     @property
     def blocks_per_sm(self) -> int:
@@ -115,7 +128,7 @@ class Variant(NamedTuple):
     @property
     def threads(self) -> int:
         # Registers move between whole warpgroups only.
-        return 32 * self.warps + (128 if any(self.register_split) else 96 if self.scaled else 64)
+        return 32 * self.warps + (128 if self.scaled or any(self.register_split) else 64)
 
     @property
     def name(self) -> str:
@@ -129,21 +142,28 @@ class Variant(NamedTuple):
         return "_".join(filter(None, words))
 
 
-def _wgmma(variant: Variant) -> str:
-    """The wgmma wrapper for the variant's width. PTX wants every register named, so no template can say this."""
-    count = variant.columns // variant.parts // 2
-    kind = "k32.f32.e4m3.e4m3" if variant.scaled else "k16.f32" + 2 * f".{SHORT_NAMES[variant.dtype].replace('fp', 'f')}"
-    transposes = "" if variant.scaled else f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}"
-    upper_word = 1 << 30 | 1024 >> 4  # the 128-byte swizzle, and 1024 bytes from one group of 8 lines to the next
+def _wgmma(name: str, width: int, kind: str, upper_word: int, transposes: str = "") -> str:
+    """A wrapper for one wgmma instruction. PTX wants every register named, so no template can say this."""
+    count = width // 2
     slots = ", ".join(f"%{i}" for i in range(count))
     registers = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     return (
-        f"DEVICE void wgmma(float (&d)[{count}], u32 a, u32 b, int accumulate) {{ asm volatile("
+        f"DEVICE void {name}(float (&d)[{count}], u32 a, u32 b, int accumulate) {{ asm volatile("
         f'"{{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count + 2}, 0; '
         f"mov.b64 a, {{%{count}, {upper_word}}}; mov.b64 b, {{%{count + 1}, {upper_word}}}; "
-        f'wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{slots}}}, a, b, p, 1, 1{transposes};}}" '
+        f'wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{slots}}}, a, b, p, 1, 1{transposes};}}" '
         f': {registers} : "r"(a), "r"(b), "r"(accumulate)); }}\n'
     )
+
+
+def _wgmmas(variant: Variant) -> str:
+    # A descriptor's upper word holds the swizzle, and the distance from one group of 8 lines to the next.
+    width, swizzled, plain = variant.columns // variant.parts, 1 << 30 | 1024 >> 4, 128 >> 4
+    if variant.scaled:
+        outer = _wgmma("wgmma_outer", width, "k8.f32.tf32.tf32", plain) if variant.loop == "multiply_fp8_outer" else ""
+        return _wgmma("wgmma", width, "k32.f32.e4m3.e4m3", swizzled) + outer
+    kind = "k16.f32.bf16.bf16" if variant.dtype == torch.bfloat16 else "k16.f32.f16.f16"
+    return _wgmma("wgmma", width, kind, swizzled, f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}")
 
 
 @functools.cache
@@ -154,6 +174,7 @@ def program(variant: Variant) -> Program:
         "GROUPS": variant.rows // 64,
         "WIDTH": variant.columns // variant.parts,
         "PARTS": variant.parts,
+        "LOOP_KEEPS_PACE": variant.loop == "multiply_fp8_outer",
         "SWAPPED": variant.swapped,
         "A_K_MAJOR": variant.a_k_major,
         "B_K_MAJOR": variant.b_k_major,
@@ -171,8 +192,8 @@ def program(variant: Variant) -> Program:
     }
     parts = {
         "SCHEDULE": "schedule_dense",
-        "LOOP": "multiply_fp8" if variant.scaled else "multiply_16bit",
+        "LOOP": variant.loop,
         "EPILOGUE": "store_boxes" if variant.box_dtype else "store_sums",
     }
     headers = "".join(f'#define {part}_HEADER "{file}.cuh"\n' for part, file in parts.items())
-    return sources.program(variant.name, "gemm.cu", "GemmParams", constants, headers + _wgmma(variant))
+    return sources.program(variant.name, "gemm.cu", "GemmParams", constants, headers + _wgmmas(variant))

@@ -1,30 +1,33 @@
 // D = A B^T on Hopper. GROUPS warpgroups multiply 64 rows of the tile each, a warp for each operand
-// loads it and, in FP8, one more loads the scales. The shape is a run-time value.
+// loads it and, in FP8, another loads its scales. The shape is a run-time value.
 //
 // A variant (variants.py writes variant.cuh) picks a schedule, a main loop and an epilogue.
 // A SWAPPED one computes the transposed product, so that few rows take the tile's flexible side.
 #include "variant.cuh"
 
+#include "bias.cuh"
 #include "load_operand.cuh"
-#include "scales.cuh"
+#include "warm_up.cuh"
 #include SCHEDULE_HEADER
 #include LOOP_HEADER
 #include EPILOGUE_HEADER
 
 DEVICE void multiply_tiles(const GemmParams& p, Schedule schedule, const Ring& ring, int warp) {
-  if (elect_one()) ring.init_barriers(warp);
+  if (elect_one()) ring.init_barriers(warp, ScaleLoader<true>(p).arrivals() + ScaleLoader<false>(p).arrivals());
   wait_for_barriers(true);
   if constexpr (MULTIPLYING_REGISTERS > 0) grow_registers<MULTIPLYING_REGISTERS>();
   Loop loop{ring, warp};
   Epilogue epilogue(p, ring, warp);
   Accumulator total;
+  const int adds_bias = early(p.out.bias && split_index() == 0);
+  Tile tile = schedule.tile();
   wait_for_previous_kernel();
   do {
-    const Tile tile = schedule.tile();
+    epilogue.expect(tile);
     loop.multiply(total, tile.k_blocks, epilogue);
+    if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, warp);
     epilogue.start_storing(total, tile);
-    schedule.advance();
-  } while (!schedule.done());
+  } while (schedule.next(tile));
   epilogue.close(total);
 }
 
@@ -32,13 +35,14 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME
   extern __shared__ __align__(1024) char memory[];
   const Ring ring{p.shared, shared_address(memory)};
   const Schedule schedule{p};
+  if (threadIdx.x < 32 * MULTIPLYING_WARPS) warm_up(p);
   const int warp = warp_index(), loader = warp - MULTIPLYING_WARPS;
   if (loader >= 0) {
     if constexpr (MULTIPLYING_REGISTERS > 0) shrink_registers<LOADING_REGISTERS>();
-    if (loader == 0) load_operand<true>(p, schedule, ring);
-    else if (loader == 1) load_operand<false>(p, schedule, ring);
-    else if (SCALED && loader == 2) load_scales(p, schedule, ring);
-    else wait_for_barriers(false);
+    if (loader == 0) OperandLoader<true>{p}.run(schedule, ring);
+    else if (loader == 1) OperandLoader<false>{p}.run(schedule, ring);
+    else if (loader == 2) ScaleLoader<true>(p).run(schedule, ring);
+    else ScaleLoader<false>(p).run(schedule, ring);
   } else {
     multiply_tiles(p, schedule, ring, warp);
   }

@@ -3,6 +3,13 @@
 #pragma once
 #include "pipeline.cuh"
 
+// There are no scales. Their warps exist only to complete a warpgroup.
+template <bool IS_A> struct ScaleLoader {
+  DEVICE ScaleLoader(const GemmParams&) {}
+  DEVICE int arrivals() const { return 0; }
+  template <class Schedule> DEVICE void run(Schedule, Ring) const { wait_for_barriers(false); }
+};
+
 struct Loop {
   // From one wgmma's 16 values of k to the next, in descriptor units.
   static constexpr int A_STEP = A_K_MAJOR ? 2 : 128, B_STEP = B_K_MAJOR ? 2 : 128;

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
-// Python reads these codes from here.
+// Python reads these codes from here. The 16-bit types come before FLOAT32.
 enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN };
 
 DEVICE constexpr int size_of(int type) { return type == FLOAT32 ? 4 : type == FLOAT8_E4M3FN ? 1 : 2; }
@@ -22,6 +22,12 @@ DEVICE u32 pack_pair(float low, float high, int type) {
   return pair;
 }
 
+DEVICE float round_to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
 // Four e4m3 values, rounded to nearest.
 DEVICE u32 pack_e4m3(float v0, float v1, float v2, float v3) {
   u32 four;
@@ -30,11 +36,28 @@ DEVICE u32 pack_e4m3(float v0, float v1, float v2, float v3) {
   return four;
 }
 
-DEVICE float load_number(const char* at, int type) {
-  return type == FLOAT32 ? *reinterpret_cast<const float*>(at) : widen(*reinterpret_cast<const u16*>(at), type);
+// Global memory by a run-time type. Unless `exists`, these touch nothing. They are written without
+// branches, so that many can be in flight.
+DEVICE float load_number(const char* at, int type, bool exists = true) {
+  float value = 0;
+  asm volatile("{.reg .pred f32, half, bf16; .reg .b16 bits; mov.b16 bits, 0;"
+               " setp.eq.s32 f32, %2, %3; setp.lt.u32 half, %2, %3; setp.eq.s32 bf16, %2, %4;"
+               " @half ld.global.b16 bits, [%1]; cvt.f32.f16 %0, bits; @bf16 mov.b32 %0, {0, bits}; @f32 ld.global.f32 %0, [%1];}"
+               : "=&f"(value) : "l"(at), "r"(exists ? type : -1), "n"(int(FLOAT32)), "n"(int(BFLOAT16)) : "memory");
+  return value;
 }
 
-DEVICE void store_number(char* at, float value, int type) {
-  if (type == FLOAT32) *reinterpret_cast<float*>(at) = value;
-  else *reinterpret_cast<u16*>(at) = pack_pair(value, 0, type);
+DEVICE void store_number(char* at, float value, int type, bool exists) {
+  asm volatile("{.reg .pred f32, half; setp.eq.s32 f32, %3, %4; setp.lt.u32 half, %3, %4;"
+               " @f32 st.global.f32 [%0], %1; @half st.global.b16 [%0], %2;}"
+               ::"l"(at), "f"(value), "h"(u16(pack_pair(value, 0, type))), "r"(exists ? type : -1), "n"(int(FLOAT32)) : "memory");
+}
+
+DEVICE void store_four(char* at, const float (&v)[4], int type, bool exists) {
+  if (type == FLOAT32)
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4};}"
+                 ::"l"(at), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(u32(exists)) : "memory");
+  else
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}"
+                 ::"l"(at), "r"(pack_pair(v[0], v[1], type)), "r"(pack_pair(v[2], v[3], type)), "r"(u32(exists)) : "memory");
 }

@@ -30,16 +30,20 @@ struct SharedLayout {
 // How the copy engine loads one operand.
 struct Source {
   u64 cache_policy;
-  int stage_bytes;     // what arrives in each stage
-  int batched;         // 0: one matrix serves the whole batch
-  int shared_lines;    // the 128-byte lines of a box that each sharing block loads for all; 0: not shared
-  int prefetch_depth;  // K blocks to pull into L2 while the previous kernel still runs
+  int rows, box_lines;
+  int batched;  // 0: one matrix serves the whole batch
+  int shared;   // 1: two blocks share its loads
+};
+
+struct Maps {
+  TensorMap whole, last;  // last: for a last box with fewer lines
 };
 
 struct Scales {
   Matrices at;    // [batch, row >> row_shift, K block]
   int row_shift;  // 0: a scale for each row; 7: one for 128 rows
   int last_row;
+  int contiguous;  // 1: each K block's scales are one run that starts at a multiple of 16 bytes
 };
 
 // The result as the caller sees it, whichever operand takes the tile's rows.
@@ -47,21 +51,30 @@ struct Output {
   Matrices at;
   char* bias;
   i64 bias_stride;
-  u64 cache_policy;
   int rows, columns, type, bias_type, accumulate;
   int vectors;  // 1: any four neighbours from a multiple of 4 are one aligned vector
 };
 
+// Each block pulls the first `lines` K blocks of rows_per_block rows into L2.
+struct WarmUp {
+  char* data;
+  i64 row_stride;
+  int rows, rows_per_block;
+  Divisor lines;
+};
+
 // D = A B^T. A's rows are the tile's rows and B's rows its columns.
 struct GemmParams {
-  Walk walk;
+  WarmUp warm_up;
   Divisor splits;
   int k_blocks, next_may_start;
+  Walk walk;
   SharedLayout shared;
   Source a, b;
   Scales a_scales, b_scales;
   Output out;
-  TensorMap a_map, b_map, out_map;
+  TensorMap out_map;
+  Maps a_maps, b_maps;
 };
 
 struct QuantizeParams {

@@ -20,6 +20,11 @@ struct Tile {
   int batch, row, column, first_k, k_blocks;
 };
 
+// The address of a row's scale for a tile's first K block. Rows past the end repeat the last one.
+DEVICE const char* first_scale(const Scales& scales, const Tile& tile, int row) {
+  return element(scales.at, tile.batch, min(row, scales.last_row) >> scales.row_shift, tile.first_k);
+}
+
 // The grid is (splits, sharers, clusters). The blocks of a cluster either split a tile's K range,
 // or take neighbouring tiles and share the loads of the operand that those have in common.
 DEVICE int split_index() { return blockIdx.x; }
@@ -37,7 +42,7 @@ DEVICE void wait_for_barriers(bool in_other_blocks) {
 }
 
 // A position in the ring. Every stage has two barriers:
-//   full:  both operands' loaders arrive, with the bytes to expect, and so do the scale loader's 32 lanes.
+//   full:  both operands' loaders arrive, with the bytes to expect, and so do the scale loaders.
 //          It keeps the multiplying warps off a stage until its data is there.
 //   empty: each multiplying warp of each sharing block arrives.
 //          It keeps the loaders from overwriting a stage that is still being read.
@@ -56,10 +61,10 @@ struct Ring {
   DEVICE u32 warp_buffer(int warp) const { return base + layout.warp_buffers + warp * layout.warp_buffer_bytes; }
 
   // Barriers are set up one at a time, so the multiplying warps share the work.
-  DEVICE void init_barriers(int warp) const {
+  DEVICE void init_barriers(int warp, int scale_arrivals) const {
     UNROLL for (int first = 0; first < MOST_STAGES; first += MULTIPLYING_WARPS) {
       if (first + warp >= MOST_STAGES) break;
-      barrier_init(full_barrier(first + warp), SCALED ? 34 : 2);
+      barrier_init(full_barrier(first + warp), 2 + scale_arrivals);
       barrier_init(full_barrier(first + warp) + 8, MULTIPLYING_WARPS * sharers());
     }
     barrier_init(warp_barrier(warp), 1);

@@ -26,6 +26,9 @@ DEVICE bool elect_one() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
+// Has the value worked out here and kept. A parameter's first use misses the constant cache, which must not
+// happen after the last wgmma.
+DEVICE int early(int value) { return __shfl_sync(~0u, value, 0); }
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
@@ -67,7 +70,7 @@ DEVICE u32 in_block(u32 at, int rank) {
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(at), "r"(rank));
   return remote;
 }
-// Stores 16 bytes in another block and counts them on a barrier there.
+// Stores 16 bytes in a block of the cluster and counts them on a barrier there.
 DEVICE void send4(u32 remote, const float* v, u32 remote_barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                ::"r"(remote), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(remote_barrier) : "memory");
@@ -111,7 +114,7 @@ DEVICE bool barrier_passed(u32 barrier, int phase) {
 
 // ---- Asynchronous copies of single values
 
-DEVICE void copy_float(u32 to, const float* from) {
+DEVICE void copy_float(u32 to, const char* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 DEVICE void arrive_after_copies(u32 barrier) {
@@ -119,14 +122,17 @@ DEVICE void arrive_after_copies(u32 barrier) {
 }
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// The whole 128-byte line.
+DEVICE void pull_into_l2(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // ---- The copy engine (TMA). A box is named by its first element, innermost axis first.
 
 struct Box { int x, y, z; };
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-DEVICE void box_prefetch(const TensorMap& map, Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
-               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z) : "memory");
+DEVICE void bulk_load(u32 to, const char* from, int bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 DEVICE void box_load(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -139,19 +145,20 @@ DEVICE void box_multicast(u32 to, const TensorMap& map, Box box, u32 barrier, u6
                " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
                ::"r"(to), "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
 }
-DEVICE void box_store(const TensorMap& map, Box box, u32 from, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5; cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from), "l"(policy) : "memory");
+DEVICE void box_store(const TensorMap& map, Box box, u32 from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
-DEVICE void box_add(const TensorMap& map, Box box, u32 from, u64 policy) {
-  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5; cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from), "l"(policy) : "memory");
+DEVICE void box_add(const TensorMap& map, Box box, u32 from) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
 // Returns once all but this thread's last PENDING stores have read their shared memory.
 template <int PENDING> DEVICE void wait_for_box_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
-DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
+DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Tensor cores. wgmma() itself depends on the tile's width and is generated: see variants.py.
 
@@ -161,6 +168,8 @@ DEVICE u32 descriptor(u32 at) { return (at & 0x3FFFF) >> 4 | 512 << 16; }
 template <int N> DEVICE void pin(float (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
+// A plain `= 0` is hoisted above the last use of the old value, which takes twice the registers.
+DEVICE void clear(float& value) { asm volatile("mov.b32 %0, 0;" : "+f"(value)::"memory"); }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }

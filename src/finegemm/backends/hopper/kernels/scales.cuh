@@ -1,75 +1,85 @@
-// The scales of an FP8 stage: one warp copies them from any strides, in the order that the multiplying
-// threads want them. A stage holds a slot for each of the tile's rows, then the slots of its columns.
+// The scales of an FP8 stage: a slot for each of the tile's rows, then the slots of its columns.
+// For each operand, a warp copies them there from any strides.
 #pragma once
 #include "pipeline.cuh"
 
 // Each run of SCALE_SPAN columns has one slot: 1 with a scale for each column, else as many columns
 // as can never straddle two blocks of 128.
-constexpr int COLUMN_SLOTS = SCALE_SPAN == 1 ? (COLUMNS + 15) / 16 * 16 : (COLUMNS + SCALE_SPAN - 1) / SCALE_SPAN;
-static_assert(!SCALED || (ROWS + COLUMN_SLOTS) * 4 <= SCALE_BYTES);
+constexpr int COLUMN_SLOTS = COLUMNS / SCALE_SPAN;
+static_assert((ROWS + COLUMN_SLOTS) * 4 <= SCALE_BYTES);
 
-// A thread's two rows are neighbours, and so are its four columns out of every 16.
-DEVICE int row_in_slot(int slot) { return slot / 16 * 16 + slot % 16 / 2 + slot % 2 * 8; }
-DEVICE int column_in_slot(int slot) {
-  return SCALE_SPAN == 1 ? slot / 16 * 16 + slot % 16 / 4 * 2 + slot % 4 / 2 * 8 + slot % 2 : slot * SCALE_SPAN;
-}
+template <bool IS_A> struct ScaleLoader {
+  static constexpr int SLOTS = IS_A ? ROWS : COLUMN_SLOTS, SPAN = IS_A ? 1 : SCALE_SPAN, FIRST_SLOT = IS_A ? 0 : ROWS;
+  static constexpr int LANES = SLOTS < 32 ? SLOTS : 32, COPIES = (SLOTS + 31) / 32;
+  const Scales& scales;
 
-// Rows past the end repeat the last one, so nothing outside the scales is read.
-DEVICE const char* first_scale(const Scales& scales, const Tile& tile, int row) {
-  return element(scales.at, tile.batch, min(row, scales.last_row) >> scales.row_shift, tile.first_k);
-}
+  DEVICE ScaleLoader(const GemmParams& p) : scales(IS_A ? p.a_scales : p.b_scales) {}
+  // Small tiles pass so quickly that the copy engine has no time for a third request.
+  DEVICE bool in_bulk() const { return SPAN == 1 && SLOTS >= 128 && scales.contiguous; }
+  DEVICE int arrivals() const { return in_bulk() ? 1 : LANES; }
 
-template <class Schedule> DEVICE void load_scales(const GemmParams& p, Schedule schedule, Ring ring) {
-  constexpr int ROW_COPIES = ROWS / 32, COPIES = ROW_COPIES + (COLUMN_SLOTS + 31) / 32;
-  const int lane = lane_index();
-  const char* from[COPIES];
-  int k_blocks;
-  const auto start_tile = [&] {
-    const Tile tile = schedule.tile();
-    k_blocks = tile.k_blocks;
-    UNROLL for (int i = 0; i < COPIES; ++i)
-      from[i] = i < ROW_COPIES ? first_scale(p.a_scales, tile, tile.row + row_in_slot(32 * i + lane))
-                               : first_scale(p.b_scales, tile, tile.column + column_in_slot(32 * i + lane - ROWS));
-  };
+  template <class Schedule> DEVICE void run(Schedule schedule, Ring ring) const {
+    Tile tile = schedule.tile();
+    wait_for_barriers(false);
+    wait_for_previous_kernel();
+    if (in_bulk()) {
+      if (!elect_one()) return;
+      do copy_in_bulk(tile, ring);
+      while (schedule.next(tile));
+    } else if (lane_index() < LANES) {
+      do copy_singly(tile, ring);
+      while (schedule.next(tile));
+      wait_for_copies();
+    }
+  }
 
-  start_tile();
-  wait_for_barriers(false);
-  wait_for_previous_kernel();
-  while (true) {
-    ROLLED for (int k = 0; k < k_blocks; ++k, ring.advance()) {
+  // A short last run grows to a whole 16 bytes. What comes along only feeds rows that are never stored.
+  DEVICE void copy_in_bulk(const Tile& tile, Ring& ring) const {
+    const int first = min(IS_A ? tile.row : tile.column, scales.last_row / 4 * 4);
+    const int bytes = min(SLOTS, (scales.last_row - first) / 4 * 4 + 4) * 4;
+    const char* from = first_scale(scales, tile, first);
+    ROLLED for (int k = 0; k < tile.k_blocks; ++k, ring.advance(), from += scales.at.column_stride) {
+      ring.wait_until_empty();
+      barrier_arrive_expecting(ring.full(), bytes);
+      bulk_load(ring.scales() + FIRST_SLOT * 4, from, bytes, ring.full());
+    }
+  }
+
+  DEVICE void copy_singly(const Tile& tile, Ring& ring) const {
+    const int lane = lane_index();
+    const char* from[COPIES];
+    UNROLL for (int i = 0; i < COPIES; ++i) from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + (32 * i + lane) * SPAN);
+    ROLLED for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
       ring.wait_until_empty();
       UNROLL for (int i = 0; i < COPIES; ++i) {
-        const int slot = 32 * i + lane;
-        if (slot < ROWS + COLUMN_SLOTS) copy_float(ring.scales() + slot * 4, reinterpret_cast<const float*>(from[i]));
-        from[i] += (i < ROW_COPIES ? p.a_scales : p.b_scales).at.column_stride;
+        if (32 * i + lane < SLOTS) copy_float(ring.scales() + (FIRST_SLOT + 32 * i + lane) * 4, from[i]);
+        from[i] += scales.at.column_stride;
       }
       arrive_after_copies(ring.full());
     }
-    schedule.advance();
-    if (schedule.done()) break;
-    start_tile();
   }
-  wait_for_copies();
+};
+
+// A thread has a factor for each of its two rows in each of its column slots.
+constexpr int THREAD_COLUMN_SLOTS = SCALE_SPAN == 1 ? COLUMNS / 4 : COLUMN_SLOTS, FACTORS = 2 * THREAD_COLUMN_SLOTS;
+DEVICE constexpr int factor_of_register(int i) {
+  return 2 * (SCALE_SPAN == 1 ? i / 4 * 2 + i % 2 : i / 4 * 8 / SCALE_SPAN) + i / 2 % 2;
 }
 
-// The factors by which one thread scales one K block's sums. Each is the same product whichever operand
-// takes the rows, so a result's bits do not depend on the tile.
-struct Factors {
-  static constexpr int COUNT = SCALE_SPAN == 1 ? COLUMNS / 4 : COLUMN_SLOTS;  // for each of its two rows
-  float values[2 * COUNT];
+// The scales that one thread needs for one K block.
+struct ThreadScales {
+  float rows[2];
+  alignas(16) float columns[(THREAD_COLUMN_SLOTS + 3) / 4 * 4];
 
-  DEVICE Factors(u32 slots, int warp) {
-    const float2 rows = load_shared2(slots + (warp * 16 + lane_index() / 4 * 2) * 4);
-    UNROLL for (int i = 0; i < COUNT; i += 4) {
-      const float4 four = load_shared4(slots + (ROWS + (SCALE_SPAN == 1 ? 4 * i + lane_index() % 4 * 4 : i)) * 4);
-      const float columns[] = {four.x, four.y, four.z, four.w};
-      UNROLL for (int j = i; j < i + 4 && j < COUNT; ++j)
-        values[2 * j] = rows.x * columns[j - i], values[2 * j + 1] = rows.y * columns[j - i];
+  DEVICE void load(u32 slots, int warp) {
+    const int lane = lane_index();
+    UNROLL for (int i = 0; i < 2; ++i) rows[i] = load_shared(slots + (warp * 16 + 8 * i + lane / 4) * 4);
+    UNROLL for (int i = 0; i < THREAD_COLUMN_SLOTS; i += SCALE_SPAN == 1 ? 2 : 4) {
+      if (SCALE_SPAN == 1) reinterpret_cast<float2&>(columns[i]) = load_shared2(slots + (ROWS + 4 * i + lane % 4 * 2) * 4);
+      else reinterpret_cast<float4&>(columns[i]) = load_shared4(slots + (ROWS + i) * 4);
     }
-    pin(values);
   }
 
-  DEVICE float of_register(int i) const {
-    return values[2 * (SCALE_SPAN == 1 ? i / 4 * 2 + i % 2 : i / 4 * 8 / SCALE_SPAN) + i / 2 % 2];
-  }
+  // It is the same product whichever operand takes the rows, so a result's bits do not depend on the tile.
+  DEVICE float factor(int index) const { return rows[index % 2] * columns[index / 2]; }
 };

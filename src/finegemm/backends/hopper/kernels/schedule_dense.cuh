@@ -7,8 +7,13 @@ struct Schedule {
   const GemmParams& p;
   int step = blockIdx.z;
 
-  DEVICE bool done() const { return step >= p.walk.steps; }
-  DEVICE void advance() { step += gridDim.z; }
+  // Every cluster has a first tile. This moves on to its next one, if there is any.
+  DEVICE bool next(Tile& following) {
+    step += gridDim.z;
+    if (step >= p.walk.steps) return false;
+    following = tile();
+    return true;
+  }
 
   DEVICE Tile tile() const {
     const Walk& walk = p.walk;

@@ -14,13 +14,17 @@ struct Epilogue {
   static constexpr bool COPIES = !SCALED && OUT_TYPE != FLOAT32;
   static constexpr int STEPS = SCALED ? PARTS : COPIES ? BOXES : 0;
   static_assert(WIDTH >= BOX_COLUMNS && !SWAPPED);
+  // An FP32 tile is so large that storing it at once would hold up the loads, which queue in the same copy
+  // engine. Where the buffers hold all of it, its boxes leave one by one all through the next tile.
+  static constexpr bool PACED = LOOP_KEEPS_PACE && OUT_TYPE == FLOAT32 && BUFFERS == BOXES;
   using Words = u32[16];  // one thread's share of a box
 
   const GemmParams& p;
   const u32 buffers;
   const int warp, lane = lane_index();
-  int buffer = 0;
+  int next_buffer = 0;
   bool waiting = false;
+  int unsent = 0, interval, countdown;  // of paced boxes; the last two count K blocks
   Box corner;
   Words copy[COPIES ? BOXES : 1];
 
@@ -28,8 +32,11 @@ struct Epilogue {
     if (warp == 0 && elect_one()) prefetch_map(p.out_map);
   }
 
-  DEVICE void start_storing(Accumulator& total, const Tile& tile) {
-    if (UNLIKELY(p.out.bias)) add_bias(total, tile.column);
+  DEVICE void expect(const Tile&) const {}
+
+  DEVICE void start_storing(const Accumulator& total, const Tile& tile) {
+    if (PACED) send_the_rest();
+    interval = max((tile.k_blocks - 2) / BOXES, 1), countdown = 1 + warp * interval / MULTIPLYING_WARPS;
     corner = {tile.column, tile.row + warp * 16, tile.batch};
     waiting = corner.y < p.out.rows;
     UNROLL for (int box = 0; box < BOXES; ++box) {
@@ -39,16 +46,33 @@ struct Epilogue {
   }
 
   DEVICE void continue_storing(const Accumulator& total, int step) {
-    if constexpr (STEPS > 0) {
-      if (!waiting) return;
+    if (!waiting) return;
+    if constexpr (PACED) {
+      wait_for_buffers<0>();
+      UNROLL for (int box = 0; box < BOXES; ++box) {
+        Words words;
+        pack(words, total, box);
+        stage(words, box);
+      }
+      publish();
+      unsent = BOXES;
+    } else if constexpr (STEPS > 0) {
       UNROLL for (int box = 0; box < BOXES; ++box)
-        if (box * STEPS / BOXES == step) COPIES ? send(copy[box], box) : store(total, box);
+        if (box * STEPS / BOXES == step) COPIES ? stage_and_send(copy[box], box) : store(total, box);
     }
+  }
+
+  // A main loop with LOOP_KEEPS_PACE calls this once in every K block.
+  DEVICE void keep_pace() {
+    if (!PACED || unsent == 0 || --countdown > 0) return;
+    countdown = interval, --unsent;
+    send(unsent, unsent);
   }
 
   DEVICE void close(const Accumulator& total) {
     UNROLL for (int step = 0; step < STEPS; ++step) continue_storing(total, step);
-    if (elect_one()) wait_for_box_stores<0>();  // shared memory must outlive the stores
+    if (PACED) send_the_rest();
+    wait_for_buffers<0>();  // shared memory must outlive the stores
   }
 
   // A part's last box ends with the part, so it may repeat some columns of the box before it.
@@ -57,18 +81,6 @@ struct Epilogue {
   }
   DEVICE static constexpr int first_column(int box) {
     return box / BOXES_PER_PART * WIDTH + box % BOXES_PER_PART * BOX_COLUMNS - repeated_columns(box);
-  }
-
-  // Each lane loads every 32nd value, and shuffles hand them round.
-  DEVICE void add_bias(Accumulator& total, int column) const {
-    float bias[(COLUMNS + 31) / 32];
-    UNROLL for (int i = 0; i < (COLUMNS + 31) / 32; ++i)
-      bias[i] = load_number(p.out.bias + min(column + 32 * i + lane, p.out.columns - 1) * p.out.bias_stride, p.out.bias_type);
-    UNROLL for (int i = 0; i < COLUMNS / 2; i += 4)
-      UNROLL for (int j = 0; j < 2; ++j) {
-        const float value = __shfl_sync(~0u, bias[i / 16], i % 16 * 2 + lane % 4 * 2 + j);
-        total[i + j] += value, total[i + j + 2] += value;
-      }
   }
 
   DEVICE void pack(Words& words, const Accumulator& total, int box) const {
@@ -83,14 +95,33 @@ struct Epilogue {
   DEVICE void store(const Accumulator& total, int box) {
     Words words;
     pack(words, total, box);
-    send(words, box);
+    stage_and_send(words, box);
   }
 
-  DEVICE void send(const Words& words, int box) {
+  DEVICE void stage_and_send(const Words& words, int box) {
+    wait_for_buffers<BUFFERS - 1>();
+    stage(words, next_buffer);
+    publish();
+    send(box, next_buffer);
+    next_buffer = next_buffer + 1 == BUFFERS ? 0 : next_buffer + 1;
+  }
+
+  DEVICE void send_the_rest() {
+    ROLLED while (unsent > 0) --unsent, send(unsent, unsent);
+  }
+
+  template <int STILL_BUSY> DEVICE static void wait_for_buffers() {
+    if (elect_one()) wait_for_box_stores<STILL_BUSY>();
+    __syncwarp();  // the whole warp: the copy engine has read the other buffers
+  }
+
+  DEVICE static void publish() {
+    publish_to_async_units();
+    __syncwarp();  // the whole warp: every lane has written its share
+  }
+
+  DEVICE void stage(const Words& words, int buffer) const {
     const u32 lines = buffers + buffer * BOX_BYTES;
-    buffer = buffer + 1 == BUFFERS ? 0 : buffer + 1;
-    if (elect_one()) wait_for_box_stores<BUFFERS - 1>();
-    __syncwarp();  // the copy engine has read this buffer's last box
     // Under the 128-byte swizzle, piece j of line r lies at j ^ (r % 8).
     UNROLL for (int j = 0; j < 4; ++j) {
       if (OUT_TYPE == FLOAT32) {
@@ -100,13 +131,15 @@ struct Epilogue {
         store_matrices(lines + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, words + 4 * j);
       }
     }
-    publish_to_copy_engine();
-    __syncwarp();  // every lane has written its share
+  }
+
+  DEVICE void send(int box, int buffer) const {
+    const Box to{corner.x + first_column(box), corner.y, corner.z};
     if (elect_one()) {
-      const Box to{corner.x + first_column(box), corner.y, corner.z};
       // One value is added to each element, so the sum has no order that could vary.
-      if (OUT_TYPE == FLOAT32 && p.out.accumulate) box_add(p.out_map, to, lines, p.out.cache_policy);
-      else box_store(p.out_map, to, lines, p.out.cache_policy);
+      if (OUT_TYPE == FLOAT32 && p.out.accumulate) box_add(p.out_map, to, buffers + buffer * BOX_BYTES);
+      else box_store(p.out_map, to, buffers + buffer * BOX_BYTES);
     }
+    if (PACED) __syncwarp();  // the whole warp: tells the compiler that the main loop goes on undivided
   }
 };

@@ -6,26 +6,7 @@
 #pragma once
 #include "pipeline.cuh"
 
-// Stores four neighbours of one row, as far as they exist.
-DEVICE void store_four(const Output& out, int batch, int row, int column, float (&v)[4]) {
-  const int count = out.columns - column;
-  if (row >= out.rows || count <= 0) return;
-  char* const at = element(out.at, batch, row, column);
-  if (UNLIKELY(out.bias)) {
-    UNROLL for (int i = 0; i < 4; ++i) v[i] += load_number(out.bias + (column + min(i, count - 1)) * out.bias_stride, out.bias_type);
-  }
-  if (UNLIKELY(out.accumulate)) {
-    UNROLL for (int i = 0; i < 4; ++i) v[i] += load_number(at + min(i, count - 1) * out.at.column_stride, out.type);
-  }
-  if (UNLIKELY(!out.vectors)) {
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (i < count) store_number(at + i * out.at.column_stride, v[i], out.type);
-  } else if (out.type == FLOAT32) {
-    *reinterpret_cast<float4*>(at) = {v[0], v[1], v[2], v[3]};
-  } else {
-    *reinterpret_cast<uint2*>(at) = {pack_pair(v[0], v[1], out.type), pack_pair(v[2], v[3], out.type)};
-  }
-}
+using Quad = float[4];  // neighbours in a row of the result
 
 struct Epilogue {
   static constexpr int STEPS = 0;
@@ -41,62 +22,125 @@ struct Epilogue {
   // Piece i belongs to block (i + warp) % splits.
   const int first_owner = remainder(warp, p.splits);
   const int first_owned = split_index() - first_owner + (split_index() < first_owner ? splits : 0);
+  const int owned = divide(PIECES - first_owned + splits - 1, p.splits);
+  // From one owned piece to the next, in the result.
+  const int row_step = SWAPPED ? splits * PIECE_COLUMNS : 0, column_step = SWAPPED ? 0 : splits * PIECE_COLUMNS;
+  const i64 byte_step = row_step * p.out.at.row_stride + column_step * p.out.at.column_stride;
+  const int vector_type = early(p.out.vectors && !p.out.accumulate ? p.out.type : -1);  // -1: store carefully
+
+  // Where this lane's first quad goes.
+  char* target;
+  int rows_left, columns_left;
+  bool has_rows;
 
   DEVICE Epilogue(const GemmParams& p, const Ring& ring, int warp)
       : p(p), inbox(ring.warp_buffer(warp)), barrier(ring.warp_barrier(warp)), warp(warp) {
-    const int owned = divide(PIECES - first_owned + splits - 1, p.splits);
     if (splits > 1 && lane == 0) barrier_arrive_expecting(barrier, owned * (splits - 1) * PIECE_BYTES);
   }
 
-  DEVICE void start_storing(const Accumulator& total, const Tile& tile) const {
-    const int row = tile.row + warp * 16;
-    if (row >= (SWAPPED ? p.out.columns : p.out.rows)) return;
-    scatter(total);
-    if (splits > 1) barrier_wait_for_cluster(barrier, 0);
+  // Done before the main loop, while the first loads are on their way.
+  DEVICE void expect(const Tile& tile) {
+    const int down = tile.row + warp * 16, across = tile.column + first_owned * PIECE_COLUMNS;
+    const int row = (SWAPPED ? across : down) + lane / 4, column = (SWAPPED ? down : across) + lane % 4 * 4;
+    target = element(p.out.at, tile.batch, row, column);
+    rows_left = p.out.rows - row, columns_left = p.out.columns - column;
+    has_rows = down < (SWAPPED ? p.out.columns : p.out.rows);
+    asm volatile("" : "+l"(target), "+r"(rows_left), "+r"(columns_left));
+  }
+
+  DEVICE void start_storing(const Accumulator& total, const Tile&) const {
+    if (!has_rows) return;
+    if (splits == 1) {
+      UNROLL for (int i = 0; i < PIECES; ++i) keep(inbox + i * PIECE_BYTES, total + 4 * FRAGMENTS * i);
+    } else {
+      scatter(total);
+      barrier_wait_for_cluster(barrier, 0);
+    }
     __syncwarp();  // the warp's own pieces are in the inbox
-    u32 pieces = inbox;
-    ROLLED for (int i = first_owned; i < PIECES; i += splits, pieces += splits * PIECE_BYTES)
-      add_and_store(pieces, tile.batch, row, tile.column + i * PIECE_COLUMNS);
+    if (UNLIKELY(vector_type < 0)) {
+      ROLLED for (int piece = 0; piece < owned; ++piece) store_carefully(piece);
+    } else {
+      // Two at a time, so that their loads overlap.
+      if (owned % 2) store_vectors<1>(0);
+      if (PIECES > 1) ROLLED for (int first = owned % 2; first < owned; first += 2) store_vectors<2>(first);
+    }
     __syncwarp();  // the inbox is read, so the next tile may fill it
   }
   DEVICE void continue_storing(const Accumulator&, int) const {}
+  DEVICE void keep_pace() const {}
   DEVICE void close(const Accumulator&) const {}
+
+  // Where in a piece a lane's share of a fragment lies. The XOR spares the reader bank conflicts.
+  DEVICE static u32 place(int fragment, int lane) { return fragment * FRAGMENT_BYTES + (lane ^ fragment) * 16; }
+  DEVICE void keep(u32 piece, const float* values) const {
+    UNROLL for (int f = 0; f < FRAGMENTS; ++f) store_shared4(piece + place(f, lane), values + 4 * f);
+  }
 
   // An inbox holds its owner's pieces in turn, each as every split sent it.
   DEVICE void scatter(const Accumulator& total) const {
     int owner = first_owner;
     UNROLL for (int i = 0; i < PIECES; ++i, owner = owner + 1 == splits ? 0 : owner + 1) {
-      const u32 to = inbox + (divide(i, p.splits) * splits + split_index()) * PIECE_BYTES + lane * 16;
+      const u32 to = inbox + (divide(i, p.splits) * splits + split_index()) * PIECE_BYTES;
+      const float* values = total + 4 * FRAGMENTS * i;
       const int rank = cluster_rank(owner, sharer_index());
-      UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
-        const float* values = total + 4 * (i * FRAGMENTS + f);
-        if (owner == split_index()) store_shared4(to + f * FRAGMENT_BYTES, values);
-        else send4(in_block(to, rank) + f * FRAGMENT_BYTES, values, in_block(barrier, rank));
-      }
+      if (owner == split_index()) keep(to, values);
+      else UNROLL for (int f = 0; f < FRAGMENTS; ++f) send4(in_block(to, rank) + place(f, lane), values + 4 * f, in_block(barrier, rank));
     }
   }
 
-  // Lanes read the piece so that each gets four neighbours in the result, and four lanes a whole sector.
-  DEVICE void add_and_store(u32 piece, int batch, int row, int column) const {
+  // A lane's share of COUNT owned pieces. It has a quad in each, and unswapped one more 8 rows down.
+  template <int COUNT> struct Sums { Quad quads[COUNT][FRAGMENTS]; };
+
+  template <int COUNT> DEVICE Sums<COUNT> add_splits(int first) const {
+    Sums<COUNT> sums;
     const int line = lane / 4, quarter = lane % 4;
-    if constexpr (SWAPPED) {
-      float v[4] = {-0.f, -0.f, -0.f, -0.f};
-      u32 at = piece + quarter % 2 * 256 + line / 2 * 16 + quarter / 2 * 8 + line % 2 * 4;
-#pragma unroll 4
-      for (int split = 0; split < splits; ++split, at += PIECE_BYTES)
-        UNROLL for (int i = 0; i < 4; ++i) v[i] += load_shared(at + i * 64);
-      store_four(p.out, batch, column + line, row + quarter * 4, v);
-    } else {
-      float upper[4] = {-0.f, -0.f, -0.f, -0.f}, lower[4] = {-0.f, -0.f, -0.f, -0.f};
-      u32 at = piece + quarter / 2 * FRAGMENT_BYTES + line * 64 + quarter % 2 * 32;
-#pragma unroll 2
-      for (int split = 0; split < splits; ++split, at += PIECE_BYTES)
-        UNROLL for (int i = 0; i < 4; i += 2) {
-          const float4 v = load_shared4(at + i * 8);
-          upper[i] += v.x, upper[i + 1] += v.y, lower[i] += v.z, lower[i + 1] += v.w;
+    UNROLL for (int i = 0; i < 4 * FRAGMENTS * COUNT; ++i) sums.quads[i / 4 / FRAGMENTS][i / 4 % FRAGMENTS][i % 4] = -0.f;
+    u32 piece = inbox + first * splits * PIECE_BYTES;
+#pragma unroll SWAPPED ? 4 : 1
+    for (int split = 0; split < splits; ++split, piece += PIECE_BYTES)
+      UNROLL for (int j = 0; j < COUNT; ++j) {
+        const u32 at = piece + j * splits * PIECE_BYTES;
+        Quad* quads = sums.quads[j];
+        if constexpr (SWAPPED) {
+          UNROLL for (int i = 0; i < 4; ++i)
+            quads[0][i] += load_shared(at + place(0, (quarter % 2 * 4 + i) * 4 + line / 2) + quarter / 2 * 8 + line % 2 * 4);
+        } else {
+          UNROLL for (int i = 0; i < 4; i += 2) {
+            const float4 v = load_shared4(at + place(quarter / 2, line * 4 + quarter % 2 * 2 + i / 2));
+            quads[0][i] += v.x, quads[0][i + 1] += v.y, quads[1][i] += v.z, quads[1][i + 1] += v.w;
+          }
         }
-      store_four(p.out, batch, row + line, column + quarter * 4, upper);
-      store_four(p.out, batch, row + line + 8, column + quarter * 4, lower);
-    }
+      }
+    return sums;
+  }
+
+  // Calls visit(quad, its address, how many of its values lie in the result).
+  template <int COUNT, class Visit> DEVICE void for_each_quad(Sums<COUNT>& sums, int first, Visit visit) const {
+    UNROLL for (int j = 0; j < COUNT; ++j)
+      UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
+        const int piece = first + j;
+        const bool exists = piece * row_step + 8 * f < rows_left;
+        visit(sums.quads[j][f], target + piece * byte_step + 8 * f * p.out.at.row_stride, exists ? columns_left - piece * column_step : 0);
+      }
+  }
+
+  template <int COUNT> DEVICE void store_vectors(int first) const {
+    auto sums = add_splits<COUNT>(first);
+    const auto store_as = [&](int type) {
+      for_each_quad(sums, first, [&](Quad& v, char* at, int count) { store_four(at, v, type, count > 0); });
+    };
+    vector_type == BFLOAT16 ? store_as(BFLOAT16) : vector_type == FLOAT16 ? store_as(FLOAT16) : store_as(FLOAT32);
+  }
+
+  DEVICE void store_carefully(int first) const {
+    const i64 stride = p.out.at.column_stride;
+    auto sums = add_splits<1>(first);
+    if (p.out.accumulate)
+      for_each_quad(sums, first, [&](Quad& v, char* at, int count) {
+        UNROLL for (int i = 0; i < 4; ++i) v[i] += load_number(at + i * stride, p.out.type, i < count);
+      });
+    for_each_quad(sums, first, [&](Quad& v, char* at, int count) {
+      UNROLL for (int i = 0; i < 4; ++i) store_number(at + i * stride, v[i], p.out.type, i < count);
+    });
   }
 };

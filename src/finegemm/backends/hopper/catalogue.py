@@ -1,0 +1,70 @@
+"""The finite set of kernels that the planner chooses from."""
+
+import functools
+import itertools
+
+import torch
+
+from finegemm.backends.hopper import device, quantize, variants
+from finegemm.backends.hopper.variants import Variant
+from finegemm.base.integers import ceil_div
+from finegemm.base.quantized import FP8
+from finegemm.jit.compiler import Program
+
+Tiles = list[tuple[int, int]]
+
+
+def _tiles(columns_by_rows: dict[int, tuple[int, ...]]) -> Tiles:
+    return [(rows, columns) for rows, choices in columns_by_rows.items() for columns in choices]
+
+
+# Many widths, so that some tile fills the last wave of any shape. Each of these was the fastest somewhere.
+_BOXED = _tiles(
+    {64: (64, 80, 96, 112, 128, 160, 192, 256), 128: (64, 96, 112, 128, 144, 160, 176, 192, 224, 256), 192: (128,)}
+)
+_SUMMED = _tiles({64: (32, 48, 64, 80, 128), 128: (48, 64, 96, 112, 128)})
+_SWAPPED = _tiles({64: (8, 16, 32), 128: (8,)})
+# For the rarer kinds of product. An MN-major operand comes in boxes of 64 rows.
+_FEW_BOXED = _tiles({64: (64,), 128: (64, 128, 192, 256)})
+_FEW_SUMMED = _tiles({64: (64,), 128: (128,)})
+
+
+def _buffers(columns: int, outer: bool) -> int:
+    """Room for a warp's whole share of the tile where that leaves four stages."""
+    return columns // 32 if outer else ceil_div(columns, 64) if columns <= 192 else 2
+
+
+@functools.cache
+def family(
+    dtype: torch.dtype, box_dtype: torch.dtype | None, column_scales: bool, a_k_major: bool, b_k_major: bool
+) -> tuple[Variant, ...]:
+    """The variants for one kind of product. `box_dtype` is the result's type, if the copy engine can store it."""
+    common = a_k_major and b_k_major and not column_scales
+    boxed = _BOXED if common and box_dtype != torch.float32 else _FEW_BOXED
+    if column_scales:  # three accumulators
+        boxed = [tile for tile in boxed if tile[1] <= 128]
+    if box_dtype is None or dtype not in (FP8, box_dtype) and box_dtype != torch.float32:
+        boxed = []
+
+    base = Variant(dtype, 0, 0, column_scales=column_scales, a_k_major=a_k_major, b_k_major=b_k_major)
+    swapped = Variant(dtype, 0, 0, swapped=True, column_scales=dtype == FP8, a_k_major=b_k_major)
+    return (
+        *(base._replace(rows=r, columns=c, box_dtype=box_dtype, buffers=_buffers(c, column_scales)) for r, c in boxed),
+        *(base._replace(rows=r, columns=c) for r, c in (_SUMMED if common else _FEW_SUMMED)),
+        *(swapped._replace(rows=r, columns=c) for r, c in (_SWAPPED if a_k_major else [])),
+    )
+
+
+def every_variant() -> list[Variant]:
+    switch = (False, True)
+    kinds = [(FP8, column_scales, True, True) for column_scales in switch]
+    kinds += itertools.product((torch.bfloat16, torch.float16), [False], switch, switch)
+    families = (
+        family(dtype, out, *rest) for dtype, *rest in kinds for out in (torch.bfloat16, torch.float16, torch.float32)
+    )
+    return list(dict.fromkeys(itertools.chain(*families)))
+
+
+def every_program() -> list[Program]:
+    """All that this back end can ever compile."""
+    return [*map(variants.program, every_variant()), *map(quantize.program, quantize.QUANTIZERS), device.probe()]

@@ -1,0 +1,97 @@
+// The FP8 main loop for a scale on every row and every column, as in weight gradients.
+//
+// Each sum then has a factor of its own. Handing every thread its column scales and multiplying them out
+// would take as long as the product itself, so the tensor core forms the factors, as an outer product in
+// TF32. A scale is split into two TF32 numbers, which keeps it to within one unit in FP32's last place.
+#pragma once
+#include "pipeline.cuh"
+
+// A stage holds 16 bytes for each row, then for each column: the four terms of (high + low)(high + low).
+static_assert((ROWS + COLUMNS) * 16 <= SCALE_BYTES && PARTS == 1);
+
+template <bool IS_A> struct ScaleLoader {
+  static constexpr int SLOTS = IS_A ? ROWS : COLUMNS, COPIES = (SLOTS + 31) / 32;
+  static constexpr int AT_ONCE = 3;  // K blocks that share one wait for memory
+  const Scales& scales;
+
+  DEVICE ScaleLoader(const GemmParams& p) : scales(IS_A ? p.a_scales : p.b_scales) {}
+  DEVICE int arrivals() const { return 1; }
+
+  template <class Schedule> DEVICE void run(Schedule schedule, Ring ring) const {
+    Tile tile = schedule.tile();
+    wait_for_barriers(false);
+    wait_for_previous_kernel();
+    do load_tile(tile, ring);
+    while (schedule.next(tile));
+  }
+
+  DEVICE void load_tile(const Tile& tile, Ring& ring) const {
+    const int lane = lane_index();
+    const char* from[COPIES];
+    UNROLL for (int i = 0; i < COPIES; ++i) from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + 32 * i + lane);
+    ROLLED for (int left = tile.k_blocks; left > 0; left -= AT_ONCE) {
+      float values[AT_ONCE][COPIES];
+      UNROLL for (int k = 0; k < AT_ONCE; ++k)
+        UNROLL for (int i = 0; i < COPIES; ++i) {
+          values[k][i] = load_number(from[i], FLOAT32, k < left);
+          from[i] += scales.at.column_stride;
+        }
+      UNROLL for (int k = 0; k < AT_ONCE; ++k) {
+        if (k >= left) break;
+        ring.wait_until_empty();
+        UNROLL for (int i = 0; i < COPIES; ++i)
+          if (32 * i + lane < SLOTS) store_terms(ring.scales() + ((IS_A ? 0 : ROWS) + 32 * i + lane) * 16, values[k][i]);
+        publish_to_async_units();
+        __syncwarp();  // every lane has written its share
+        if (lane == 0) barrier_arrive(ring.full());
+        ring.advance();
+      }
+    }
+  }
+
+  // The wgmma sums over 8 terms and reads these four twice, so one side is halved.
+  DEVICE static void store_terms(u32 at, float scale) {
+    if (IS_A) scale *= 0.5f;
+    const float high = round_to_tf32(scale), low = round_to_tf32(scale - high);
+    const float terms[] = {high, IS_A ? high : low, IS_A ? low : high, low};
+    store_shared4(at, terms);
+  }
+};
+
+struct Loop {
+  Ring ring;
+  const int warp;
+  const Releaser releaser{ring};
+  Descriptors operands{ring, warp};
+  Accumulator sum, factors;
+
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, Epilogue& epilogue) {
+    start_block();
+    // The total still holds the previous tile, which leaves while the tensor core works.
+    epilogue.continue_storing(total, 0);
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) total[i] = 0;
+    end_block(total);
+    ROLLED for (int k = 1; k < k_blocks; ++k) start_block(), epilogue.keep_pace(), end_block(total);
+  }
+
+  DEVICE void start_block() {
+    ring.wait_until_full();
+    wgmma_begin();
+    UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, operands.a + 2 * i, operands.b + 2 * i, i > 0);
+    wgmma_outer(factors, terms_descriptor(ring.scales() + warp / 4 * 64 * 16), terms_descriptor(ring.scales() + ROWS * 16), false);
+    wgmma_commit();
+  }
+
+  DEVICE void end_block(Accumulator& total) {
+    const int stage = ring.stage;
+    ring.advance();
+    operands.follow(ring);
+    wgmma_wait<0>();
+    pin(sum), pin(factors);
+    releaser.release(stage);
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) total[i] = fmaf(factors[i], sum[i], total[i]);
+  }
+
+  // Unswizzled, and with no distance from the first 16 bytes of k to the second.
+  DEVICE static u32 terms_descriptor(u32 at) { return (at & 0x3FFFF) >> 4; }
+};

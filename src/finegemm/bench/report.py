@@ -1,0 +1,87 @@
+"""Results as tables."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+
+from finegemm.bench.results import Change, Result, peers, summarize
+
+FASTEST_PEER = "fastest peer"
+_ROW_RANGES = (("M ≤ 16", 16), ("M ≤ 1024", 1024), ("M > 1024", float("inf")))
+
+
+def _table(title: str, *columns: str) -> Table:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for i, column in enumerate(columns):
+        table.add_column(column, justify="right" if i else "left", no_wrap=True)
+    return table
+
+
+def _number(value: float | None, style: str) -> str:
+    return format(value, style) if value else ""
+
+
+def _peer_title(peer: str, mode: str) -> str:
+    return "vs\n" + peer.replace(" ", "\n") + "\noverlap" * (mode != "plain")
+
+
+def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
+    return {suite: [r for r in results if r.suite == suite] for suite in dict.fromkeys(r.suite for r in results)}
+
+
+def details(suite: str, results: Sequence[Result]) -> Table:
+    rivals = peers(results)
+    table = _table(
+        suite, "case", "µs", "µs\noverlap", "TFLOPS", "GB/s", "of\nfloor", *(_peer_title(*rival) for rival in rivals)
+    )
+    for r in results:
+        us = r.ours()
+        rates = ["", "", ""]
+        if us and r.kind != "host":
+            rates = [_number(r.flops / us / 1e6, ".4g"), f"{r.bytes / us / 1e3:.4g}", f"{r.floor_us / us:.0%}"]
+        speedups = (_number(r.speedup(*rival), ".2f") for rival in rivals)
+        table.add_row(
+            str(r.case), _number(us, ".1f") or "WRONG", _number(r.ours("overlapped"), ".1f"), *rates, *speedups
+        )
+    return table
+
+
+def _over_fastest_peer(result: Result) -> float | None:
+    speedups = [result.speedup(peer, "plain") for peer, _ in peers([result]) if "unscaled" not in peer]
+    return min(filter(None, speedups), default=None)
+
+
+def summary(results: Sequence[Result]) -> Table:
+    table = _table("speed over each peer's", "cases", "peer", "mode", "count", "geometric mean", "least")
+    for suite, in_suite in by_suite(results).items():
+        groups = {suite: in_suite}
+        if suite == "dense":
+            groups = {}
+            for r in in_suite:
+                groups.setdefault(
+                    f"dense, {next(name for name, most in _ROW_RANGES if r.shape[0] <= most)}", []
+                ).append(r)
+        for name, group in groups.items():
+            rows = {rival: summarize(r.speedup(*rival) for r in group) for rival in peers(group)}
+            if len({peer for peer, _ in rows}) > 1:
+                rows[FASTEST_PEER, "plain"] = summarize(map(_over_fastest_peer, group))
+            for rival, row in rows.items():
+                if row:
+                    table.add_row(name, *rival, str(row.cases), f"{row.mean:.3f}", f"{row.least:.3f}")
+    return table
+
+
+def comparison(changes: Sequence[Change], tolerance: float) -> Table:
+    table = _table("change in time", "case", "mode", "old µs", "new µs", "change", "")
+    for change in changes:
+        verdict = "[red]REGRESSION[/red]" if change.slowdown > tolerance else ""
+        table.add_row(
+            str(change.case),
+            change.mode,
+            f"{change.old_us:.1f}",
+            f"{change.new_us:.1f}",
+            f"{change.slowdown:+.1%}",
+            verdict,
+        )
+    return table

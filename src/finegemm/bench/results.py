@@ -1,0 +1,113 @@
+"""A benchmark run's results, and their file format."""
+
+import dataclasses
+import json
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from finegemm.bench.suites import Case
+
+FORMAT = 1
+OURS = "finegemm"
+MODES = ("plain", "overlapped")
+
+
+@dataclass
+class Result:
+    suite: str
+    kind: str
+    shape: list[int]
+    kernel: str
+    flops: int
+    bytes: int
+    floor_us: float
+    us: dict[str, dict[str, float]]  # by contender, then mode
+    left_out: dict[str, str]  # by contender: why it has no time
+
+    @property
+    def case(self) -> Case:
+        return Case(self.suite, self.kind, tuple(self.shape))
+
+    def ours(self, mode: str = "plain") -> float | None:
+        return self.us.get(OURS, {}).get(mode)
+
+    def speedup(self, peer: str, mode: str) -> float | None:
+        """Our speed over the peer's, if both ran in this mode."""
+        ours, theirs = self.ours(mode), self.us.get(peer, {}).get(mode)
+        return theirs / ours if ours and theirs else None
+
+
+@dataclass
+class Run:
+    device: str
+    date: str
+    versions: dict[str, str]
+    results: list[Result]
+
+    def save(self, path: Path) -> None:
+        """One result to a line, so that two files diff well."""
+        head = json.dumps({"format": FORMAT, "device": self.device, "date": self.date, "versions": self.versions})
+        lines = ",\n".join(json.dumps(dataclasses.asdict(result)) for result in self.results)
+        path.write_text(f'{head[:-1]}, "results": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+def load(path: Path) -> Run:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format"]
+        if version == FORMAT:
+            run = Run(
+                content["device"], content["date"], content["versions"], [Result(**r) for r in content["results"]]
+            )
+            if not all(0 < time < math.inf for r in run.results for times in r.us.values() for time in times.values()):
+                raise ValueError("a time is not a positive number")
+            return run
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is not a file that `finegemm bench --json` wrote ({type(error).__name__}: {error})"
+        ) from None
+    raise ValueError(f"{path} has format {version!r}, and this finegemm reads format {FORMAT}; upgrade finegemm")
+
+
+def peers(results: Iterable[Result]) -> list[tuple[str, str]]:
+    """Each peer and mode that has a time."""
+    return list(dict.fromkeys((name, mode) for r in results for name in r.us if name != OURS for mode in r.us[name]))
+
+
+class Summary(NamedTuple):
+    cases: int
+    mean: float  # geometric
+    least: float
+
+
+def summarize(speedups: Iterable[float | None]) -> Summary | None:
+    known = [speedup for speedup in speedups if speedup]
+    return Summary(len(known), statistics.geometric_mean(known), min(known)) if known else None
+
+
+class Change(NamedTuple):
+    case: Case
+    mode: str
+    old_us: float
+    new_us: float  # infinite if the new result was wrong
+
+    @property
+    def slowdown(self) -> float:
+        return self.new_us / self.old_us - 1
+
+
+def changes(old: Run, new: Run) -> list[Change]:
+    """Our times for the cases that both runs have."""
+    before = {result.case[1:]: result for result in old.results}
+    return [
+        Change(result.case, mode, old_us, result.ours(mode) or math.inf)
+        for result in new.results
+        for mode in MODES
+        if result.case[1:] in before
+        and (old_us := before[result.case[1:]].ours(mode))
+        and (result.ours(mode) or OURS in result.left_out)
+    ]

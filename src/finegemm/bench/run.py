@@ -1,0 +1,92 @@
+"""Checks and times cases."""
+
+import contextlib
+import datetime
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Iterable
+
+import torch
+
+import finegemm as fg
+from finegemm.bench import contenders, timing
+from finegemm.bench.contenders import Contender
+from finegemm.bench.results import OURS, Result, Run
+from finegemm.bench.suites import Case
+from finegemm.bench.workloads import H100, Ceilings, ProductWorkload, QuantizeWorkload
+
+HOST_CALLS = 300  # fewer than the launch queue holds, so the host never waits
+
+
+def device_name(device: torch.device) -> str:
+    return (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
+    )
+
+
+def _seconds(calls: dict[timing.Key, timing.Call], count: int, device: torch.device) -> dict[timing.Key, float]:
+    return timing.device_seconds(calls, count) if device.type == "cuda" else timing.host_seconds(calls, count, device)
+
+
+@functools.cache
+def ceilings(device: torch.device) -> Ceilings:
+    """Fixed for an H100 SXM, so that floors compare between runs. Elsewhere, what torch's copy and product reach."""
+    if "H100 80GB HBM3" in device_name(device):
+        return H100
+    on_gpu = device.type == "cuda"
+    source, target = torch.ones(2, 1 << (26 if on_gpu else 24), device=device)
+    x = torch.randn(
+        (4096, 4096) if on_gpu else (1024, 1024), device=device, dtype=torch.float16 if on_gpu else torch.float32
+    )
+    seconds = _seconds({"copy": lambda i: target.copy_(source), "product": lambda i: x @ x}, 2, device)
+    flops = 2 * len(x) ** 3 / seconds["product"]
+    has_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 9)
+    return Ceilings(2 * source.nbytes / seconds["copy"], flops, flops * (1 + has_fp8))
+
+
+def _fault(contender: Contender) -> str | None:
+    try:
+        error = contender.error()
+    except (RuntimeError, ValueError, NotImplementedError) as refusal:
+        if contender.name == OURS:
+            raise
+        return f"refused: {str(refusal).strip().splitlines()[0][:100]}"
+    return None if error <= 1 else f"wrong: an element is off by {error:.3g} times what is allowed"
+
+
+def measure(case: Case, device: torch.device) -> Result:
+    work: ProductWorkload | QuantizeWorkload
+    if case.kind.startswith("quantize"):
+        work = QuantizeWorkload(case, device)
+        entrants = contenders.for_quantize(work)
+    else:
+        work = ProductWorkload(case, device)
+        entrants = contenders.for_host_time(work) if case.kind == "host" else contenders.for_product(work)
+
+    with fg.monitor() as report:
+        entrants[0].call(0)
+    left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
+    calls = {(entrant.name, entrant.mode): entrant.call for entrant in entrants if entrant.name not in left_out}
+    seconds = (
+        timing.host_seconds(calls, HOST_CALLS, device) if case.kind == "host" else _seconds(calls, work.copies, device)
+    )
+    us: dict[str, dict[str, float]] = {}
+    for (name, mode), time in seconds.items():
+        us.setdefault(name, {})[mode] = round(time * 1e6, 3)
+    floor_us = round(ceilings(device).floor(case.kind, work.flops, work.bytes) * 1e6, 3)
+    return Result(
+        case.suite, case.kind, list(case.shape), report.rows[0].kernel, work.flops, work.bytes, floor_us, us, left_out
+    )
+
+
+def run(cases: Iterable[Case], device: torch.device) -> Run:
+    versions = {"finegemm": fg.__version__, "torch": torch.__version__}
+    for package in ("sgl-deep-gemm", "deep-gemm"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        results = [measure(case, device) for case in cases]
+    return Run(device_name(device), datetime.date.today().isoformat(), versions, results)

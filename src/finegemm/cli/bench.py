@@ -1,0 +1,154 @@
+"""`finegemm bench`."""
+
+import importlib.util
+import re
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from finegemm import backends
+from finegemm.base import options
+from finegemm.bench import contenders, plot, report, results, run
+from finegemm.bench.suites import PRODUCT_KINDS, SUITES, Case, short_suite
+from finegemm.cli.console import fail, show
+from finegemm.cli.kernels import usable_cores
+
+_SUITE_NAMES = ", ".join(["short", *SUITES, "all"])
+
+
+def _device(name: str | None) -> torch.device:
+    known = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
+    chosen = known[0] if name is None else "cuda:0" if name == "cuda" else name
+    if chosen not in known:
+        fail(f"--device is {name!r}; this machine has {', '.join(known)}")
+    try:
+        backends.choose(options.current().backend, torch.device(chosen))
+    except ValueError as error:
+        fail(str(error))
+    return torch.device(chosen)
+
+
+def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device) -> list[Case]:
+    known = {
+        "short": short_suite(device.type == "cuda"),
+        **SUITES,
+        "all": [case for cases in SUITES.values() for case in cases],
+    }
+    if kind not in PRODUCT_KINDS:
+        fail(f"--kind is {kind!r}; expected one of {', '.join(PRODUCT_KINDS)}")
+    cases = []
+    for name in suites or ["short"] * (not shapes):
+        if name not in known:
+            fail(f"--suite is {name!r}; expected one of {_SUITE_NAMES}")
+        cases += known[name]
+    for shape in shapes:
+        if not (sizes := re.fullmatch(r"[x,]".join([r"\s*([1-9]\d*)\s*"] * 3), shape.lower())):
+            fail(f"--shape is {shape!r}; expected three positive sizes MxNxK, such as 128x4096x7168")
+        cases.append(Case("custom", kind, tuple(map(int, sizes.groups()))))
+    return list(dict.fromkeys(cases))
+
+
+def _load(path: Path) -> results.Run:
+    try:
+        return results.load(path)
+    except OSError as error:
+        fail(f"cannot read {path} ({error.strerror})")
+    except ValueError as error:
+        fail(str(error))
+
+
+def _check_outputs(json: Path | None, picture: Path | None) -> None:
+    """Before the run, so that a slip does not cost its results."""
+    for path in filter(None, (json, picture)):
+        if path.is_dir() or not path.parent.is_dir():
+            fail(f"cannot write {path}; expected a file in a folder that exists")
+    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        fail(f"--plot is {picture}; expected a name that ends in .png, .svg or .pdf")
+    if picture and not importlib.util.find_spec("matplotlib"):
+        fail("--plot needs matplotlib; install it with `pip install matplotlib`")
+
+
+def _measure(cases: list[Case], device: torch.device, peer_jobs: int) -> results.Run:
+    contenders.warm_up_deepgemm(cases, device, peer_jobs)
+    console = Console(stderr=True)
+    # A bar that redrew itself from a thread would disturb the host's timings.
+    return run.run(
+        track(cases, "Measuring", console=console, transient=True, auto_refresh=False, disable=not console.is_terminal),
+        device,
+    )
+
+
+def _print(measured: results.Run) -> None:
+    typer.echo(
+        f"{measured.device}; " + ", ".join(f"{name} {version}" for name, version in measured.versions.items()) + "\n"
+    )
+    for suite, rows in report.by_suite(measured.results).items():
+        show(report.details(suite, rows))
+    if results.peers(measured.results):
+        show(report.summary(measured.results))
+    for result in measured.results:
+        for name, reason in result.left_out.items():
+            typer.echo(f"{result.case}: {name} is left out, {reason}")
+
+
+def _compare(old: results.Run, new: results.Run, tolerance: float) -> None:
+    changes = results.changes(old, new)
+    if not changes:
+        fail("the two runs have no case in common")
+    if old.device != new.device:
+        typer.echo(f"The runs are from different devices: {old.device} and {new.device}.")
+    show(report.comparison(changes, tolerance))
+    if regressions := sum(change.slowdown > tolerance for change in changes):
+        fail(f"{regressions} of {len(changes)} times grew by more than {tolerance:.0%}", 1)
+
+
+def bench(
+    suite: Annotated[
+        list[str] | None, typer.Option(help=f"One of {_SUITE_NAMES}. May be repeated.", show_default="short")
+    ] = None,
+    shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, as MxNxK. May be repeated.")] = None,
+    kind: Annotated[str, typer.Option(help=f"The product for --shape: {', '.join(PRODUCT_KINDS)}.")] = "fp8",
+    device: Annotated[
+        str | None, typer.Option(help="cuda:N or cpu.", show_default="the first GPU, else the CPU")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
+    picture: Annotated[Path | None, typer.Option("--plot", help="Draw the results here: .png, .svg or .pdf.")] = None,
+    load: Annotated[Path | None, typer.Option(help="Take the results from this file instead of measuring.")] = None,
+    compare: Annotated[
+        Path | None, typer.Option(help="Compare with this earlier run, and exit with 1 on a regression.")
+    ] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The growth in time, in percent, that is a regression.")] = 5,
+    peer_jobs: Annotated[int, typer.Option(min=1, help="Processes that compile DeepGEMM's kernels first.")] = min(
+        usable_cores(), 12
+    ),
+) -> None:
+    """Check and time finegemm beside the peers that are installed."""
+    _check_outputs(json, picture)
+    earlier = _load(compare) if compare else None
+    if load:
+        measured = _load(load)
+        measured.results = [
+            result for result in measured.results if not suite or "all" in suite or result.suite in suite
+        ]
+        if shape or not measured.results:
+            fail(f"--load takes no --shape, and any --suite must be one that {load} holds")
+    else:
+        chosen = _device(device)
+        measured = _measure(_cases(suite or [], shape or [], kind, chosen), chosen, peer_jobs)
+
+    _print(measured)
+    try:
+        if json:
+            measured.save(json)
+        if picture:
+            plot.save(measured, picture)
+    except OSError as error:
+        fail(f"cannot write {error.filename} ({error.strerror})", 1)
+    if earlier:
+        _compare(earlier, measured, tolerance / 100)
+    if any(results.OURS in result.left_out for result in measured.results):
+        fail("finegemm gave a wrong result; please report it with the output of `finegemm doctor`", 1)

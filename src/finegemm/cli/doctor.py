@@ -1,0 +1,97 @@
+"""`finegemm doctor`."""
+
+import importlib.metadata
+import importlib.util
+import platform
+import warnings
+
+import torch
+import typer
+
+import finegemm as fg
+from finegemm import backends, reference
+from finegemm.base import options
+from finegemm.bench.run import device_name
+from finegemm.cli.console import fail
+from finegemm.cli.kernels import cache_summary
+from finegemm.jit import compiler
+
+_OPTIONAL = {"matplotlib": "plots from `finegemm bench`", "deep_gemm": "DeepGEMM as a peer in `finegemm bench`"}
+
+
+def _line(name: str, text: str) -> None:
+    typer.echo(f"  {name:<15}{text}")
+
+
+def _software() -> None:
+    typer.echo("Software")
+    _line("finegemm", fg.__version__)
+    _line("Python", platform.python_version())
+    _line(
+        "torch",
+        f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"),
+    )
+    try:
+        _line("cuda-bindings", importlib.metadata.version("cuda-bindings"))
+    except importlib.metadata.PackageNotFoundError:
+        _line("cuda-bindings", "missing")
+    try:
+        _line("NVRTC", ".".join(map(str, compiler.version())))
+    except compiler.CompilerMissingError as error:
+        _line("NVRTC", f"missing; only Hopper GPUs need it. {error}")
+    for module, purpose in _OPTIONAL.items():
+        _line(module, "installed" if importlib.util.find_spec(module) else f"missing; it is optional, for {purpose}")
+    _line("kernel cache", cache_summary())
+
+
+def _self_check(device: torch.device, backend: str) -> tuple[bool, list[str]]:
+    """Whether a few ragged operations come out right, and the kernels that ran them."""
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in ((300, 1040), (328, 1040)))
+    with fg.settings(backend=backend), fg.monitor() as report:
+        xq, wq = fg.quantize(x), fg.quantize(w, (128, 128))
+        right = [
+            torch.equal(q.dequantize(), reference.quantize(source, q.block).dequantize())
+            for q, source in ((xq, x), (wq, w))
+        ]
+        pairs: list[tuple[torch.Tensor | fg.Quantized, torch.Tensor | fg.Quantized]] = [
+            (xq[:3], wq.mT),
+            (xq, wq.mT),
+            (x, w.mT),
+        ]
+        right += [reference.matmul(a, b).worst_error(fg.matmul(a, b)) <= 1 for a, b in pairs]
+    return all(right), sorted({row.kernel for row in report.rows})
+
+
+def _check_device(device: torch.device) -> bool:
+    typer.echo(f"{device}: {device_name(device)}")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fg.SlowPathWarning)  # the lines below give its reason
+        default = backends.choose("auto", device).NAME
+    healthy = True
+    for name, backend in backends.ALL.items():
+        if obstacle := backend.obstacle(device):
+            _line(name, f"unavailable: {obstacle}")
+            continue
+        try:
+            passed, kernels = _self_check(device, name)
+        except RuntimeError as error:
+            passed, kernels = False, [str(error)]
+        healthy &= passed
+        _line(
+            name,
+            f"{'default, ' * (name == default)}self-check {'passed' if passed else 'FAILED'} ({', '.join(kernels)})",
+        )
+    return healthy
+
+
+def doctor() -> None:
+    """Name the devices, back ends and versions, say what is missing, and run a self-check."""
+    _software()
+    try:
+        _line("settings", ", ".join(f"{name}={value}" for name, value in options.current()._asdict().items()))
+    except ValueError as error:
+        fail(str(error), 1)
+    devices = [*(torch.device("cuda", index) for index in range(torch.cuda.device_count())), torch.device("cpu")]
+    if not all([_check_device(device) for device in devices]):
+        fail("a self-check failed", 1)

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import finegemm as fg
+from finegemm import backends
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
+TARGETS = [
+    (name, d) for d in DEVICES for name, backend in backends.ALL.items() if not backend.obstacle(torch.device(d))
+]
+
+
+@pytest.fixture(params=TARGETS, ids="-".join)
+def device(request):
+    """Runs a test on every back end of every device here."""
+    backend, name = request.param
+    with fg.settings(backend=backend):
+        yield torch.device(name)
+
+
+@pytest.fixture
+def hopper():
+    """A Hopper GPU."""
+    if ("hopper", "cuda:0") not in TARGETS:
+        pytest.skip("needs a Hopper GPU")
+    with fg.settings(backend="hopper"):
+        yield torch.device("cuda:0")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from finegemm.backends import plain
+from finegemm.bench import results
+from finegemm.bench.suites import SUITES
+from finegemm.cli import app
+from finegemm.ops import matmul
+
+SAVED = Path(__file__).parent / "data" / "bench-format-1.json"
+
+
+def invoke(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.fixture
+def broken_backend(monkeypatch):
+    monkeypatch.setattr(matmul, "_routes", {})
+    monkeypatch.setattr(plain, "_add_scaled", lambda *arguments: None)
+
+
+def test_doctor():
+    output = invoke("doctor")
+    assert all(word in output for word in ("torch", "NVRTC", "kernel cache", "hopper", "self-check passed"))
+
+
+@pytest.mark.usefixtures("broken_backend")
+def test_doctor_fails_on_a_wrong_result():
+    assert "self-check FAILED" in invoke("doctor", status=1)
+
+
+def test_compile_then_show_then_clear(tmp_path, monkeypatch):
+    monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes.kernel").write_text("not ours")
+    assert "2 were compiled now" in invoke("compile", "--match", "quantize_fp16_1x128")
+    assert "0 were compiled now" in invoke("compile", "--match", "quantize_fp16_1x128")
+    assert "quantize_fp16_1x128_transposing-" in invoke("cache", "--list")
+    assert invoke("cache").startswith("2 kernels")
+    assert invoke("cache", "--clear").startswith("0 kernels")
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.kernel"]
+    assert "no kernel's name contains" in invoke("compile", "--match", "int4", status=2)
+    monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path / "notes.kernel"))
+    assert "cannot write" in invoke("compile", "--match", "probe", status=1)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16", "wgrad"])
+def test_bench_measures_saves_and_plots(device, tmp_path, kind):
+    saved, picture = tmp_path / "run.json", tmp_path / "run.png"
+    output = invoke(
+        "bench", "--shape", "8x128x256", "--kind", kind, "--device", device, "--json", saved, "--plot", picture
+    )
+    (result,) = results.load(saved).results
+    assert (result.kind, result.shape, result.flops) == (kind, [8, 128, 256], 2 * 8 * 128 * 256)
+    assert f"{result.ours():.1f}" in output
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("broken_backend")
+def test_bench_does_not_time_a_wrong_result():
+    output = invoke("bench", "--shape", "8x128x256", "--device", "cpu", status=1)
+    assert "WRONG" in output
+    assert "finegemm is left out, wrong" in output
+
+
+def test_a_saved_run_opens_whole(tmp_path):
+    output = invoke("bench", "--load", SAVED, "--json", tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAVED.read_text())
+    assert ["wgrad", "DeepGEMM", "plain", "2", "1.500", "1.125"] in [line.split() for line in output.splitlines()]
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.04, 0), (1.06, 1), (0.5, 0)])
+def test_comparing_flags_regressions(tmp_path, factor, status):
+    run = results.load(SAVED)
+    run.results[0].us["finegemm"]["overlapped"] *= factor
+    run.save(tmp_path / "new.json")
+    assert (
+        invoke("bench", "--load", tmp_path / "new.json", "--compare", SAVED, status=status).count("REGRESSION")
+        == status
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", "8x128"], "--shape is '8x128'"),
+        (["--shape", "0x128x128"], "positive sizes"),
+        (["--suite", "fast"], "--suite is 'fast'"),
+        (["--kind", "int4"], "--kind is 'int4'"),
+        (["--device", "cuda:99"], "this machine has"),
+        (["--json", "no/such/folder/run.json"], "cannot write"),
+        (["--plot", "run.txt"], "--plot is"),
+        (["--compare", "missing.json"], "cannot read"),
+        (["--load", __file__], "is not a file that"),
+        (["--load", SAVED, "--suite", "dense"], "must be one that"),
+    ],
+)
+def test_bench_refuses(arguments, message):
+    assert message in invoke("bench", *arguments, status=2)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 2}')
+    assert "upgrade finegemm" in invoke("bench", "--load", tmp_path / "run.json", status=2)
+
+
+def test_the_unseen_suite_shares_no_weights_with_the_others():
+    weights = {case.shape[1:] for case in SUITES["unseen"]}
+    assert len(weights) == 30
+    assert not weights & {case.shape[1:] for case in SUITES["dense"]}
+    assert all(case.shape[0] % 2 and case.shape[0] < 10000 for case in SUITES["unseen"])

@@ -1,0 +1,85 @@
+"""Every kernel of the Hopper back end: compiled anywhere, and run on a small case where there is a GPU."""
+
+import re
+
+import pytest
+import torch
+from support import BF16, FP8, assert_right, assert_surroundings_untouched, blank, laid_out, operands, same_bits
+
+from finegemm.backends.hopper import catalogue, device, gemm, launch, planner
+from finegemm.base.options import Settings
+from finegemm.jit import compiler
+from finegemm.ops.calls import stored
+from finegemm.ops.product import describe
+
+
+def faults(compiled):
+    found = re.findall(r"C75\d\d|\b[1-9]\d* bytes (?:spill|stack)|warning", compiled.log)
+    # A read-only load may move above the wait for the previous kernel, and atomics have no fixed order.
+    return found + re.findall(r"ld\.global\.nc|\b(?:atom|red)\.", compiled.ptx)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", catalogue.every_program(), ids=lambda program: program.name)
+def test_compiles_without_a_spill_or_a_serialised_wgmma(program):
+    compiled = compiler.compile_program(program)
+    assert "0 bytes spill stores" in compiled.log
+    assert not faults(compiled), compiled.log
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ("wgmma_wait<0>();", "", "C75"),
+        ("BLOCKS_PER_SM) void", "2) void", "spill|C75"),
+        ("wait_for_previous_kernel();\n  do {", "if (__ldg((int*)p.out.bias)) return; do {", r"ld\.global\.nc"),
+    ],
+)
+def test_a_faulty_kernel_is_noticed(old, new, fault):
+    program = next(program for program in catalogue.every_program() if program.name == "gemm_fp8_64x128_to_bf16x2")
+    headers = tuple((name, text.replace(old, new)) for name, text in program.headers)
+    broken = program._replace(source=program.source.replace(old, new), headers=headers)
+    assert re.search(fault, " ".join(faults(compiler.compile_program(broken))))
+
+
+def case_for(variant, gpu):
+    """Ragged on every side, with more tiles than clusters under num_sms, and an odd count of them."""
+    rows, columns = 2 * variant.rows + 21, variant.columns - 3 if variant.swapped else 2 * variant.columns + 24
+    m, n = (columns, rows + 3) if variant.swapped else (rows, columns)
+    kind = (
+        "wgrad"
+        if variant.column_scales and not variant.swapped
+        else {FP8: "fp8", BF16: "bf16"}.get(variant.dtype, "fp16")
+    )
+    a, b = operands(kind, m, n, 2100, gpu)
+    a_k_major, b_k_major = (
+        (variant.b_k_major, variant.a_k_major) if variant.swapped else (variant.a_k_major, variant.b_k_major)
+    )
+    a, b = (
+        laid_out(a, "padded rows" if a_k_major else "padded columns"),
+        laid_out(b, "padded columns" if b_k_major else "padded rows"),
+    )
+    if variant.scaled:  # as quantize lays them out
+        a = type(a)(a.data, laid_out(a.scales, "padded columns"), a.block)
+    return a, b, torch.randn(n, device=gpu), variant.box_dtype or torch.float32
+
+
+@pytest.mark.parametrize("variant", catalogue.every_variant(), ids=lambda variant: variant.name)
+def test_runs_in_every_kind_of_launch(hopper, variant):
+    a, b, bias, dtype = case_for(variant, hopper)
+    shape, unsplit = (a.shape[0], b.shape[1]), None
+    job = describe(a, b, blank(shape, dtype, hopper), bias, dtype == torch.float32)
+    problem, gpu = gemm.problem_of(job), device.describe(0)
+    plans = {plan for num_sms in (0, 2) for plan in planner.launches(variant, problem, gpu, Settings(num_sms=num_sms))}
+    assert plans
+    for plan in sorted(plans, key=lambda plan: plan[1:]):
+        out = blank(shape, dtype, hopper)
+        before = out.fill_(3).clone() if job.accumulate else None
+        launch.launcher(job, problem, plan, Settings())(
+            *(0 if t is None else t.data_ptr() for t in (*stored(a), *stored(b), out, bias))
+        )
+        assert_right(out, a, b, bias, before)
+        assert_surroundings_untouched(out)
+        if plan.splits == 1:
+            unsplit = out if unsplit is None else unsplit
+            assert same_bits(out, unsplit)

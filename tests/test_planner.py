@@ -1,0 +1,120 @@
+"""The planner and the launch arithmetic, without a GPU."""
+
+import ctypes
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import BF16, FP8, FP16, FP32
+
+from finegemm.backends.hopper import catalogue, cost, launch, planner, sources
+from finegemm.backends.hopper.device import Device
+from finegemm.backends.hopper.plan import Problem
+from finegemm.backends.hopper.variants import SHARED_BYTES
+from finegemm.base.options import Settings
+from finegemm.jit.structs import parse_structs
+
+H100 = Device((132, 66, 39, 30, 22, 17, 15, 15), 3352320.0)
+SMALLER = [Device((78, 39, 23, 17, 13, 10, 8, 7), 4e6), Device((16, 8, 5, 4, 3, 2, 0, 0), 4e5)]
+EVERY_VARIANT = set(catalogue.every_variant())
+
+sizes = st.one_of(st.integers(1, 300), st.integers(1, 40000), st.sampled_from([2**20, 2**30]))
+
+
+@st.composite
+def problems(draw, sizes=sizes):
+    dtype = draw(st.sampled_from([FP8, FP8, BF16, FP16]))
+    layout = (draw(st.booleans()), True, True) if dtype == FP8 else (False, draw(st.booleans()), draw(st.booleans()))
+    shape = draw(st.sampled_from([1, 1, 1, 3, 500])), draw(sizes), draw(sizes), draw(sizes)
+    return Problem(*shape, dtype, draw(st.sampled_from([BF16, FP16, FP32])), draw(st.booleans()), False, *layout)
+
+
+options = st.builds(
+    Settings, st.just("auto"), st.booleans(), st.sampled_from([0, 0, 1, 2, 7, 100, 1000]), st.booleans()
+)
+
+
+@settings(max_examples=400)
+@given(problems(), st.sampled_from([H100, *SMALLER]), options)
+def test_every_plan_can_run(problem, device, options):
+    plan = planner.plan(problem, device, options)
+    variant, blocks = plan.variant, plan.clusters * plan.splits * plan.sharers
+    assert variant in EVERY_VARIANT  # so `finegemm compile` has built it
+    assert variant.dtype == problem.dtype
+    assert variant.box_dtype in (None, problem.out_dtype if problem.boxes else None)
+    majors = problem.a_k_major, problem.b_k_major
+    assert (variant.a_k_major, variant.b_k_major) == (majors[::-1] if variant.swapped else majors)
+    assert variant.column_scales == (problem.column_scales or (variant.swapped and variant.scaled))
+
+    assert 2 <= plan.stages <= variant.most_stages
+    assert variant.shared_bytes(plan.stages, plan.splits) <= SHARED_BYTES
+    assert 1 <= plan.clusters <= plan.steps(problem)
+    assert 1 <= plan.splits <= problem.k_blocks
+    assert device.clusters[plan.splits * plan.sharers - 1] > 0
+    if plan.splits > 1:
+        assert plan.clusters == plan.steps(problem)
+        assert variant.box_dtype is None
+    assert blocks <= (options.num_sms or 2 * device.sms)
+    if options.batch_invariant:
+        assert plan.splits == 1
+        assert (variant.loop == "multiply_fp8_outer") == problem.column_scales
+
+
+@given(st.integers(1, 2**31 - 1), st.one_of(st.integers(0, 2**31 - 1), st.just(2**31 - 1)))
+def test_divisors_are_exact(value, dividend):
+    divisor = sources.divisor(value)
+    for n in (dividend, dividend // value * value, max(dividend // value * value - 1, 0)):
+        assert n * divisor.multiplier >> divisor.shift == n // value
+
+
+@given(problems(st.integers(1, 5000)).filter(lambda problem: problem.batch < 500), options)
+def test_the_walk_visits_every_tile_once(problem, options):
+    """The arithmetic of schedule_dense.cuh, on the numbers that the host gives it."""
+    plan = planner.plan(problem, H100, options)
+    walk, tiles = launch.walk(problem, plan), []
+    for step, sharer in itertools.product(range(walk.steps), range(plan.sharers)):
+        batch, in_batch = divmod(step, walk.per_batch.value)
+        band, in_band = divmod(in_batch, walk.per_band.value)
+        column, row = divmod(in_band, (walk.band_height if band < walk.full_bands else walk.last_band_height).value)
+        row = (band * walk.band_height.value + row) * walk.row_step + sharer * walk.sharer_rows
+        tiles.append((batch, row, column * walk.column_step + sharer * walk.sharer_columns))
+    rows, columns = plan.sides(problem)
+    expected = itertools.product(
+        range(problem.batch), range(0, rows, plan.variant.rows), range(0, columns, plan.variant.columns)
+    )
+    assert sorted(tile for tile in tiles if tile[1] < rows and tile[2] < columns) == list(expected)
+
+
+@pytest.mark.parametrize("dtype", [FP8, BF16])
+def test_plans_follow_the_shape_and_the_device(dtype):
+    def plan(m, n, k, device=H100):
+        return planner.plan(Problem(1, m, n, k, dtype, BF16), device, Settings())
+
+    assert plan(1, 512, 8192).splits >= 4
+    large = plan(8192, 8192, 8192)
+    assert (large.variant.rows, large.variant.columns, large.clusters * large.sharers) == (128, 256, 132)
+    assert plan(512, 7168, 8192).variant.columns == 224  # 128 tiles fill one wave
+    assert plan(512, 7168, 8192, SMALLER[0]).variant.columns != 224
+
+
+def test_the_estimate_is_never_under_the_floor_by_much():
+    for m in (1, 128, 4096):
+        problem = Problem(1, m, 7168, 16384, FP8, BF16)
+        floor = max(7168 * 16384 / 3.35e6, 2 * m * 7168 * 16384 / 1979e6)
+        assert floor < cost.estimate(problem, planner.plan(problem, H100, Settings()), H100) < 1.6 * floor
+
+
+def test_kernel_names_are_distinct():
+    names = [program.name for program in catalogue.every_program()]
+    assert len(set(names)) == len(names)
+
+
+def test_structs_are_laid_out_as_in_c():
+    structs = parse_structs(
+        "struct A { int x, y; // note; here\n char* p; int z; }; struct B { int n; A a; TensorMap map; };"
+    )
+    assert (structs["A"].p.offset, ctypes.sizeof(structs["A"])) == (8, 24)
+    assert (structs["B"].a.offset, structs["B"].map.offset, ctypes.sizeof(structs["B"])) == (8, 64, 192)
+    assert [sources.type_code(dtype) for dtype in (BF16, FP16, FP32, torch.float8_e4m3fn)] == [0, 1, 2, 3]

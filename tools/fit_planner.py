@@ -1,0 +1,138 @@
+"""Fits the rates of the Hopper cost model. Run it after any change to the kernels' speed.
+
+    python tools/fit_planner.py measure times.pickle   # on the GPU, about 90 s
+    python tools/fit_planner.py fit times.pickle       # anywhere; needs scipy
+
+`measure` also checks every plan's result. `fit` prints the rates for backends/hopper/cost.py.
+"""
+
+import math
+import pickle
+import random
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from finegemm import reference
+from finegemm.backends.hopper import cost, device, gemm, launch, planner
+from finegemm.backends.hopper.device import Device
+from finegemm.backends.hopper.plan import Plan, Problem
+from finegemm.base.options import Settings
+from finegemm.base.quantized import FP8
+from finegemm.bench import timing
+from finegemm.bench.suites import SUITES, Case
+from finegemm.bench.workloads import ProductWorkload
+from finegemm.ops.calls import stored
+from finegemm.ops.product import describe
+
+Times = dict[Problem, dict[Plan, float]]
+MOST_PLANS, WITHIN = 36, 1.35  # the plans tried for a shape, by the present model
+GRAPH_SECONDS = 0.0004
+
+
+def random_cases(kind: str, count: int) -> list[Case]:
+    """Never with weights of the suite "unseen"."""
+    chance, cases = random.Random(kind), list[Case]()
+    held_out = {case.shape[1:] for case in SUITES["unseen"]}
+
+    def between(low: int, high: int, step: int = 1) -> int:
+        return round(math.exp(chance.uniform(math.log(low), math.log(high))) / step) * step
+
+    while len(cases) < count:
+        m = between(1, 64) if chance.random() < 0.2 else between(32, 9000)
+        n, k = between(400, 30000, 128), between(400, 18000, 128)
+        if (n, k) not in held_out and m * n * k < 1.5e11 and n * k < 1.5e8:
+            cases.append(Case("training", kind, (m, n, k)))
+    return cases
+
+
+def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Plan, float]]:
+    work = ProductWorkload(case, torch.device("cuda", 0), GRAPH_SECONDS)
+    job = describe(work.x, work.weights[0].mT, work.out, None, work.accumulates)
+    assert job is not None
+    problem, settings = gemm.problem_of(job), Settings(overlap=False)
+    expected = reference.matmul(work.x, work.weights[0].mT)
+    exact, allowed = expected.exact.float(), (expected.slack + expected.exact.abs() / 250).float()
+    addresses = [
+        [0 if t is None else t.data_ptr() for t in (*stored(work.x), *stored(w), work.out, None)] for w in work.weights
+    ]
+    estimates = {plan: cost.estimate(problem, plan, gpu) for plan in planner.candidates(problem, gpu, settings)}
+    plans = [
+        plan
+        for plan in sorted(estimates, key=estimates.__getitem__)
+        if estimates[plan] < WITHIN * min(estimates.values())
+    ]
+
+    def microseconds(plan: Plan) -> float:
+        run = launch.launcher(job, problem, plan, settings)
+        work.out.fill_(torch.nan)
+        graph = timing.capture(lambda i: run(*addresses[i]), work.copies)
+        if not ((work.out - exact).abs() <= allowed).all():
+            raise AssertionError(f"{plan} is wrong for {case}")
+        graph.replay()
+        torch.cuda.synchronize()
+        time.sleep(0.002 if problem.m > 256 else 0)  # so that the card does not throttle more for later plans
+        return timing.replay_seconds(graph) / work.copies * 1e6
+
+    return problem, {plan: microseconds(plan) for plan in random.sample(plans[:MOST_PLANS], len(plans[:MOST_PLANS]))}
+
+
+def measure(path: Path) -> None:
+    gpu, times = device.describe(0), Times()
+    for case in [*SUITES["dense"], *SUITES["bf16"], *random_cases("fp8", 190), *random_cases("bf16", 80)]:
+        times.update([measure_case(case, gpu)])
+        path.write_bytes(pickle.dumps((gpu, times)))
+
+
+def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
+    """Least squares on the logarithms. What counts most is the order of the plans that are nearly the best."""
+    from scipy.optimize import least_squares
+
+    demands = cost.Demands(*np.array([cost.demands(p, plan, gpu) for p in times for plan in times[p]], dtype=float).T)
+    measured = np.array([t for p in times for t in times[p].values()])
+    shape = np.array([i for i, p in enumerate(times) for _ in times[p]])
+    best = np.array([min(t.values()) for t in times.values()])
+    weights = np.exp(-6 * (measured / best[shape] - 1)) + 0.1
+
+    def residuals(changes: np.ndarray) -> np.ndarray:
+        predicted = np.asarray(cost.microseconds(demands, cost.Rates(*np.exp(changes) * start)))
+        errors = np.log(predicted / measured)
+        bias = np.bincount(shape, errors * weights) / np.bincount(shape, weights)
+        # The time lost by a planner that picks at random among the plans that it deems nearly the best.
+        chances = np.exp(
+            -60 * np.log(predicted / np.minimum.reduceat(predicted, np.unique(shape, return_index=True)[1])[shape])
+        )
+        regret = np.bincount(shape, chances * np.log(measured / best[shape])) / np.bincount(shape, chances)
+        return np.concatenate([weights * (errors - 0.8 * bias[shape]), 4 * regret, 0.03 * changes])
+
+    solution = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03)
+    return cost.Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x) * start))
+
+
+def losses(times: Times, gpu: Device, rates: cost.Rates) -> list[float]:
+    """For each shape, the chosen plan's time over the best one's."""
+
+    def loss(problem: Problem, measured: dict[Plan, float]) -> float:
+        chosen = min(measured, key=lambda plan: cost.microseconds(cost.demands(problem, plan, gpu), rates))
+        return measured[chosen] / min(measured.values())
+
+    return [loss(*item) for item in times.items()]
+
+
+def report(path: Path) -> None:
+    gpu, times = pickle.loads(path.read_bytes())
+    for name, fp8, start in (("FP8_RATES", True, cost.FP8_RATES), ("HALF_RATES", False, cost.HALF_RATES)):
+        own = [(problem, measured) for problem, measured in times.items() if (problem.dtype == FP8) == fp8]
+        halves = dict(own[::2]), dict(own[1::2])
+        held_out = [x for i in (0, 1) for x in losses(halves[i], gpu, fit(halves[1 - i], gpu, start))]
+        print(
+            f"# On {len(held_out)} held-out shapes the choice loses {np.mean(held_out) - 1:.1%}, at worst {max(held_out) - 1:.0%}."
+        )
+        print(f"{name} = {fit(dict(own), gpu, start)!r}")
+
+
+if __name__ == "__main__":
+    {"measure": measure, "fit": report}[sys.argv[1]](Path(sys.argv[2]))
