@@ -128,9 +128,7 @@ def report(path: Path) -> None:
         own = [(problem, measured) for problem, measured in times.items() if (problem.dtype == FP8) == fp8]
         halves = dict(own[::2]), dict(own[1::2])
         held_out = [x for i in (0, 1) for x in losses(halves[i], gpu, fit(halves[1 - i], gpu, start))]
-        print(
-            f"# On {len(held_out)} held-out shapes the choice loses {np.mean(held_out) - 1:.1%}, at worst {max(held_out) - 1:.0%}."
-        )
+        print(f"# On held-out shapes the choice loses {np.mean(held_out) - 1:.1%}, at worst {max(held_out) - 1:.0%}.")
         print(f"{name} = {fit(dict(own), gpu, start)!r}")
 
 

@@ -1,6 +1,7 @@
 """Where a tensor's elements lie, apart from its address."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ class Layout(NamedTuple):
 def folded_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """The stride with which these axes read as one, if there is any."""
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
-    if any(outer[1] != inner[0] * inner[1] for outer, inner in zip(axes, axes[1:], strict=False)):
+    if any(outer[1] != inner[0] * inner[1] for outer, inner in pairwise(axes)):
         return None
     return axes[-1][1] if axes else 0
 

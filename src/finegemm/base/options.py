@@ -50,7 +50,7 @@ def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _from_environment() -> Settings:
-    values = {}
+    values: dict[str, Any] = {}
     for name, rule in _RULES.items():
         variable = f"FINEGEMM_{name.upper()}"
         if text := os.environ.get(variable, "").strip():

@@ -38,7 +38,7 @@ def compile_all(
         fail(str(error), 1)
     except OSError as error:
         fail(
-            f"cannot write to {cache.directory()} ({error.strerror}); set FINEGEMM_CACHE_DIR to a folder that can be written",
+            f"cannot write to {cache.directory()} ({error.strerror}); point FINEGEMM_CACHE_DIR elsewhere",
             1,
         )
     finally:

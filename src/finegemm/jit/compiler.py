@@ -27,7 +27,7 @@ class Compiled(NamedTuple):
     log: str
 
 
-OLDEST_VERSION = (12, 4)
+OLDEST_VERSION = (12, 6)
 
 
 def _nvrtc() -> Any:

@@ -27,6 +27,13 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def attribute(device: int, name: str) -> int:
+    """The device's CU_DEVICE_ATTRIBUTE_<name>."""
+    torch.cuda.init()
+    code = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return check(api().cuDeviceGetAttribute(code, check(api().cuDeviceGet(device))))
+
+
 @functools.cache
 def _primary_context(device: int) -> Any:
     torch.cuda.init()
@@ -50,7 +57,7 @@ def load(program: Program, device: int) -> Any:
     with on_device(device):
         function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(cubin)), program.name.encode()))
         static = check(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-        most = torch.cuda.get_device_properties(device).shared_memory_per_block_optin - static
+        most = attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
         check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
     return function
 

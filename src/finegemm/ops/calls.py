@@ -21,7 +21,7 @@ MOST_ROUTES = 8192
 Route = TypeVar("Route")
 
 
-def signature(value: Any) -> Hashable:
+def signature(value: Any) -> tuple[Any, ...] | None:
     """Of a tensor, a Quantized or None. Anything else raises, perhaps obscurely."""
     if value is None:
         return None

@@ -161,7 +161,8 @@ def check_plain(**values: Tensor | Quantized | None) -> None:
                 continue
             if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise TypeError(
-                    f"{name} is a {type(tensor).__name__} on {tensor.device}, with no memory to read; pass a plain tensor"
+                    f"{name} is a {type(tensor).__name__} on {tensor.device}, with no memory to read; "
+                    "pass a plain tensor"
                 )
             if tensor.is_neg():
                 raise ValueError(f"{name} is a lazily negated view; call resolve_neg() on it")

@@ -43,7 +43,7 @@ def family(
     boxed = _BOXED if common and box_dtype != torch.float32 else _FEW_BOXED
     if column_scales:  # three accumulators
         boxed = [tile for tile in boxed if tile[1] <= 128]
-    if box_dtype is None or dtype not in (FP8, box_dtype) and box_dtype != torch.float32:
+    if box_dtype is None or (dtype not in (FP8, box_dtype) and box_dtype != torch.float32):
         boxed = []
 
     base = Variant(dtype, 0, 0, column_scales=column_scales, a_k_major=a_k_major, b_k_major=b_k_major)

@@ -3,8 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import torch
-
 from finegemm.backends.hopper import sources
 from finegemm.backends.hopper.variants import SHARED_BYTES
 from finegemm.jit import driver
@@ -30,17 +28,10 @@ def probe() -> Program:
 
 @functools.cache
 def describe(index: int) -> Device:
-    cuda = driver.api()
-
-    def attribute(name: str) -> int:
-        code = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return driver.check(cuda.cuDeviceGetAttribute(code, driver.check(cuda.cuDeviceGet(index))))
-
-    sms = torch.cuda.get_device_properties(index).multi_processor_count
+    sms = driver.attribute(index, "MULTIPROCESSOR_COUNT")
     geometries = [
         driver.Geometry((size, 1, 1), 128, SHARED_BYTES, (size, 1, 1)) for size in range(2, LARGEST_CLUSTER + 1)
     ]
     clusters = [driver.resident_clusters(probe(), index, geometry) for geometry in geometries]
-    return Device(
-        (sms, *clusters), 2 * attribute("MEMORY_CLOCK_RATE") / 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-    )
+    kilohertz, bits = (driver.attribute(index, name) for name in ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
+    return Device((sms, *clusters), 2 * kilohertz / 1000 * bits / 8)

@@ -28,7 +28,8 @@ def _readable(name: str, operand: Operand) -> tuple[Operand, Callable[[Tensor], 
     if source.bytes // source.dtype.itemsize >= NOTICEABLE_ELEMENTS:
         need = "its summed axis" if source.dtype == FP8 else "one of its last two axes"
         warn_once(
-            f"matmul copies {name} on every call; give {need} stride 1, and align its other strides and its start to 16 bytes"
+            f"matmul copies {name} on every call; give {need} stride 1, "
+            "and align its other strides and its start to 16 bytes"
         )
     distinct = source._replace(shape=(batch if source.strides[0] else 1, rows, k))
     strides = padded_strides(distinct.shape, source.dtype)

@@ -8,7 +8,7 @@ import torch
 
 from finegemm.backends.hopper import sources
 from finegemm.backends.hopper.sources import SHORT_NAMES, type_code
-from finegemm.base.integers import ceil_div, round_up
+from finegemm.base.integers import round_up
 from finegemm.base.quantized import FP8
 from finegemm.jit.compiler import Program
 

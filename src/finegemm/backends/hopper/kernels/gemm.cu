@@ -18,7 +18,7 @@ DEVICE void multiply_tiles(const GemmParams& p, Schedule schedule, const Ring& r
   if constexpr (MULTIPLYING_REGISTERS > 0) grow_registers<MULTIPLYING_REGISTERS>();
   Loop loop{ring, warp};
   Epilogue epilogue(p, ring, warp);
-  Accumulator total;
+  Accumulator total = {};  // left undefined, it makes NVRTC before 12.9 serialise the wgmmas
   const int adds_bias = early(p.out.bias && split_index() == 0);
   Tile tile = schedule.tile();
   wait_for_previous_kernel();

@@ -19,9 +19,9 @@ struct Loop {
   Descriptors operands{ring, warp};
 
   template <class Epilogue> DEVICE void multiply(float (&total)[WIDTH / 2], int k_blocks, Epilogue& epilogue) {
-    int previous_stage = 0;
+    int k = 0, previous_stage = 0;
     pin(total);
-    ROLLED for (int k = 0; k < k_blocks; ++k, ring.advance(), operands.follow(ring)) {
+    ROLLED do {
       ring.wait_until_full();
       wgmma_begin();
       UNROLL for (int i = 0; i < 4; ++i) wgmma(total, operands.a + i * A_STEP, operands.b + i * B_STEP, k > 0 || i > 0);
@@ -30,10 +30,12 @@ struct Loop {
       if (k > 0) releaser.release(previous_stage);
       previous_stage = ring.stage;
       if (k < Epilogue::STEPS) epilogue.continue_storing(total, k);
-    }
+      ring.advance();
+      operands.follow(ring);
+    } while (++k < k_blocks);
     wgmma_wait<0>();
     pin(total);
     releaser.release(previous_stage);
-    ROLLED for (int k = k_blocks; k < Epilogue::STEPS; ++k) epilogue.continue_storing(total, k);
+    ROLLED for (; k < Epilogue::STEPS; ++k) epilogue.continue_storing(total, k);
   }
 };
