@@ -38,9 +38,11 @@ def test_torch_compile_with_changing_token_counts(device):
 
 @pytest.mark.slow
 def test_torch_compile_with_out_and_with_gradients(device):
+    backend = options.current().backend
+
     def step(x, w, total):
         fg.matmul(fg.quantize(x, (128, 1)).mT, fg.quantize(x, (128, 1)), out=total, accumulate=True)
-        return fg.matmul(x, w.mT, fp8=True)
+        return fg.matmul(x, w.mT, fp8=True, backend=backend)
 
     x, w = (torch.randn(shape, device=device).to(BF16).requires_grad_() for shape in ((50, 256), (72, 256)))
     outcomes = []

@@ -42,6 +42,10 @@ def test_a_faulty_kernel_is_noticed(old, new, fault):
     assert re.search(fault, " ".join(faults(compiler.compile_program(broken))))
 
 
+def addresses(a, b, out, bias):
+    return [0 if tensor is None else tensor.data_ptr() for tensor in (*stored(a), *stored(b), out, bias)]
+
+
 def case_for(variant, gpu):
     """Ragged on every side, with more tiles than clusters under num_sms, and an odd count of them."""
     rows, columns = 2 * variant.rows + 21, variant.columns - 3 if variant.swapped else 2 * variant.columns + 24
@@ -75,11 +79,31 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
     for plan in sorted(plans, key=lambda plan: plan[1:]):
         out = blank(shape, dtype, hopper)
         before = out.fill_(3).clone() if job.accumulate else None
-        launch.launcher(job, problem, plan, Settings())(
-            *(0 if t is None else t.data_ptr() for t in (*stored(a), *stored(b), out, bias))
-        )
+        launch.launcher(job, problem, plan, Settings())(*addresses(a, b, out, bias))
         assert_right(out, a, b, bias, before)
         assert_surroundings_untouched(out)
         if plan.splits == 1:
             unsplit = out if unsplit is None else unsplit
             assert same_bits(out, unsplit)
+
+
+@pytest.mark.parametrize(
+    "name", ["128x112_sums", "128x128_sums", "64x64_sums", "128x128_to_bf16x2", "128x256_to_bf16x2"]
+)
+def test_stages_are_not_refilled_too_early_under_heavy_stores(hopper, name):
+    """While one warpgroup's stores clog the way to shared memory, the other's loads of the scales can lag."""
+    variant = next(variant for variant in catalogue.every_variant() if variant.name == f"gemm_fp8_{name}")
+    a, b = operands("fp8", 1822, 16000, 2944, hopper)
+    a = type(a)(a.data, laid_out(a.scales, "padded columns"), a.block)
+    out = torch.empty(1822, 16000, dtype=BF16, device=hopper)
+    job = describe(a, b, out, None, False)
+    problem = gemm.problem_of(job)
+    for plan in planner.launches(variant, problem, device.describe(0), Settings()):
+        run = launch.launcher(job, problem, plan, Settings())
+        run(*addresses(a, b, out, None))
+        assert_right(out, a, b)
+        first, differences = out.clone(), 0
+        for _ in range(200):
+            run(*addresses(a, b, out, None))
+            differences += (out != first).any()
+        assert differences == 0

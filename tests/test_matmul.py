@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -147,3 +149,15 @@ def test_new_values_at_the_same_and_at_other_addresses_are_seen(device):
     others = [operands("fp8", 20, 128, 256, device) for _ in range(3)]
     for a, b in others:
         assert_right(fg.matmul(a, b), a, b)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_no_tensor_is_kept_alive(device, fp8):
+    a, b = operands("bf16", 13, 24, 56, device)
+    out, bias = torch.empty(13, 24, device=device), torch.ones(24, device=device)
+    fg.matmul(a, b, out=out, bias=bias, fp8=fp8)
+    fg.matmul(a, b, bias=bias, fp8=fp8)
+    fg.quantize(a, out=fg.quantize(a))
+    references = list(map(weakref.ref, (a, b, out, bias)))
+    del a, b, out, bias
+    assert not any(reference() is not None for reference in references)

@@ -71,7 +71,7 @@ def layout_of(tensor: Tensor, row_axes: int = 1) -> Layout | None:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1]
+    strides = [1] if shape else []
     for size in reversed(shape[1:]):
         strides.insert(0, strides[0] * max(size, 1))
     return tuple(strides)

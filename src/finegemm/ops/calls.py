@@ -29,7 +29,8 @@ def signature(value: Any) -> tuple[Any, ...] | None:
         data, scales = value._data, value._scales
         return (
             data.shape, data.stride(), data.dtype, data.device, data.data_ptr() % ALIGNMENT,
-            scales.shape, scales.stride(), scales.dtype, scales.device, value._block, value._transposed,
+            scales.shape, scales.stride(), scales.dtype, scales.device,
+            value._block, value._transposed, value._power_of_two,
         )  # fmt: skip
     return (
         type(value), value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT,

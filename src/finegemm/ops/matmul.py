@@ -1,6 +1,7 @@
 """`matmul`."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.base import options
+from finegemm.base.layout import contiguous_strides
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
 from finegemm.ops import library, product
@@ -15,7 +17,7 @@ from finegemm.ops.aliasing import check_distinct_elements, overlap_check
 from finegemm.ops.calls import keep, signature, stored
 from finegemm.ops.checks import HALVES, Result, check_matmul, check_plain, needs_gradient
 from finegemm.ops.product import Fill
-from finegemm.ops.quantize import quantize, quantize_right_operand
+from finegemm.ops.quantize import quantize, quantizer
 
 Operand = Tensor | Quantized
 Route = Callable[..., Tensor]  # takes a, b, out and bias
@@ -81,10 +83,8 @@ def _find_route(
 ) -> Route:
     check_plain(a=a, b=b, out=out, bias=bias)
     backends.choose(settings.backend, a.device)  # a back end that cannot run is refused on every route
-    (shape, dtype, _), device = result, a.device
-
-    def allocate() -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
+    shape = result.shape
+    allocate = partial(torch.empty_strided, shape, contiguous_strides(shape), dtype=result.dtype, device=a.device)
 
     fill: Fill
     if _is_native(a, result):
@@ -121,7 +121,7 @@ def _find_route(
 def _find_fill(
     a: Operand, b: Operand, out: Tensor, bias: Tensor | None, accumulate: bool, fp8: bool, settings: Settings
 ) -> Fill:
-    """Either hands the product to a back end, or takes one step towards that and calls `matmul` again."""
+    """Either hands the product to a back end, or takes one step towards that."""
     given = settings._asdict()
 
     def again(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> None:
@@ -135,12 +135,6 @@ def _find_fill(
         for i in range(len(out)):
             left, right = (x if x.ndim < out.ndim else x[i if x.shape[0] > 1 else 0] for x in (a, b))
             again(left, right, out[i], bias)
-
-    def quantizing_b(a: Operand, b: Tensor, out: Tensor, bias: Tensor | None) -> None:
-        again(a, quantize_right_operand(b, isinstance(a, Quantized) and a.power_of_two, given), out, bias)
-
-    def quantizing_a(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
-        again(quantize(a, power_of_two=b.power_of_two, **given), b, out, bias)
 
     def in_runs_of_rows(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
         step = QUANTIZED_AT_ONCE // (a.numel() // a.shape[-2]) // 256 * 256
@@ -156,9 +150,16 @@ def _find_fill(
     if a.shape[-1] == 0:
         return without_sum
     if fp8 and isinstance(b, Tensor):
-        return quantizing_b
-    if fp8 and isinstance(a, Tensor):
-        return in_runs_of_rows if 256 * a.numel() // a.shape[-2] <= QUANTIZED_AT_ONCE < a.numel() else quantizing_a
+        power_of_two = isinstance(a, Quantized) and a.power_of_two
+        quantize_b, blank = quantizer(b, (128, 128), power_of_two, settings, row_major=False)
+        rest = _find_fill(a, blank, out, bias, accumulate, fp8, settings)
+        return lambda a, b, out, bias: rest(a, quantize_b(b), out, bias)
+    if isinstance(a, Tensor) and isinstance(b, Quantized):
+        if 256 * a.numel() // a.shape[-2] <= QUANTIZED_AT_ONCE < a.numel():
+            return in_runs_of_rows
+        quantize_a, blank = quantizer(a, (1, 128), b.power_of_two, settings)
+        rest = _find_fill(blank, b, out, bias, accumulate, fp8, settings)
+        return lambda a, b, out, bias: rest(quantize_a(a), b, out, bias)
     job = product.describe(a, b, out, bias, accumulate)
     return product.on_backend(job, settings) if job else each_in_first_axis
 

@@ -1,6 +1,7 @@
 """`quantize`."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def quantize(
 
     chosen = options.current(settings)
     try:
-        key = signature(x), signature(out), tuple(block), power_of_two, out and out._power_of_two, chosen
+        key = signature(x), signature(out), tuple(block), power_of_two, chosen
         route = _routes.get(key)
     except (AttributeError, RuntimeError, TypeError):
         check_quantize(x, block, power_of_two, out)  # names the argument at fault
@@ -71,29 +72,30 @@ def _allocator(x: Tensor, block: Block, power_of_two: bool, row_major: bool | No
     else:
         scale_strides = contiguous_strides(blocks)
 
-    def allocate() -> Quantized:
-        data = torch.empty_strided(shape, data_strides, dtype=FP8, device=device)
-        scales = torch.empty_strided(blocks, scale_strides, dtype=torch.float32, device=device)
-        return unchecked(data, scales, stored_block, power_of_two, not row_major)
-
-    return allocate
+    new_data = partial(torch.empty_strided, shape, data_strides, dtype=FP8, device=device)
+    new_scales = partial(torch.empty_strided, blocks, scale_strides, dtype=torch.float32, device=device)
+    return lambda: unchecked(new_data(), new_scales(), stored_block, power_of_two, not row_major)
 
 
-def quantize_right_operand(b: Tensor, power_of_two: bool, settings: dict[str, Any]) -> Quantized:
-    """In blocks of 128 x 128 and K-major, however `b` is laid out."""
-    out = _allocator(b, (128, 128), power_of_two, row_major=False)()
-    return quantize(b, (128, 128), power_of_two=power_of_two, out=out, **settings)
+def quantizer(
+    x: Tensor, block: Block, power_of_two: bool, settings: Settings, row_major: bool | None = None
+) -> tuple[Callable[[Tensor], Quantized], Quantized]:
+    """A function that quantises any tensor laid out like `x`, and a blank laid out like its results."""
+    allocate = _allocator(x, block, power_of_two, row_major)
+    blank = allocate()
+    fill = _find_fill(x, blank, settings)
+    return lambda x: fill(x, allocate()), blank
 
 
 def _find_route(x: Tensor, block: Block, power_of_two: bool, out: Quantized | None, settings: Settings) -> Route:
     check_plain(x=x, out=out)
-    allocate = _allocator(x, block, power_of_two)
-    fill = _find_fill(x, out or allocate(), settings)
     if out is None:
-        return lambda x, _: fill(x, allocate())
+        into_new, _ = quantizer(x, block, power_of_two, settings)
+        return lambda x, _: into_new(x)
 
     check_distinct_elements("out.data", out._data)
     check_distinct_elements("out.scales", out._scales)
+    fill = _find_fill(x, out, settings)
     check_data = overlap_check("out.data", out._data, {"x": x, "out.scales": out._scales})
     check_scales = overlap_check("out.scales", out._scales, {"x": x})
 
@@ -101,6 +103,7 @@ def _find_route(x: Tensor, block: Block, power_of_two: bool, out: Quantized | No
         assert out is not None
         check_data(out._data, x, out._scales)
         check_scales(out._scales, x)
+        torch.autograd.graph.increment_version((out._data, out._scales))
         return fill(x, out)
 
     return into_out

@@ -41,7 +41,9 @@ def _warm_up(weights: Layout, problem: Problem, plan: Plan) -> Any:
         return structs().WarmUp()
     m_step, n_step = plan.step[::-1] if plan.variant.swapped else plan.step
     rows = min(problem.n, ceil_div(plan.clusters, min(ceil_div(problem.m, m_step), BAND)) * n_step)
-    lines = min(round(WARM_UP_BYTES / (rows * plan.splits * LINE_BYTES)), ceil_div(problem.k_blocks, plan.splits), 8)
+    lines = min(round(WARM_UP_BYTES / (rows * plan.splits * LINE_BYTES)), ceil_div(problem.k_blocks, plan.splits))
+    # With many rows the tensor cores set the pace, and a long warm-up would only delay their first stage.
+    lines = min(lines, 8 if problem.m <= STREAMING_ROWS else 2)
     return structs().WarmUp(
         row_stride=weights.byte_strides[1],
         rows=rows,
@@ -96,6 +98,15 @@ def _output(job: Product) -> Any:
     )
 
 
+def _gains_by_starting_early(problem: Problem, plan: Plan) -> bool:
+    """Narrow tiles of a long product live off neighbouring multiprocessors' loads merging on their way to L2.
+
+    That needs the regular order in which an idle device places blocks, and an early start loses it.
+    """
+    narrow = plan.variant.rows + plan.variant.columns <= 192 and not plan.shared and plan.splits == 1
+    return not (narrow and problem.m > STREAMING_ROWS and problem.k_blocks >= 32)
+
+
 def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> Launcher:
     """Call it with the addresses of a, a's scales, b, b's scales, out and the bias; 0 for those that are absent."""
     variant, streams = plan.variant, problem.m <= STREAMING_ROWS
@@ -137,5 +148,11 @@ def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> 
         return p
 
     cluster, shared_bytes = (plan.splits, plan.sharers), variant.shared_bytes(plan.stages, plan.splits)
-    geometry = Geometry((*cluster, plan.clusters), variant.threads, shared_bytes, (*cluster, 1), settings.overlap)
+    geometry = Geometry(
+        (*cluster, plan.clusters),
+        variant.threads,
+        shared_bytes,
+        (*cluster, 1),
+        settings.overlap and _gains_by_starting_early(problem, plan),
+    )
     return Launcher(variants.program(variant), job.device.index, geometry, parameter)

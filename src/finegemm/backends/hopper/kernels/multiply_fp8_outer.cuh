@@ -41,7 +41,7 @@ template <bool IS_A> struct ScaleLoader {
         ring.wait_until_empty();
         UNROLL for (int i = 0; i < COPIES; ++i)
           if (32 * i + lane < SLOTS) store_terms(ring.scales() + ((IS_A ? 0 : ROWS) + 32 * i + lane) * 16, values[k][i]);
-        publish_to_async_units();
+        fence_async_units();
         __syncwarp();  // every lane has written its share
         if (lane == 0) barrier_arrive(ring.full());
         ring.advance();

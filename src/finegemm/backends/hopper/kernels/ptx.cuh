@@ -157,8 +157,8 @@ DEVICE void box_add(const TensorMap& map, Box box, u32 from) {
 template <int PENDING> DEVICE void wait_for_box_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
-// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
-DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders ordinary accesses to shared memory before those of the copy engine and the tensor cores.
+DEVICE void fence_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Tensor cores. wgmma() itself depends on the tile's width and is generated: see variants.py.
 

@@ -40,6 +40,9 @@ template <bool IS_A> struct ScaleLoader {
     const char* from = first_scale(scales, tile, first);
     ROLLED for (int k = 0; k < tile.k_blocks; ++k, ring.advance(), from += scales.at.column_stride) {
       ring.wait_until_empty();
+      // A warp's loads of the old scales can still be queued when its release arrives. Only a fence keeps
+      // the copy engine behind them.
+      fence_async_units();
       barrier_arrive_expecting(ring.full(), bytes);
       bulk_load(ring.scales() + FIRST_SLOT * 4, from, bytes, ring.full());
     }

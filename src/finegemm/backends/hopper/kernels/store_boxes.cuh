@@ -116,7 +116,7 @@ struct Epilogue {
   }
 
   DEVICE static void publish() {
-    publish_to_async_units();
+    fence_async_units();
     __syncwarp();  // the whole warp: every lane has written its share
   }
 
