@@ -18,7 +18,7 @@ class Program(NamedTuple):
 
     @property
     def options(self) -> tuple[str, ...]:
-        return f"--gpu-architecture={self.architecture}", "--std=c++17", "--ptxas-options=-v"
+        return f"--gpu-architecture={self.architecture}", "--std=c++17", "--minimal", "--ptxas-options=-v"
 
 
 class Compiled(NamedTuple):

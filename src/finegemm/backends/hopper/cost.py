@@ -43,8 +43,10 @@ class Rates(NamedTuple):
     multiply_line: float
     multiply_factor: float
     throttling: float  # factor: a busy device lowers its clock
+    throttling_line: float  # ... and more for each distinct line
     chain: float  # from one K block's wgmmas to the next, in one warpgroup
     chain_column: float
+    chain_swapped: float
     load: float
     load_line: float
     load_shared_line: float
@@ -52,6 +54,7 @@ class Rates(NamedTuple):
     latency: float  # from releasing a stage to its being full again
     tile: float
     box_element: float
+    box_element_line: float  # stores compete with the distinct lines
     sum_element: float
     last_element: float  # of the last tile, which nothing hides
     split: float
@@ -68,60 +71,66 @@ class Rates(NamedTuple):
 
 # RATES
 FP8_RATES = Rates(
-    launch=2.61,
-    multiply_element=6.57e-06,
-    multiply_line=0.000305,
-    multiply_factor=0.00218,
-    throttling=0.937,
-    chain=0.0522,
-    chain_column=0.00117,
-    load=0.000601,
-    load_line=0.00064,
-    load_shared_line=0.000924,
-    load_distinct_line=0.00145,
-    latency=1.32,
-    tile=0.0164,
-    box_element=5.31e-05,
-    sum_element=0.000123,
-    last_element=7.37e-05,
-    split=0.0355,
-    split_each=0.00831,
-    split_element=0.000125,
-    sharing=0.123,
-    swapping=0.341,
-    reading=0.968,
-    writing=0.0377,
-    imbalance=0.414,
-    sharpness=17.7,
-    memory_sharpness=2.84,
+    launch=2.43,
+    multiply_element=7.93e-06,
+    multiply_line=0.000492,
+    multiply_factor=0.00205,
+    throttling=0.363,
+    throttling_line=0.0007,
+    chain=0.0708,
+    chain_column=0.0011,
+    chain_swapped=0.0547,
+    load=0.00189,
+    load_line=0.000501,
+    load_shared_line=0.000711,
+    load_distinct_line=0.00163,
+    latency=1.4,
+    tile=0.139,
+    box_element=4.19e-05,
+    box_element_line=1.28e-08,
+    sum_element=0.000129,
+    last_element=7.86e-05,
+    split=0.178,
+    split_each=0.0431,
+    split_element=0.000109,
+    sharing=0.117,
+    swapping=0.0608,
+    reading=1.04,
+    writing=0.152,
+    imbalance=0.476,
+    sharpness=19.9,
+    memory_sharpness=4.56,
 )
 HALF_RATES = Rates(
-    launch=2.19,
-    multiply_element=8.96e-06,
-    multiply_line=0.000251,
+    launch=2.17,
+    multiply_element=8.49e-06,
+    multiply_line=0.000537,
     multiply_factor=0.001,
-    throttling=0.591,
-    chain=0.113,
-    chain_column=3.83e-05,
-    load=0.0284,
-    load_line=1.31e-05,
-    load_shared_line=0.000524,
+    throttling=0.227,
+    throttling_line=0.000151,
+    chain=0.108,
+    chain_column=0.00033,
+    chain_swapped=0.0228,
+    load=0.0129,
+    load_line=0.000123,
+    load_shared_line=0.000443,
     load_distinct_line=0.00205,
-    latency=1.52,
-    tile=0.0998,
-    box_element=3.35e-05,
-    sum_element=9.78e-05,
-    last_element=6.91e-05,
-    split=0.238,
-    split_each=0.0356,
-    split_element=7.36e-05,
-    sharing=0.156,
-    swapping=0.119,
-    reading=1.02,
-    writing=0.0483,
-    imbalance=0.275,
-    sharpness=10.4,
-    memory_sharpness=4.11,
+    latency=1.59,
+    tile=0.171,
+    box_element=1.8e-05,
+    box_element_line=4.28e-08,
+    sum_element=0.00013,
+    last_element=8.9e-05,
+    split=0.189,
+    split_each=0.0411,
+    split_element=0.000117,
+    sharing=0.0298,
+    swapping=0.12,
+    reading=1.03,
+    writing=0.256,
+    imbalance=0.194,
+    sharpness=77.6,
+    memory_sharpness=5.84,
 )
 # END
 
@@ -129,11 +138,16 @@ HALF_RATES = Rates(
 GROUP_SMS = 16  # multiprocessors that share a path to L2, on which simultaneous loads of one line merge
 
 
-def _distinct_share(choices: int, plan: Plan, other_operand: str) -> float:
-    """The share of a group's loads of an operand that differ, if each cluster loads one of `choices` tiles."""
+def _distinct_lines(problem: Problem, plan: Plan, a_lines: int, b_lines: int) -> float:
+    """For each multiprocessor of a group, if the group's clusters are drawn at random from those in flight."""
+    down = min(plan.steps_down_and_across(problem)[0], BAND)
     clusters = GROUP_SMS / (plan.splits * plan.sharers)
-    distinct = choices * (1 - (1 - 1 / choices) ** clusters)
-    return distinct * plan.splits * (2 if plan.shared == other_operand else 1) / GROUP_SMS
+    a_tiles, b_tiles = (choices * (1 - (1 - 1 / choices) ** clusters) for choices in (down, ceil_div(plan.clusters, down)))
+    if down in (2, 4, 8) and plan.splits * plan.sharers == 1:
+        # Single blocks are dealt out to the eight groups in turn, which gives each group one row of tiles.
+        a_tiles, b_tiles = 1, min(clusters, ceil_div(plan.clusters, down))
+    lines = a_tiles * a_lines * (1 + (plan.shared == "b")) + b_tiles * b_lines * (1 + (plan.shared == "a"))
+    return lines * plan.splits / GROUP_SMS
 
 
 def demands(problem: Problem, plan: Plan, device: Device) -> Demands:
@@ -145,8 +159,6 @@ def demands(problem: Problem, plan: Plan, device: Device) -> Demands:
     blocks_per_sm = ceil_div(blocks, device.sms)
     a_lines, b_lines = min(variant.rows, rows), min(variant.columns, columns)
     shared_lines = {"a": variant.rows, "b": variant.columns, "": 0}[plan.shared]
-    down = min(plan.steps_down_and_across(problem)[0], BAND)
-    across = ceil_div(plan.clusters, down)
     elements = variant.rows * variant.columns
     result_bytes = problem.out_dtype.itemsize * (1 + problem.accumulate)
     return Demands(
@@ -158,7 +170,7 @@ def demands(problem: Problem, plan: Plan, device: Device) -> Demands:
         columns=variant.columns * (4 / 3 if variant.loop == "multiply_fp8_outer" else 1),
         own_lines=a_lines * (plan.shared != "a") + b_lines * (plan.shared != "b"),
         shared_lines=shared_lines,
-        distinct_lines=a_lines * _distinct_share(down, plan, "b") + b_lines * _distinct_share(across, plan, "a"),
+        distinct_lines=_distinct_lines(problem, plan, a_lines, b_lines),
         stages=plan.stages,
         factors=variant.columns // variant.scale_span if variant.loop == "multiply_fp8_wide" else 0,
         boxed=elements * result_bytes / 2 if variant.box_dtype else 0,
@@ -186,12 +198,12 @@ def microseconds(d: Demands, r: Rates) -> float:
     loading = r.load + d.own_lines * r.load_line + d.shared_lines * r.load_shared_line
     k_block = _overlapped(
         r.sharpness,
-        d.blocks * multiplying * (1 + r.throttling * d.busy),
-        d.blocks * (loading + d.distinct_lines * d.busy * r.load_distinct_line),
-        r.chain + d.columns * r.chain_column,
+        d.blocks * multiplying * (1 + d.busy * (r.throttling + d.distinct_lines * r.throttling_line)),
+        d.blocks * (loading + d.busy * d.distinct_lines * r.load_distinct_line),
+        r.chain + d.columns * r.chain_column + d.swapped * r.chain_swapped,
         r.latency / d.stages,
     )
-    between_tiles = r.tile + d.boxed * r.box_element + d.summed * r.sum_element
+    between_tiles = r.tile + d.boxed * (r.box_element + d.distinct_lines * r.box_element_line) + d.summed * r.sum_element
     pipeline = d.tiles * d.k_blocks * k_block + (d.tiles - 1) * between_tiles
     memory = (d.read_us * r.reading + d.write_us * r.writing) * (1 + r.imbalance * (1 - d.balance))
     splitting = (d.splits > 1) * r.split + d.splits * r.split_each + d.sent * r.split_element

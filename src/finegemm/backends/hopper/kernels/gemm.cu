@@ -2,7 +2,11 @@
 // loads it and, in FP8, another loads its scales. The shape is a run-time value.
 //
 // A variant (variants.py writes variant.cuh) picks a schedule, a main loop and an epilogue.
-// A SWAPPED one computes the transposed product, so that few rows take the tile's flexible side.
+//   Schedule     tile() and next(): the block's tiles in turn. Every warp walks its own copy.
+//   Loop         multiply(): one tile's sum over K. Its header also brings the ScaleLoader that it needs.
+//   Epilogue     expect() before a tile and start_storing() after it; continue_storing() for each of its STEPS
+//                during the next tile; close() after the last.
+// A SWAPPED variant computes the transposed product, so that few rows take the tile's flexible side.
 #include "variant.cuh"
 
 #include "bias.cuh"
@@ -34,16 +38,15 @@ DEVICE void multiply_tiles(const GemmParams& p, Schedule schedule, const Ring& r
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME(const __grid_constant__ GemmParams p) {
   extern __shared__ __align__(1024) char memory[];
   const Ring ring{p.shared, shared_address(memory)};
-  const Schedule schedule{p};
   if (threadIdx.x < 32 * MULTIPLYING_WARPS) warm_up(p);
   const int warp = warp_index(), loader = warp - MULTIPLYING_WARPS;
   if (loader >= 0) {
     if constexpr (MULTIPLYING_REGISTERS > 0) shrink_registers<LOADING_REGISTERS>();
-    if (loader == 0) OperandLoader<true>{p}.run(schedule, ring);
-    else if (loader == 1) OperandLoader<false>{p}.run(schedule, ring);
-    else if (loader == 2) ScaleLoader<true>(p).run(schedule, ring);
-    else ScaleLoader<false>(p).run(schedule, ring);
+    if (loader == 0) OperandLoader<true>{p}.run(Schedule(p), ring);
+    else if (loader == 1) OperandLoader<false>{p}.run(Schedule(p), ring);
+    else if (loader == 2) ScaleLoader<true>(p).run(Schedule(p), ring);
+    else ScaleLoader<false>(p).run(Schedule(p), ring);
   } else {
-    multiply_tiles(p, schedule, ring, warp);
+    multiply_tiles(p, Schedule(p), ring, warp);
   }
 }

@@ -1,5 +1,5 @@
-// The FP8 main loop. The tensor core keeps only about 13 bits of a sum, so each K block is summed on its
-// own, then scaled and added to the FP32 total. While one warpgroup does that, another one multiplies.
+// The FP8 main loop for wide tiles, which have registers for one K block's sum beside the total, or for
+// half of it. While one warpgroup scales a sum and adds it to the FP32 total, another one multiplies.
 #pragma once
 #include "scales.cuh"
 

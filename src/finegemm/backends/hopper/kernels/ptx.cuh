@@ -120,6 +120,10 @@ DEVICE void copy_float(u32 to, const char* from) {
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
+// As arrive_after_copies, but on top of the barrier's count of arrivals.
+DEVICE void hold_until_copied(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The whole 128-byte line.

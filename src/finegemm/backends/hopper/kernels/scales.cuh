@@ -29,22 +29,27 @@ template <bool IS_A> struct ScaleLoader {
     } else if (lane_index() < LANES) {
       do copy_singly(tile, ring);
       while (schedule.next(tile));
-      wait_for_copies();
     }
+    wait_for_copies();
   }
 
-  // A short last run grows to a whole 16 bytes. What comes along only feeds rows that are never stored.
+  // The copy engine moves multiples of 16 bytes. A last tile's odd scales go singly.
   DEVICE void copy_in_bulk(const Tile& tile, Ring& ring) const {
-    const int first = min(IS_A ? tile.row : tile.column, scales.last_row / 4 * 4);
-    const int bytes = min(SLOTS, (scales.last_row - first) / 4 * 4 + 4) * 4;
+    const int first = IS_A ? tile.row : tile.column;
+    const int count = max(min(scales.last_row + 1 - first, SLOTS), 0), bytes = count / 4 * 16;
     const char* from = first_scale(scales, tile, first);
     ROLLED for (int k = 0; k < tile.k_blocks; ++k, ring.advance(), from += scales.at.column_stride) {
+      const u32 to = ring.scales() + FIRST_SLOT * 4;
       ring.wait_until_empty();
       // A warp's loads of the old scales can still be queued when its release arrives. Only a fence keeps
       // the copy engine behind them.
       fence_async_units();
+      if (count % 4) {
+        ROLLED for (int at = bytes; at < count * 4; at += 4) copy_float(to + at, from + at);
+        hold_until_copied(ring.full());
+      }
       barrier_arrive_expecting(ring.full(), bytes);
-      bulk_load(ring.scales() + FIRST_SLOT * 4, from, bytes, ring.full());
+      if (bytes) bulk_load(to, from, bytes, ring.full());
     }
   }
 

@@ -5,7 +5,10 @@
 
 struct Schedule {
   const GemmParams& p;
-  int step = blockIdx.z;
+  int step;
+
+  // Read anew in each role. One value shared by roles with different register counts gets spilled.
+  DEVICE Schedule(const GemmParams& p) : p(p) { asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(step)); }
 
   // Every cluster has a first tile. This moves on to its next one, if there is any.
   DEVICE bool next(Tile& following) {

@@ -75,21 +75,17 @@ struct Epilogue {
     wait_for_buffers<0>();  // shared memory must outlive the stores
   }
 
-  // A part's last box ends with the part, so it may repeat some columns of the box before it.
-  DEVICE static constexpr int repeated_columns(int box) {
-    return box % BOXES_PER_PART == BOXES_PER_PART - 1 ? BOXES_PER_PART * BOX_COLUMNS - WIDTH : 0;
-  }
+  // A part's last box ends with the part, so it may store some columns of the box before it again.
+  static_assert(OUT_TYPE != FLOAT32 || WIDTH % BOX_COLUMNS == 0, "no column may be added twice");
   DEVICE static constexpr int first_column(int box) {
-    return box / BOXES_PER_PART * WIDTH + box % BOXES_PER_PART * BOX_COLUMNS - repeated_columns(box);
+    const int in_part = box % BOXES_PER_PART * BOX_COLUMNS;
+    return box / BOXES_PER_PART * WIDTH + (in_part < WIDTH - BOX_COLUMNS ? in_part : WIDTH - BOX_COLUMNS);
   }
 
-  DEVICE void pack(Words& words, const Accumulator& total, int box) const {
+  DEVICE static void pack(Words& words, const Accumulator& total, int box) {
     const float* values = total + first_column(box) / 2;
-    UNROLL for (int i = 0; i < 16; ++i) {
-      if (OUT_TYPE != FLOAT32) words[i] = pack_pair(values[2 * i], values[2 * i + 1], OUT_TYPE);
-      // A repeated column must not be added twice, and adding -0 changes nothing.
-      else words[i] = __float_as_uint(i < repeated_columns(box) / 2 && p.out.accumulate ? -0.f : values[i]);
-    }
+    UNROLL for (int i = 0; i < 16; ++i)
+      words[i] = OUT_TYPE == FLOAT32 ? __float_as_uint(values[i]) : pack_pair(values[2 * i], values[2 * i + 1], OUT_TYPE);
   }
 
   DEVICE void store(const Accumulator& total, int box) {

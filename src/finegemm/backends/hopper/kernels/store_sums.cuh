@@ -16,7 +16,8 @@ struct Epilogue {
 
   const GemmParams& p;
   const u32 inbox;
-  // The warp's first lane arrives, with the bytes to expect. It keeps the warp from adding pieces that are still on their way.
+  // The warp's first lane arrives, with the bytes to expect. It keeps the warp from adding pieces
+  // that are still on their way.
   const u32 barrier;
   const int warp, lane = lane_index(), splits = p.splits.value;
   // Piece i belongs to block (i + warp) % splits.
@@ -56,7 +57,7 @@ struct Epilogue {
       scatter(total);
       barrier_wait_for_cluster(barrier, 0);
     }
-    __syncwarp();  // the warp's own pieces are in the inbox
+    __syncwarp();  // the whole warp: its own pieces are in the inbox
     if (UNLIKELY(vector_type < 0)) {
       ROLLED for (int piece = 0; piece < owned; ++piece) store_carefully(piece);
     } else {
@@ -64,7 +65,7 @@ struct Epilogue {
       if (owned % 2) store_vectors<1>(0);
       if (PIECES > 1) ROLLED for (int first = owned % 2; first < owned; first += 2) store_vectors<2>(first);
     }
-    __syncwarp();  // the inbox is read, so the next tile may fill it
+    __syncwarp();  // the whole warp: the inbox is read, so the next tile may fill it
   }
   DEVICE void continue_storing(const Accumulator&, int) const {}
   DEVICE void keep_pace() const {}
@@ -83,8 +84,12 @@ struct Epilogue {
       const u32 to = inbox + (divide(i, p.splits) * splits + split_index()) * PIECE_BYTES;
       const float* values = total + 4 * FRAGMENTS * i;
       const int rank = cluster_rank(owner, sharer_index());
-      if (owner == split_index()) keep(to, values);
-      else UNROLL for (int f = 0; f < FRAGMENTS; ++f) send4(in_block(to, rank) + place(f, lane), values + 4 * f, in_block(barrier, rank));
+      if (owner == split_index()) {
+        keep(to, values);
+      } else {
+        UNROLL for (int f = 0; f < FRAGMENTS; ++f)
+          send4(in_block(to, rank) + place(f, lane), values + 4 * f, in_block(barrier, rank));
+      }
     }
   }
 
@@ -119,8 +124,8 @@ struct Epilogue {
     UNROLL for (int j = 0; j < COUNT; ++j)
       UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
         const int piece = first + j;
-        const bool exists = piece * row_step + 8 * f < rows_left;
-        visit(sums.quads[j][f], target + piece * byte_step + 8 * f * p.out.at.row_stride, exists ? columns_left - piece * column_step : 0);
+        const int count = piece * row_step + 8 * f < rows_left ? columns_left - piece * column_step : 0;
+        visit(sums.quads[j][f], target + piece * byte_step + 8 * f * p.out.at.row_stride, count);
       }
   }
 
