@@ -27,7 +27,7 @@ class _Rule(NamedTuple):
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _SWITCH = _Rule(bool, "True or False (1 or 0 in the environment)", _TRUTHS.__getitem__)
 _RULES = {
-    "backend": _Rule(str, f"one of auto, {', '.join(BACKENDS)}", str, ("auto", *BACKENDS).__contains__),
+    "backend": _Rule(str, f"one of auto, {', '.join(BACKENDS)}", str, lambda name: name in ("auto", *BACKENDS)),
     "batch_invariant": _SWITCH,
     "num_sms": _Rule(int, "a positive integer, or 0 for all", int, lambda count: count >= 0),
     "overlap": _SWITCH,

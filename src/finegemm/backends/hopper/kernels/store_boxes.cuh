@@ -121,8 +121,12 @@ struct Epilogue {
     // Under the 128-byte swizzle, piece j of line r lies at j ^ (r % 8).
     UNROLL for (int j = 0; j < 4; ++j) {
       if (OUT_TYPE == FLOAT32) {
-        const u32 at = lines + lane / 4 * 128 + ((2 * j + lane % 4 / 2) ^ lane / 4) * 16 + lane % 2 * 8;
-        store_shared2(at, words + 4 * j), store_shared2(at + 8 * 128, words + 4 * j + 2);
+        // Odd lines take their pieces in another order, or they would share banks with the even ones.
+        const bool odd = lane / 4 % 2;
+        const u32 at = lines + lane / 4 * 128 + ((2 * (j ^ 2 * odd) + lane % 4 / 2) ^ lane / 4) * 16 + lane % 2 * 8;
+        u32 pairs[4];
+        UNROLL for (int i = 0; i < 4; ++i) pairs[i] = odd ? words[4 * (j ^ 2) + i] : words[4 * j + i];
+        store_shared2(at, pairs), store_shared2(at + 8 * 128, pairs + 2);
       } else {
         store_matrices(lines + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, words + 4 * j);
       }
