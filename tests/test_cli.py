@@ -104,6 +104,12 @@ def test_bench_refuses(arguments, message):
     assert message in invoke("bench", *arguments, status=2)
 
 
+@pytest.mark.parametrize(("old", "new"), [("0.155", "null"), ("0.155", "NaN"), ("33554432", '"n/a"'), ("4.0", "0")])
+def test_a_damaged_number_is_refused(tmp_path, old, new):
+    (tmp_path / "run.json").write_text(SAVED.read_text().replace(old, new))
+    assert "wgrad 128x256x512 is no valid number" in invoke("bench", "--load", tmp_path / "run.json", status=2)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 2}')
     assert "upgrade finegemm" in invoke("bench", "--load", tmp_path / "run.json", status=2)

@@ -99,6 +99,13 @@ def test_plans_follow_the_shape_and_the_device(dtype):
     assert plan(512, 7168, 8192, SMALLER[0]).variant.columns != 224
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_large_gradients_leave_by_the_copy_engine(accumulate):
+    problem = Problem(1, 4096, 7168, 4096, FP8, FP32, accumulate=accumulate, column_scales=True)
+    variant = planner.plan(problem, H100, Settings()).variant
+    assert (variant.rows, variant.columns, variant.box_dtype) == (128, 128, FP32)
+
+
 def test_the_estimate_is_never_under_the_floor_by_much():
     for m in (1, 128, 4096):
         problem = Problem(1, m, 7168, 16384, FP8, BF16)

@@ -31,6 +31,7 @@ from finegemm.ops.product import describe
 Times = dict[Problem, dict[Plan, float]]
 MOST_PLANS, WITHIN = 36, 1.35  # the plans tried for a shape, by the present model
 GRAPH_SECONDS = 0.0004
+MODEL_SHAPES = {case.shape for case in SUITES["dense"]}  # a real model's, so they count for more than random ones
 
 
 def random_cases(kind: str, count: int) -> list[Case]:
@@ -71,11 +72,9 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Plan, float]]:
         work.out.fill_(torch.nan)
         graph = timing.capture(lambda i: run(*addresses[i]), work.copies)
         if not ((work.out - exact).abs() <= allowed).all():
-            print(f"WRONG: {plan} for {case}")
-        graph.replay()
-        torch.cuda.synchronize()
+            raise AssertionError(f"{plan} is wrong for {case}")
         time.sleep(0.002 if problem.m > 256 else 0)  # so that the card does not throttle more for later plans
-        return timing.replay_seconds(graph) / work.copies * 1e6
+        return min(timing.replay_seconds(graph) for _ in range(2)) / work.copies * 1e6  # the host may stall in one
 
     return problem, {plan: microseconds(plan) for plan in random.sample(plans[:MOST_PLANS], len(plans[:MOST_PLANS]))}
 
@@ -97,18 +96,20 @@ def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
     best = np.array([min(t.values()) for t in times.values()])
     weights = np.exp(-6 * (measured / best[shape] - 1)) + 0.1
 
+    importance = np.array([4 if problem[1:4] in MODEL_SHAPES else 1 for problem in times])
+
     def residuals(changes: np.ndarray) -> np.ndarray:
         predicted = np.asarray(cost.microseconds(demands, cost.Rates(*np.exp(changes) * start)))
         errors = np.log(predicted / measured)
         bias = np.bincount(shape, errors * weights) / np.bincount(shape, weights)
         # The time lost by a planner that picks at random among the plans that it deems nearly the best.
         chances = np.exp(
-            -60 * np.log(predicted / np.minimum.reduceat(predicted, np.unique(shape, return_index=True)[1])[shape])
+            -200 * np.log(predicted / np.minimum.reduceat(predicted, np.unique(shape, return_index=True)[1])[shape])
         )
         regret = np.bincount(shape, chances * np.log(measured / best[shape])) / np.bincount(shape, chances)
-        return np.concatenate([weights * (errors - 0.8 * bias[shape]), 4 * regret, 0.03 * changes])
+        return np.concatenate([weights * (errors - 0.8 * bias[shape]), 4 * importance * regret, 0.03 * changes])
 
-    solution = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03)
+    solution = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03, max_nfev=80)
     return cost.Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x) * start))
 
 
@@ -122,8 +123,16 @@ def losses(times: Times, gpu: Device, rates: cost.Rates) -> list[float]:
     return [loss(*item) for item in times.items()]
 
 
-def report(path: Path) -> None:
+def load(path: Path) -> tuple[Device, Times]:
+    """Without the plans that the planner no longer offers."""
     gpu, times = pickle.loads(path.read_bytes())
+    return gpu, {
+        p: {plan: times[p][plan] for plan in planner.candidates(p, gpu, Settings()) if plan in times[p]} for p in times
+    }
+
+
+def report(path: Path) -> None:
+    gpu, times = load(path)
     for name, fp8, start in (("FP8_RATES", True, cost.FP8_RATES), ("HALF_RATES", False, cost.HALF_RATES)):
         own = [(problem, measured) for problem, measured in times.items() if (problem.dtype == FP8) == fp8]
         halves = dict(own[::2]), dict(own[1::2])

@@ -8,7 +8,7 @@ from rich.table import Table
 from finegemm.bench.results import Change, Result, peers, summarize
 
 FASTEST_PEER = "fastest peer"
-_ROW_RANGES = (("M ≤ 16", 16), ("M ≤ 1024", 1024), ("M > 1024", float("inf")))
+_ROW_RANGES = (("M up to 16", 16), ("M 17 to 1024", 1024), ("M over 1024", float("inf")))
 
 
 def _table(title: str, *columns: str) -> Table:
@@ -33,7 +33,7 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 def details(suite: str, results: Sequence[Result]) -> Table:
     rivals = peers(results)
     table = _table(
-        suite, "case", "µs", "µs\noverlap", "TFLOPS", "GB/s", "of\nfloor", *(_peer_title(*rival) for rival in rivals)
+        suite, "case", "us", "us\noverlap", "TFLOPS", "GB/s", "of\nfloor", *(_peer_title(*rival) for rival in rivals)
     )
     for r in results:
         us = r.ours()
@@ -73,7 +73,7 @@ def summary(results: Sequence[Result]) -> Table:
 
 
 def comparison(changes: Sequence[Change], tolerance: float) -> Table:
-    table = _table("change in time", "case", "mode", "old µs", "new µs", "change", "")
+    table = _table("change in time", "case", "mode", "old us", "new us", "change", "")
     for change in changes:
         verdict = "[red]REGRESSION[/red]" if change.slowdown > tolerance else ""
         table.add_row(

@@ -55,16 +55,23 @@ class Run:
         path.write_text(f'{head[:-1]}, "results": [\n{lines}\n]}}\n', encoding="utf-8")
 
 
+def _check_numbers(result: Result) -> None:
+    times = [time for by_mode in result.us.values() for time in by_mode.values()]
+    numbers = [*result.shape, result.flops, result.bytes, result.floor_us, *times]
+    if not all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers) or 0 in times:
+        raise ValueError(f"a size or time of {result.case} is no valid number")
+
+
 def load(path: Path) -> Run:
     try:
         content = json.loads(path.read_bytes())
-        version = content["format"]
+        version = int(content["format"])
         if version == FORMAT:
             run = Run(
                 content["device"], content["date"], content["versions"], [Result(**r) for r in content["results"]]
             )
-            if not all(0 < time < math.inf for r in run.results for times in r.us.values() for time in times.values()):
-                raise ValueError("a time is not a positive number")
+            for result in run.results:
+                _check_numbers(result)
             return run
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(

@@ -39,8 +39,11 @@ def launches(variant: Variant, problem: Problem, device: Device, settings: Setti
             if splits > 1 and steps > room * blocks_per_sm:  # a cluster that splits K has one tile
                 break
             stages = variant.stages_within(SHARED_BYTES if blocks_per_sm == 1 else HALF_SHARED_BYTES, splits)
-            if room and stages >= FEWEST_STAGES and steps > room * (blocks_per_sm - 1):
-                yield Plan(variant, splits, shared, min(steps, room * blocks_per_sm), stages)
+            clusters = min(steps, room * blocks_per_sm)
+            # Under overlapped launch the next kernel would take any spare places, and end up unevenly spread.
+            leaves_places = blocks_per_sm == 2 and clusters * size < 1.8 * device.sms
+            if clusters and stages >= FEWEST_STAGES and not leaves_places:
+                yield Plan(variant, splits, shared, clusters, stages)
 
 
 def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator[Plan]:

@@ -2,7 +2,7 @@
 //
 // Each sum then has a factor of its own. Handing every thread its column scales and multiplying them out
 // would take as long as the product itself, so the tensor core forms the factors, as an outer product in
-// TF32. A scale is split into two TF32 numbers, which keeps it to within one unit in FP32's last place.
+// TF32. A scale is split into two TF32 numbers, which keeps it to within FP32's last bit or two.
 #pragma once
 #include "pipeline.cuh"
 
@@ -11,7 +11,7 @@ static_assert((ROWS + COLUMNS) * 16 <= SCALE_BYTES && PARTS == 1);
 
 template <bool IS_A> struct ScaleLoader {
   static constexpr int SLOTS = IS_A ? ROWS : COLUMNS, COPIES = (SLOTS + 31) / 32;
-  static constexpr int AT_ONCE = 3;  // K blocks that share one wait for memory
+  static constexpr int AT_ONCE = 4;  // K blocks that share one wait for memory
   const Scales& scales;
 
   DEVICE ScaleLoader(const GemmParams& p) : scales(IS_A ? p.a_scales : p.b_scales) {}
@@ -28,7 +28,8 @@ template <bool IS_A> struct ScaleLoader {
   DEVICE void load_tile(const Tile& tile, Ring& ring) const {
     const int lane = lane_index();
     const char* from[COPIES];
-    UNROLL for (int i = 0; i < COPIES; ++i) from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + 32 * i + lane);
+    UNROLL for (int i = 0; i < COPIES; ++i)
+      from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + 32 * i + lane);
     ROLLED for (int left = tile.k_blocks; left > 0; left -= AT_ONCE) {
       float values[AT_ONCE][COPIES];
       UNROLL for (int k = 0; k < AT_ONCE; ++k)
@@ -63,6 +64,7 @@ struct Loop {
   const int warp;
   const Releaser releaser{ring};
   Descriptors operands{ring, warp};
+  bool next_is_full = false;
   Accumulator sum, factors;
 
   template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, Epilogue& epilogue) {
@@ -75,10 +77,11 @@ struct Loop {
   }
 
   DEVICE void start_block() {
-    ring.wait_until_full();
+    if (!next_is_full) ring.wait_until_full();
     wgmma_begin();
+    wgmma_outer(factors, terms_descriptor(ring.scales() + warp / 4 * 64 * 16),
+                terms_descriptor(ring.scales() + ROWS * 16), false);
     UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, operands.a + 2 * i, operands.b + 2 * i, i > 0);
-    wgmma_outer(factors, terms_descriptor(ring.scales() + warp / 4 * 64 * 16), terms_descriptor(ring.scales() + ROWS * 16), false);
     wgmma_commit();
   }
 
@@ -86,6 +89,7 @@ struct Loop {
     const int stage = ring.stage;
     ring.advance();
     operands.follow(ring);
+    next_is_full = barrier_passed(ring.full(), ring.phase);  // asked here, where the answer costs no time
     wgmma_wait<0>();
     pin(sum), pin(factors);
     releaser.release(stage);

@@ -42,7 +42,8 @@ DEVICE float load_number(const char* at, int type, bool exists = true) {
   float value = 0;
   asm volatile("{.reg .pred f32, half, bf16; .reg .b16 bits; mov.b16 bits, 0;"
                " setp.eq.s32 f32, %2, %3; setp.lt.u32 half, %2, %3; setp.eq.s32 bf16, %2, %4;"
-               " @half ld.global.b16 bits, [%1]; cvt.f32.f16 %0, bits; @bf16 mov.b32 %0, {0, bits}; @f32 ld.global.f32 %0, [%1];}"
+               " @half ld.global.b16 bits, [%1]; cvt.f32.f16 %0, bits;"
+               " @bf16 mov.b32 %0, {0, bits}; @f32 ld.global.f32 %0, [%1];}"
                : "=&f"(value) : "l"(at), "r"(exists ? type : -1), "n"(int(FLOAT32)), "n"(int(BFLOAT16)) : "memory");
   return value;
 }
@@ -50,7 +51,8 @@ DEVICE float load_number(const char* at, int type, bool exists = true) {
 DEVICE void store_number(char* at, float value, int type, bool exists) {
   asm volatile("{.reg .pred f32, half; setp.eq.s32 f32, %3, %4; setp.lt.u32 half, %3, %4;"
                " @f32 st.global.f32 [%0], %1; @half st.global.b16 [%0], %2;}"
-               ::"l"(at), "f"(value), "h"(u16(pack_pair(value, 0, type))), "r"(exists ? type : -1), "n"(int(FLOAT32)) : "memory");
+               ::"l"(at), "f"(value), "h"(u16(pack_pair(value, 0, type))), "r"(exists ? type : -1), "n"(int(FLOAT32))
+               : "memory");
 }
 
 DEVICE void store_four(char* at, const float (&v)[4], int type, bool exists) {

@@ -145,16 +145,18 @@ DEVICE void box_load(u32 to, const TensorMap& map, Box box, u32 barrier, u64 pol
 }
 // Writes the box, and counts it on the barrier, at the same addresses in every block of the mask.
 DEVICE void box_multicast(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy, u16 blocks) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
                ::"r"(to), "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
 }
 DEVICE void box_store(const TensorMap& map, Box box, u32 from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
 DEVICE void box_add(const TensorMap& map, Box box, u32 from) {
-  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+               " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
 // Returns once all but this thread's last PENDING stores have read their shared memory.
@@ -176,4 +178,6 @@ template <int N> DEVICE void pin(float (&registers)[N]) {
 DEVICE void clear(float& value) { asm volatile("mov.b32 %0, 0;" : "+f"(value)::"memory"); }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}

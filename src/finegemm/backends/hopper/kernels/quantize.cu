@@ -22,7 +22,8 @@ struct Run {
 DEVICE Run load_run(const QuantizeParams& p, const char* at, int count) {
   Run run = {};
   if (p.x_vectors && count >= 8) {
-    UNROLL for (int i = 0; i < X_WORDS / 4; ++i) reinterpret_cast<uint4*>(run.words)[i] = reinterpret_cast<const uint4*>(at)[i];
+    UNROLL for (int i = 0; i < X_WORDS / 4; ++i)
+      reinterpret_cast<uint4*>(run.words)[i] = reinterpret_cast<const uint4*>(at)[i];
   } else {
     UNROLL for (int i = 0; i < 8; ++i, at += p.x.column_stride) {
       if (i >= count) break;
@@ -65,7 +66,8 @@ DEVICE void store_scale(const QuantizeParams& p, int batch, int row, int column,
     *reinterpret_cast<float*>(element(p.scales, batch, row / BLOCK_ROWS, column / BLOCK_COLUMNS)) = scale;
 }
 
-extern "C" __global__ __launch_bounds__(256, X_TYPE == FLOAT32 ? 2 : 3) void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
+extern "C" __global__ __launch_bounds__(256, X_TYPE == FLOAT32 ? 2 : 3)
+void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
   const int batch = divide(blockIdx.x, p.tiles_per_batch), in_batch = remainder(blockIdx.x, p.tiles_per_batch);
   const int top = divide(in_batch, p.tiles_per_row) * 128, left = remainder(in_batch, p.tiles_per_row) * 128;
   const int across = threadIdx.x % 16, down = threadIdx.x / 16, warp = threadIdx.x / 32;

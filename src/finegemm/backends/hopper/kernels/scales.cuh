@@ -56,7 +56,8 @@ template <bool IS_A> struct ScaleLoader {
   DEVICE void copy_singly(const Tile& tile, Ring& ring) const {
     const int lane = lane_index();
     const char* from[COPIES];
-    UNROLL for (int i = 0; i < COPIES; ++i) from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + (32 * i + lane) * SPAN);
+    UNROLL for (int i = 0; i < COPIES; ++i)
+      from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + (32 * i + lane) * SPAN);
     ROLLED for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
       ring.wait_until_empty();
       UNROLL for (int i = 0; i < COPIES; ++i) {
