@@ -141,6 +141,15 @@ def test_autocast_changes_nothing(device, kind):
     assert same_bits(result, fg.matmul(a, b, out_dtype=FP32))
 
 
+def test_inference_mode_and_parameters(device):
+    layer, x = torch.nn.Linear(256, 40, device=device, dtype=BF16), torch.randn(9, 256, device=device).to(BF16)
+    with torch.inference_mode():
+        xq, out = fg.quantize(x), fg.matmul(x, layer.weight.mT, bias=layer.bias)
+        assert_right(out, x, layer.weight.mT, layer.bias)
+        wq = fg.quantize(layer.weight, (128, 128))
+        assert_right(fg.matmul(fg.quantize(x, out=xq), wq.mT, out=out), xq, wq.mT)
+
+
 def test_new_values_at_the_same_and_at_other_addresses_are_seen(device):
     a, b = operands("fp8", 20, 128, 256, device)
     fg.matmul(a, b)

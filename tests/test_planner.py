@@ -49,13 +49,16 @@ def test_every_plan_can_run(problem, device, options):
     assert variant.column_scales == (problem.column_scales or (variant.swapped and variant.scaled))
 
     assert 2 <= plan.stages <= variant.most_stages
-    assert variant.shared_bytes(plan.stages, plan.splits) <= SHARED_BYTES
+    assert variant.shared_bytes(plan.stages, plan.splits, plan.borrows) <= SHARED_BYTES
     assert 1 <= plan.clusters <= plan.steps(problem)
     assert 1 <= plan.splits <= problem.k_blocks
     assert device.clusters[plan.splits * plan.sharers - 1] > 0
     if plan.splits > 1:
         assert plan.clusters == plan.steps(problem)
         assert variant.box_dtype is None
+    if plan.borrows:
+        assert plan.clusters == plan.steps(problem)
+        assert variant.warps * variant.warp_buffer_bytes(1) <= variant.tile_bytes
     assert blocks <= (options.num_sms or 2 * device.sms)
     if options.batch_invariant:
         assert plan.splits == 1

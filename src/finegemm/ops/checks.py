@@ -48,7 +48,7 @@ def _check_size(name: str, shape: torch.Size) -> None:
 
 
 def _check_switch(name: str, value: Any) -> None:
-    if value not in (False, True) if isinstance(value, int) else True:
+    if not isinstance(value, int) or value not in (False, True):
         raise TypeError(f"{name} is {value!r}; expected True or False")
 
 

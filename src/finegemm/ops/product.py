@@ -13,6 +13,7 @@ from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
 from finegemm.ops.calls import dtype_name, monitored
+from finegemm.ops.checks import LONGEST_AXIS
 
 # Takes a, b, out and bias.
 Fill = Callable[..., object]
@@ -40,7 +41,7 @@ def describe(
         row_axes = out.ndim - 1 if stacked else 1
         left, result = _operand(a, batch_shape, row_axes), layout_of(out, row_axes)
         right = _operand(b.mT, (1,) * len(batch_shape) if stacked else batch_shape, 1)
-        if left and right and result and result.shape[1] <= 2**30:
+        if left and right and result and max(result.shape) <= LONGEST_AXIS:
             return Product(left, right, result, None if bias is None else layout_of(bias[None]), accumulate, out.device)
     return None
 

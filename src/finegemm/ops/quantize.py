@@ -17,7 +17,7 @@ from finegemm.base.quantized import FP8, Block, Quantized, scales_shape, uncheck
 from finegemm.ops import library
 from finegemm.ops.aliasing import check_distinct_elements, overlap_check
 from finegemm.ops.calls import dtype_name, keep, monitored, signature
-from finegemm.ops.checks import check_plain, check_quantize
+from finegemm.ops.checks import LONGEST_AXIS, check_plain, check_quantize
 
 Route = Callable[[Tensor, Quantized | None], Quantized]
 _routes: dict[Hashable, Route] = {}
@@ -128,7 +128,7 @@ def _find_fill(x: Tensor, out: Quantized, settings: Settings) -> Callable[[Tenso
     # One-row blocks do not care where a matrix ends, so the whole batch can be one matrix.
     for row_axes in (x.ndim - 1 if block[0] == 1 else 1, 1):
         source, data, scales = (layout_of(tensor, row_axes) for tensor in (x, out.data, out.scales))
-        if source and data and scales and source.shape[1] < 2**31 - 128:
+        if source and data and scales and max(source.shape) <= LONGEST_AXIS:
             break
     else:
         return each_in_first_axis

@@ -126,7 +126,11 @@ def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> 
         next_may_start=settings.overlap and not settings.num_sms,
         walk=walk(problem, plan),
         shared=structs().SharedLayout(
-            plan.stages, variant.warp_buffers_at(plan.stages), variant.warp_buffer_bytes(plan.splits)
+            stages=plan.stages,
+            # The stage to borrow is the one that the next K block would have filled.
+            warp_buffers=variant.stage_at(problem.k_blocks % plan.stages if plan.borrows else plan.stages),
+            warp_buffer_bytes=variant.warp_buffer_bytes(plan.splits),
+            borrows=plan.borrows,
         ),
         a=a_source,
         b=b_source,
@@ -147,7 +151,7 @@ def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> 
             p.out_map = out_map(out)
         return p
 
-    cluster, shared_bytes = (plan.splits, plan.sharers), variant.shared_bytes(plan.stages, plan.splits)
+    cluster, shared_bytes = (plan.splits, plan.sharers), variant.shared_bytes(plan.stages, plan.splits, plan.borrows)
     geometry = Geometry(
         (*cluster, plan.clusters),
         variant.threads,

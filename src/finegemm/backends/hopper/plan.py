@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     shared: str = ""  # "a" or "b": pairs of blocks share the loads of that operand of the kernel
     clusters: int = 0
     stages: int = 0
+    borrows: bool = False  # the epilogue's buffers lie in a stage that is no longer needed
 
     @property
     def sharers(self) -> int:

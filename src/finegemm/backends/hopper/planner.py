@@ -38,12 +38,14 @@ def launches(variant: Variant, problem: Problem, device: Device, settings: Setti
             room = min(device.clusters[size - 1], (settings.num_sms or device.sms) // size)
             if splits > 1 and steps > room * blocks_per_sm:  # a cluster that splits K has one tile
                 break
-            stages = variant.stages_within(SHARED_BYTES if blocks_per_sm == 1 else HALF_SHARED_BYTES, splits)
             clusters = min(steps, room * blocks_per_sm)
+            shared_bytes = SHARED_BYTES if blocks_per_sm == 1 else HALF_SHARED_BYTES
+            stages, more = (variant.stages_within(shared_bytes, splits, borrows) for borrows in (False, True))
+            borrows = variant.can_borrow and clusters == steps and more > stages
             # Under overlapped launch the next kernel would take any spare places, and end up unevenly spread.
             leaves_places = blocks_per_sm == 2 and clusters * size < 1.8 * device.sms
             if clusters and stages >= FEWEST_STAGES and not leaves_places:
-                yield Plan(variant, splits, shared, clusters, stages)
+                yield Plan(variant, splits, shared, clusters, more if borrows else stages, borrows)
 
 
 def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator[Plan]:

@@ -75,10 +75,16 @@ class Variant(NamedTuple):
         return 8 if self.swapped else 16
 
     # Shared memory holds the barriers, each stage's scales, each stage's tiles, and each warp's buffer.
+    # A block with only one tile may borrow a finished stage for the buffers, which leaves room for one more.
+
+    @property
+    def can_borrow(self) -> bool:
+        return self.box_dtype is not None and self.warps * self.warp_buffer_bytes(1) <= self.tile_bytes
 
     @property
     def most_stages(self) -> int:
-        return min((SHARED_BYTES - self.warps * self.warp_buffer_bytes(1)) // (self.tile_bytes + self.scale_bytes), 16)
+        buffers = 0 if self.can_borrow else self.warps * self.warp_buffer_bytes(1)
+        return min((SHARED_BYTES - buffers) // (self.tile_bytes + self.scale_bytes), 16)
 
     @property
     def scales_at(self) -> int:
@@ -88,14 +94,14 @@ class Variant(NamedTuple):
     def tiles_at(self) -> int:
         return round_up(self.scales_at + self.most_stages * self.scale_bytes, 1024)
 
-    def warp_buffers_at(self, stages: int) -> int:
-        return self.tiles_at + stages * self.tile_bytes
+    def stage_at(self, index: int) -> int:
+        return self.tiles_at + index * self.tile_bytes
 
-    def shared_bytes(self, stages: int, splits: int) -> int:
-        return self.warp_buffers_at(stages) + self.warps * self.warp_buffer_bytes(splits)
+    def shared_bytes(self, stages: int, splits: int, borrows: bool = False) -> int:
+        return self.stage_at(stages) + (0 if borrows else self.warps * self.warp_buffer_bytes(splits))
 
-    def stages_within(self, room: int, splits: int) -> int:
-        return min((room - self.shared_bytes(0, splits)) // self.tile_bytes, self.most_stages)
+    def stages_within(self, room: int, splits: int, borrows: bool = False) -> int:
+        return min((room - self.shared_bytes(0, splits, borrows)) // self.tile_bytes, self.most_stages)
 
     def warp_buffer_bytes(self, splits: int) -> int:
         if self.box_dtype:
@@ -183,6 +189,7 @@ def program(variant: Variant) -> Program:
         "MOST_STAGES": variant.most_stages,
         "SCALES_AT": variant.scales_at,
         "TILES_AT": variant.tiles_at,
+        "CAN_BORROW": variant.can_borrow,
         "BUFFERS": variant.buffers,
         "PIECE_COLUMNS": variant.piece_columns,
         "THREADS": variant.threads,

@@ -30,6 +30,7 @@ DEVICE void multiply_tiles(const GemmParams& p, Schedule schedule, const Ring& r
     epilogue.expect(tile);
     loop.multiply(total, tile.k_blocks, epilogue);
     if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, warp);
+    if (CAN_BORROW && p.shared.borrows) loop.ring.wait_until_empty();  // every warp has left the borrowed stage
     epilogue.start_storing(total, tile);
   } while (schedule.next(tile));
   epilogue.close(total);

@@ -25,6 +25,7 @@ struct Walk {
 // The part of the shared memory's layout that is chosen at launch.
 struct SharedLayout {
   int stages, warp_buffers, warp_buffer_bytes;
+  int borrows;  // 1: the block has one tile, and the buffers lie in the stage after its last K block
 };
 
 // How the copy engine loads one operand.
