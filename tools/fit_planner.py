@@ -134,11 +134,12 @@ def load(path: Path) -> tuple[Device, Times]:
 def report(path: Path) -> None:
     gpu, times = load(path)
     for name, fp8, start in (("FP8_RATES", True, cost.FP8_RATES), ("HALF_RATES", False, cost.HALF_RATES)):
-        own = [(problem, measured) for problem, measured in times.items() if (problem.dtype == FP8) == fp8]
-        halves = dict(own[::2]), dict(own[1::2])
-        held_out = [x for i in (0, 1) for x in losses(halves[i], gpu, fit(halves[1 - i], gpu, start))]
-        print(f"# On held-out shapes the choice loses {np.mean(held_out) - 1:.1%}, at worst {max(held_out) - 1:.0%}.")
-        print(f"{name} = {fit(dict(own), gpu, start)!r}")
+        own = {problem: measured for problem, measured in times.items() if (problem.dtype == FP8) == fp8}
+        rates = fit(own, gpu, start)
+        # The fit has seen these shapes. The benchmark's suite "unseen" is the test on others.
+        lost = losses(own, gpu, rates)
+        print(f"# On the fitted shapes the choice loses {np.mean(lost) - 1:.1%}, at worst {max(lost) - 1:.0%}.")
+        print(f"{name} = {rates!r}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def _tiles(columns_by_rows: dict[int, tuple[int, ...]]) -> Tiles:
     return [(rows, columns) for rows, choices in columns_by_rows.items() for columns in choices]
 
 
-# Many widths, so that some tile fills the last wave of any shape. Each of these was the fastest somewhere.
+# Many widths, so that some tile fills the last wave of any shape.
 _BOXED = _tiles(
     {64: (64, 80, 96, 112, 128, 160, 192, 256), 128: (64, 96, 112, 128, 144, 160, 176, 192, 224, 256), 192: (128,)}
 )
