@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -9,6 +11,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
 
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 TARGETS = [

@@ -82,6 +82,75 @@ def assert_right(result, a, b, *addends):
     assert expected.worst_error(result) <= 1
 
 
+def ends_of(sizes, device, dtype=torch.int32):
+    return torch.tensor(sizes, device=device, dtype=dtype).cumsum(0).to(dtype)
+
+
+def poison_rows(x, rows):
+    """NaN in the rows that the mask or index names, and in their own scales."""
+    if isinstance(x, fg.Quantized):
+        x.data.view(torch.uint8)[rows] = 255
+        if x.block[0] == 1:
+            x.scales[rows] = torch.nan
+    else:
+        x[rows] = torch.nan
+
+
+def grouped_case(form, kind, sizes, n, k, device, spare=5):
+    """Operands with NaN in every row of no group, the keyword with the sizes, and the result's shape.
+
+    For the form "summed" the result is [G, n, k].
+    """
+    count, length = len(sizes), sum(sizes) + spare
+    if form == "masked":
+        room, counts = max(sizes) + spare, torch.tensor(sizes, device=device, dtype=torch.int32)
+        a, b = operands(kind, room, n, k, device, (count,), (count,))
+        poison_rows(a, torch.arange(room, device=device) >= counts[:, None])
+        return a, b, {"counts": counts}, (count, room, n)
+    offs = ends_of(sizes, device)
+    if form == "rows":
+        a, b = operands(kind, length, n, k, device, (), (count,))
+        poison_rows(a, slice(sum(sizes), None))
+        return a, b, {"offs": offs}, (length, n)
+    dtype = {"bf16": BF16, "fp16": FP16}.get(kind)
+    pair = [operand((length, width), dtype or FP32, device) for width in (n, k)]
+    for x in pair:
+        x *= 0.5 + torch.rand(x.shape[1], device=device)
+        poison_rows(x, slice(sum(sizes), None))
+    a, b = pair if dtype else (fg.quantize(x, (128, 1), offs=offs) for x in pair)
+    return a.mT, b, {"offs": offs}, (count, n, k)
+
+
+def layer_case(kind, tokens, top_k, experts, hidden, inner, device):
+    """The positional arguments of `moe`, with gate and up as a pair. Every block of weights has its own size."""
+    dtype = FP16 if kind == "fp16" else BF16
+
+    def weights(rows, columns):
+        if kind != "fp8":
+            return (torch.randn(experts, rows, columns, device=device) / columns**0.5).to(dtype)
+        w = operand((experts, rows, columns), (128, 128), device)
+        w.scales.mul_(1.4 / columns**0.5)
+        return w
+
+    ids = torch.randint(experts, (tokens, top_k), device=device)
+    x, pair = operand((tokens, hidden), dtype, device), (weights(inner, hidden), weights(inner, hidden))
+    return x, pair, weights(hidden, inner), ids, torch.rand(ids.shape, device=device)
+
+
+def assert_grouped_right(result, a, b, sizes, bias=None, old=None):
+    expected = reference.grouped_mm(a, b, **sizes, bias=bias, old=old)
+    assert result.shape == expected.exact.shape
+    assert expected.worst_error(result) <= 1
+
+
+def compiled(function, device, **keywords):
+    torch.compiler.reset()
+    # On a CPU, inductor would need a C++ compiler.
+    return torch.compile(
+        function, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager", **keywords
+    )
+
+
 def assert_surroundings_untouched(view):
     """For a view from laid_out or blank."""
     everything = torch.empty(0, dtype=torch.uint8, device=view.device).set_(view.untyped_storage().clone())

@@ -5,8 +5,8 @@ import pytest
 from typer.testing import CliRunner
 
 from finegemm.backends import plain
-from finegemm.bench import results
-from finegemm.bench.suites import SUITES
+from finegemm.bench import grouped, results, run
+from finegemm.bench.suites import SUITES, Case
 from finegemm.cli import app
 from finegemm.ops import matmul
 
@@ -59,6 +59,20 @@ def test_bench_measures_saves_and_plots(device, tmp_path, kind):
     assert (result.kind, result.shape, result.flops) == (kind, [8, 128, 256], 2 * 8 * 128 * 256)
     assert f"{result.ours():.1f}" in output
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("kind", [*GROUPED_KINDS, "moe"])
+def test_bench_checks_and_times_each_grouped_kind(device, kind):
+    shape = (5, 2, 4, 256, 128) if kind == "moe" else (4, 20, 256, 128)
+    result = run.measure(Case("custom", kind, shape), device)
+    assert result.ours() > 0
+    assert "finegemm" not in result.left_out
+
+
+def test_the_skewed_suite_has_half_its_groups_empty():
+    sizes = sorted(grouped.group_sizes(Case("", "skewed", (32, 256, 8, 8))), reverse=True)
+    assert sizes.count(0) == 16
+    assert (sum(sizes), sizes[0] / sizes[3]) == pytest.approx((32 * 256, 4), rel=0.01)
 
 
 @pytest.mark.usefixtures("broken_backend")

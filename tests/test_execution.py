@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import BF16, FP32, assert_right, laid_out, operands, output_of, same_bits, start_python
+from support import BF16, FP32, assert_right, compiled, laid_out, operands, output_of, same_bits, start_python
 
 import finegemm as fg
 from finegemm.base import notices, options
@@ -18,14 +18,6 @@ def layer(x, wq, bias):
 
 def weights(n, k, device):
     return fg.quantize(torch.randn(n, k, device=device) / k**0.5, (128, 128))
-
-
-def compiled(function, device, **keywords):
-    torch.compiler.reset()
-    # On a CPU, inductor would need a C++ compiler.
-    return torch.compile(
-        function, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager", **keywords
-    )
 
 
 @pytest.mark.slow

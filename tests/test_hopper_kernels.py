@@ -15,8 +15,8 @@ from finegemm.ops.product import describe
 
 def faults(compiled):
     found = re.findall(r"C75\d\d|\b[1-9]\d* bytes (?:spill|stack)|warning", compiled.log)
-    # A read-only load may move above the wait for the previous kernel, and atomics have no fixed order.
-    return found + re.findall(r"ld\.global\.nc|\b(?:atom|red)\.", compiled.ptx)
+    # A read-only load may move above the wait for the previous kernel, and atomic sums of floats have no fixed order.
+    return found + re.findall(r"ld\.global\.nc|\b(?:atom|red)\.\S*f(?:16|32|64)", compiled.ptx)
 
 
 @pytest.mark.slow
@@ -32,7 +32,8 @@ def test_compiles_without_a_spill_or_a_serialised_wgmma(program):
     [
         ("wgmma_wait<0>();", "", "C75"),
         ("BLOCKS_PER_SM) void", "2) void", "spill|C75"),
-        ("wait_for_previous_kernel();\n  do {", "if (__ldg((int*)p.out.bias)) return; do {", r"ld\.global\.nc"),
+        ("epilogue.close(total);", "if (__ldg((int*)p.out.bias)) epilogue.close(total);", r"ld\.global\.nc"),
+        ("epilogue.close(total);", "atomicAdd((float*)p.out.bias, total[0]);", "atom|red"),
     ],
 )
 def test_a_faulty_kernel_is_noticed(old, new, fault):
@@ -68,7 +69,7 @@ def case_for(variant, gpu):
     return a, b, torch.randn(n, device=gpu), variant.box_dtype or torch.float32
 
 
-@pytest.mark.parametrize("variant", catalogue.every_variant(), ids=lambda variant: variant.name)
+@pytest.mark.parametrize("variant", catalogue.dense_variants(), ids=lambda variant: variant.name)
 def test_runs_in_every_kind_of_launch(hopper, variant):
     a, b, bias, dtype = case_for(variant, hopper)
     shape, unsplit = (a.shape[0], b.shape[1]), None
@@ -92,7 +93,7 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
 )
 def test_stages_are_not_refilled_too_early_under_heavy_stores(hopper, name):
     """While one warpgroup's stores clog the way to shared memory, the other's loads of the scales can lag."""
-    variant = next(variant for variant in catalogue.every_variant() if variant.name == f"gemm_fp8_{name}")
+    variant = next(variant for variant in catalogue.dense_variants() if variant.name == f"gemm_fp8_{name}")
     a, b = operands("fp8", 1822, 16000, 2944, hopper)
     a = type(a)(a.data, laid_out(a.scales, "padded columns"), a.block)
     out = torch.empty(1822, 16000, dtype=BF16, device=hopper)

@@ -18,7 +18,7 @@ from finegemm.jit.structs import parse_structs
 
 H100 = Device((132, 66, 39, 30, 22, 17, 15, 15), 3352320.0)
 SMALLER = [Device((78, 39, 23, 17, 13, 10, 8, 7), 4e6), Device((16, 8, 5, 4, 3, 2, 0, 0), 4e5)]
-EVERY_VARIANT = set(catalogue.every_variant())
+EVERY_VARIANT = set(catalogue.dense_variants())
 
 sizes = st.one_of(st.integers(1, 300), st.integers(1, 40000), st.sampled_from([2**20, 2**30]))
 

@@ -5,7 +5,19 @@ from finegemm.base.notices import SlowPathWarning
 from finegemm.base.options import settings
 from finegemm.base.quantized import Quantized
 from finegemm.base.version import __version__
+from finegemm.ops.grouped_mm import grouped_mm
 from finegemm.ops.matmul import matmul
+from finegemm.ops.moe import moe
 from finegemm.ops.quantize import quantize
 
-__all__ = ["Quantized", "SlowPathWarning", "__version__", "matmul", "monitor", "quantize", "settings"]
+__all__ = [
+    "Quantized",
+    "SlowPathWarning",
+    "__version__",
+    "grouped_mm",
+    "matmul",
+    "moe",
+    "monitor",
+    "quantize",
+    "settings",
+]

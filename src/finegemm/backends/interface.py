@@ -31,9 +31,62 @@ class Product(NamedTuple):
     accumulate: bool
     device: torch.device
 
+    @property
+    def bytes(self) -> int:
+        """Read and written."""
+        layouts = self.a.data, self.a.scales, self.b.data, self.b.scales, self.bias
+        return sum(layout.bytes for layout in layouts if layout) + self.out.bytes * (1 + self.accumulate)
+
+
+class Groups(NamedTuple):
+    """Sizes that stay on the device: cumulative ends along an axis of `length`, or counts of at most `length`."""
+
+    entries: Layout  # [1, 1, G]
+    cumulative: bool
+    length: int
+
+    @property
+    def number(self) -> int:
+        return self.entries.shape[2]
+
+
+class GroupedProduct(NamedTuple):
+    """Group g's product has b[g] and bias[g] if the groups cut a's rows, and out[g] and bias[g] if they cut K.
+
+    In FP8, operands whose K is cut are laid out as base/groups.py says. Its `run` takes a Product's tensors, then
+    the groups' entries.
+    """
+
+    product: Product
+    groups: Groups
+    cuts_k: bool
+    clears_tail: bool  # the rows after the last end become zero
+
+
+class Mixture(NamedTuple):
+    """A Mixture-of-Experts layer, with weights in blocks of 128 rows.
+
+    Its `run` takes the data and the scales of x, gate, up and down, then ids, weights and out.
+    """
+
+    x: Operand
+    gate: Operand
+    up: Operand
+    down: Operand
+    ids: Layout
+    weights: Layout
+    out: Layout
+    limit: float | None
+    power_of_two: bool  # of the activation's scales
+    device: torch.device
+
 
 class Quantization(NamedTuple):
-    """Its `run` takes the tensors (x, data, scales)."""
+    """Its `run` takes the tensors (x, data, scales, the groups' entries or None).
+
+    Counts go with blocks of one row, and leave the other rows alone. Ends go with blocks of one column, and
+    lay the result out as base/groups.py says.
+    """
 
     x: Layout
     data: Layout
@@ -41,6 +94,7 @@ class Quantization(NamedTuple):
     block: Block
     power_of_two: bool
     device: torch.device
+    groups: Groups | None = None
 
 
 class Prepared(NamedTuple):
@@ -57,5 +111,11 @@ class Backend(Protocol):
         """Why this back end cannot serve the device, if it cannot."""
 
     def prepare_product(self, job: Product, settings: Settings) -> Prepared: ...
+
+    def prepare_grouped_product(self, job: GroupedProduct, settings: Settings) -> Prepared: ...
+
+    @property
+    def prepare_mixture(self) -> Callable[[Mixture, Settings], Prepared] | None:
+        """None leaves the layer to be composed of grouped products."""
 
     def prepare_quantization(self, job: Quantization, settings: Settings) -> Prepared: ...

@@ -46,6 +46,11 @@ class Layout(NamedTuple):
         """Whether every row is contiguous and starts at a multiple of `alignment` bytes."""
         return self.is_row_major and all(n % alignment == 0 for n in (self.misalignment, *self.byte_strides[:2]))
 
+    @property
+    def has_aligned_quads(self) -> bool:
+        """Whether any four neighbours in a row, from a multiple of 4 on, are one aligned vector."""
+        return self.shape[2] % 4 == 0 and self.has_aligned_rows(4 * self.dtype.itemsize)
+
     def view(self, tensor: Tensor) -> Tensor:
         """The matrices that start at `tensor`'s first element."""
         return tensor.as_strided(self.shape, self.strides)

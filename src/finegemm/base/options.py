@@ -16,6 +16,11 @@ class Settings(NamedTuple):
     num_sms: int = 0  # 0: all of them
     overlap: bool = True
 
+    @property
+    def next_may_start(self) -> bool:
+        """A next kernel that started early would take the multiprocessors that num_sms keeps free."""
+        return self.overlap and not self.num_sms
+
 
 class _Rule(NamedTuple):
     kind: type

@@ -2,9 +2,7 @@
 
 import importlib
 import importlib.util
-import multiprocessing
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +12,6 @@ import finegemm as fg
 from finegemm import reference
 from finegemm.base.integers import round_up
 from finegemm.bench.results import MODES, OURS
-from finegemm.bench.suites import PRODUCT_KINDS, Case
 from finegemm.bench.timing import Call
 from finegemm.bench.workloads import ProductWorkload, QuantizeWorkload
 
@@ -26,10 +23,10 @@ class Contender(NamedTuple):
     error: Callable[[], float]  # makes one call, and gives its worst error as a share of what is allowed
 
 
-def _pitched(scales: Tensor, column_major: bool) -> Tensor:
+def pitched(scales: Tensor, column_major: bool) -> Tensor:
     """A copy whose rows, or columns, start at multiples of 16 bytes."""
     lines = scales.mT if column_major else scales
-    copy = lines.new_zeros(lines.shape[0], round_up(lines.shape[1], 4))[:, : lines.shape[1]].copy_(lines)
+    copy = lines.new_zeros(*lines.shape[:-1], round_up(lines.shape[-1], 4))[..., : lines.shape[-1]].copy_(lines)
     return copy.mT if column_major else copy
 
 
@@ -39,27 +36,33 @@ def _ours(work: ProductWorkload, overlap: bool) -> Call:
     )
 
 
-def _deepgemm(work: ProductWorkload, overlap: bool) -> Call:
+def in_mode(call: Call, mode: str) -> Call:
+    """DeepGEMM's kind of launch holds for the process, so each graph's first call sets it."""
+    peer = importlib.import_module("deep_gemm")
+
+    def switching(i: int) -> object:
+        if i == 0:
+            peer.set_pdl(mode == "overlapped")
+        return call(i)
+
+    return switching
+
+
+def deepgemm(work: ProductWorkload) -> Call:
     peer, out = importlib.import_module("deep_gemm"), work.out
     function, x, weights = peer.bf16_gemm_nt, work.x, work.weights
     options: dict[str, Any] = {"compiled_dims": "nk"}
     if work.kind != "bf16":
-        function, x = peer.fp8_gemm_nt, (x.data, _pitched(x.scales, column_major=True))
-        weights = [(w.data, _pitched(w.scales, column_major=True) if work.accumulates else w.scales) for w in weights]
+        function, x = peer.fp8_gemm_nt, (x.data, pitched(x.scales, column_major=True))
+        weights = [(w.data, pitched(w.scales, column_major=True) if work.accumulates else w.scales) for w in weights]
     if work.accumulates:
         options = {"c": out, "recipe": (1, 1, 128), "compiled_dims": "mn"}
-
-    def call(i: int) -> None:
-        if i == 0:
-            peer.set_pdl(overlap)
-        function(x, weights[i % work.copies], out, **options)
-
-    return call
+    return lambda i: function(x, weights[i % work.copies], out, **options)
 
 
 def _block_scaled(work: ProductWorkload) -> Call:
-    x_scales = _pitched(work.x.scales, column_major=True)
-    weights = [(w.data.mT, x_scales, _pitched(w.scales, column_major=False).mT) for w in work.weights]
+    x_scales = pitched(work.x.scales, column_major=True)
+    weights = [(w.data.mT, x_scales, pitched(w.scales, column_major=False).mT) for w in work.weights]
     return lambda i: torch._scaled_mm(work.x.data, *weights[i % work.copies], out_dtype=work.out.dtype, out=work.out)
 
 
@@ -88,15 +91,15 @@ def has_deepgemm(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("deep_gemm") is not None
 
 
-def _modes(device: torch.device) -> tuple[str, ...]:
+def modes(device: torch.device) -> tuple[str, ...]:
     return MODES if device.type == "cuda" else MODES[:1]
 
 
 def for_product(work: ProductWorkload) -> list[Contender]:
-    device, modes = work.out.device, _modes(work.out.device)
-    calls = {(OURS, mode): _ours(work, mode == "overlapped") for mode in modes}
+    device = work.out.device
+    calls = {(OURS, mode): _ours(work, mode == "overlapped") for mode in modes(device)}
     if has_deepgemm(device):
-        calls |= {("DeepGEMM", mode): _deepgemm(work, mode == "overlapped") for mode in modes}
+        calls |= {("DeepGEMM", mode): in_mode(deepgemm(work), mode) for mode in modes(device)}
     if work.kind == "bf16":
         name = "cuBLAS" if device.type == "cuda" else "torch.mm"
         calls[name, "plain"] = lambda i: torch.mm(work.x, work.weights[i % work.copies].mT, out=work.out)
@@ -157,21 +160,4 @@ def for_quantize(work: QuantizeWorkload) -> list[Contender]:
         return Contender(OURS, mode, call, error)
 
     peer = Contender("copy", "plain", copy, lambda: 0.0 if torch.equal(copy(0), sources[0]) else torch.inf)
-    return [*map(ours, _modes(target.device)), peer]
-
-
-def _compile_deepgemm(case: Case, device: torch.device) -> None:
-    work = ProductWorkload(case, device)
-    with torch.cuda.device(device):
-        try:
-            _deepgemm(work, overlap=False)(0)
-        except RuntimeError:  # the benchmark itself meets the refusal again, and reports it
-            return
-
-
-def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> None:
-    """DeepGEMM takes seconds to compile each shape, so several processes fill its cache side by side."""
-    products = [case for case in cases if case.kind in PRODUCT_KINDS]
-    if has_deepgemm(device) and min(jobs, len(products)) > 1:
-        with ProcessPoolExecutor(min(jobs, len(products)), multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_compile_deepgemm, products, [device] * len(products)))
+    return [*map(ours, modes(target.device)), peer]

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from finegemm.bench.report import by_suite
-from finegemm.bench.results import OURS, Run, peers
+from finegemm.bench.results import OURS, PARTIAL_PEER, Run, peers
 
-_COLOURS = {OURS: "#0b6fb8", "DeepGEMM": "#e07b00", "cuBLASLt unscaled": "#b9b9b9"}
+_COLOURS = {OURS: "#0b6fb8", "DeepGEMM": "#e07b00", "cuBLASLt unscaled": "#b9b9b9", PARTIAL_PEER: "#b9b9b9"}
 _OTHER_COLOUR = "#5a9a4a"
 
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from rich import box
 from rich.table import Table
 
-from finegemm.bench.results import Change, Result, peers, summarize
+from finegemm.bench.results import PARTIAL_PEER, Change, Result, peers, summarize
 
 FASTEST_PEER = "fastest peer"
+_MARKS = "cuBLASLt unscaled", PARTIAL_PEER  # they do less work
 _ROW_RANGES = (("M up to 16", 16), ("M 17 to 1024", 1024), ("M over 1024", float("inf")))
 
 
@@ -48,7 +49,7 @@ def details(suite: str, results: Sequence[Result]) -> Table:
 
 
 def _over_fastest_peer(result: Result) -> float | None:
-    speedups = [result.speedup(peer, "plain") for peer, _ in peers([result]) if "unscaled" not in peer]
+    speedups = [result.speedup(peer, "plain") for peer, _ in peers([result]) if peer not in _MARKS]
     return min(filter(None, speedups), default=None)
 
 
@@ -64,7 +65,7 @@ def summary(results: Sequence[Result]) -> Table:
                 ).append(r)
         for name, group in groups.items():
             rows = {rival: summarize(r.speedup(*rival) for r in group) for rival in peers(group)}
-            if len({peer for peer, _ in rows}) > 1:
+            if len({peer for peer, _ in rows if peer not in _MARKS}) > 1:
                 rows[FASTEST_PEER, "plain"] = summarize(map(_over_fastest_peer, group))
             for rival, row in rows.items():
                 if row:

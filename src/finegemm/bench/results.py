@@ -13,6 +13,7 @@ from finegemm.bench.suites import Case
 
 FORMAT = 1
 OURS = "finegemm"
+PARTIAL_PEER = "DeepGEMM GEMMs only"
 MODES = ("plain", "overlapped")
 
 

@@ -4,17 +4,20 @@ import contextlib
 import datetime
 import functools
 import importlib.metadata
+import multiprocessing
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 
 import finegemm as fg
-from finegemm.bench import contenders, timing
+from finegemm.bench import contenders, grouped, mixture, timing
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import OURS, Result, Run
-from finegemm.bench.suites import Case
-from finegemm.bench.workloads import H100, Ceilings, ProductWorkload, QuantizeWorkload
+from finegemm.bench.suites import GROUPED_KINDS, PRODUCT_KINDS, Case
+from finegemm.bench.workloads import GRAPH_SECONDS, H100, Ceilings, ProductWorkload, QuantizeWorkload
 
 HOST_CALLS = 300  # fewer than the launch queue holds, so the host never waits
 
@@ -57,15 +60,39 @@ def _fault(contender: Contender) -> str | None:
     return None if error <= 1 else f"wrong: an element is off by {error:.3g} times what is allowed"
 
 
-def measure(case: Case, device: torch.device) -> Result:
-    work: ProductWorkload | QuantizeWorkload
+def _workload(case: Case, device: torch.device, seconds: float) -> tuple[Any, Callable[[Any], list[Contender]]]:
+    """And what makes its contenders."""
     if case.kind.startswith("quantize"):
-        work = QuantizeWorkload(case, device)
-        entrants = contenders.for_quantize(work)
-    else:
-        work = ProductWorkload(case, device)
-        entrants = contenders.for_host_time(work) if case.kind == "host" else contenders.for_product(work)
+        return QuantizeWorkload(case, device, seconds), contenders.for_quantize
+    if case.kind in GROUPED_KINDS:
+        return grouped.GroupedWorkload(case, device, seconds), grouped.contenders
+    if case.kind == "moe":
+        return mixture.MixtureWorkload(case, device, seconds), mixture.contenders
+    entrants = contenders.for_host_time if case.kind == "host" else contenders.for_product
+    return ProductWorkload(case, device, seconds), entrants
 
+
+def _compile_deepgemm(case: Case, device: torch.device) -> None:
+    with torch.cuda.device(device), contextlib.suppress(RuntimeError):  # the benchmark meets a refusal again
+        work, _ = _workload(case, device, seconds=0)
+        if case.kind == "moe":
+            mixture.Pipeline(work).whole(0)
+        else:
+            (grouped.deepgemm(work)[0] if case.kind in GROUPED_KINDS else contenders.deepgemm(work))(0)
+    torch.cuda.empty_cache()
+
+
+def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> None:
+    """DeepGEMM takes seconds to compile each shape, so several processes fill its cache side by side."""
+    products = [case for case in reversed(cases) if case.kind in (*PRODUCT_KINDS, *GROUPED_KINDS, "moe")]
+    if contenders.has_deepgemm(device) and min(jobs, len(products)) > 1:
+        with ProcessPoolExecutor(min(jobs, len(products)), multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(_compile_deepgemm, products, [device] * len(products)))
+
+
+def measure(case: Case, device: torch.device) -> Result:
+    work, make_entrants = _workload(case, device, GRAPH_SECONDS)
+    entrants = make_entrants(work)
     with fg.monitor() as report:
         entrants[0].call(0)
     left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
@@ -77,9 +104,8 @@ def measure(case: Case, device: torch.device) -> Result:
     for (name, mode), time in seconds.items():
         us.setdefault(name, {})[mode] = round(time * 1e6, 3)
     floor_us = round(ceilings(device).floor(case.kind, work.flops, work.bytes) * 1e6, 3)
-    return Result(
-        case.suite, case.kind, list(case.shape), report.rows[0].kernel, work.flops, work.bytes, floor_us, us, left_out
-    )
+    kernel = max(report.rows, key=lambda row: row.flops).kernel
+    return Result(case.suite, case.kind, list(case.shape), kernel, work.flops, work.bytes, floor_us, us, left_out)
 
 
 def run(cases: Iterable[Case], device: torch.device) -> Run:

@@ -4,10 +4,15 @@ import random
 from typing import NamedTuple
 
 PRODUCT_KINDS = ("fp8", "bf16", "wgrad")
+GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16")
 
 
 class Case(NamedTuple):
-    """`kind` is one of PRODUCT_KINDS or "host", with a shape M, N, K; or "quantize RxC", with rows and columns."""
+    """A `kind` with its shape.
+
+    One of PRODUCT_KINDS, or "host": M, N, K. "quantize RxC": rows, columns. "moe": tokens, top_k, experts, H, I.
+    One of GROUPED_KINDS: groups, their mean size, and the other two sides.
+    """
 
     suite: str
     kind: str
@@ -29,6 +34,20 @@ _OTHER_WEIGHTS = [
 ]  # fmt: skip
 
 
+# N and K of an expert's two products, in DeepSeek-V3 and in Qwen3-30B-A3B.
+_DEEPSEEK_EXPERT, _QWEN_EXPERT = [(4096, 7168), (7168, 2048)], [(1536, 2048), (2048, 768)]
+
+
+def _grouped(weights: list[tuple[int, int]], *groups_and_rows: tuple[int, int]) -> list[tuple[int, ...]]:
+    return [(*groups, *sides) for groups in groups_and_rows for sides in weights]
+
+
+_SMALL_GROUPS = _grouped(_DEEPSEEK_EXPERT, (32, 256)) + _grouped(_QWEN_EXPERT, (128, 32), (128, 256))
+_CONTIGUOUS = _grouped(_DEEPSEEK_EXPERT, (4, 8192), (8, 4096)) + _SMALL_GROUPS
+_MASKED = _grouped(_DEEPSEEK_EXPERT, (6, 20), (32, 20), (32, 64), (32, 192), (6, 1024))
+_LAYERS = [(128, 2048, 768), (32, 7168, 2048)]
+
+
 def _unseen() -> list[tuple[int, ...]]:
     """Odd M, evenly spread on a logarithmic scale up to 10,000. The planner is never fitted to these."""
     count = len(_OTHER_WEIGHTS)
@@ -45,6 +64,12 @@ SUITES = {
     "unseen": _suite("unseen", "fp8", _unseen()),
     "wgrad": _suite("wgrad", "wgrad", [(m, n, 4096) for m, n in _WEIGHTS if m in (2112, 4096, 7168)]),
     "bf16": _suite("bf16", "bf16", [(m, n, k) for m in (16, 128, 4096) for n, k in _WEIGHTS]),
+    "contiguous": _suite("contiguous", "contiguous", _CONTIGUOUS),
+    "masked": _suite("masked", "masked", _MASKED),
+    "skewed": _suite("skewed", "skewed", _SMALL_GROUPS),
+    "k_grouped": _suite("k_grouped", "k_grouped", _grouped(_DEEPSEEK_EXPERT, (4, 8192), (16, 2048))),
+    "grouped_bf16": _suite("grouped_bf16", "contiguous bf16", _CONTIGUOUS),
+    "moe": _suite("moe", "moe", [(tokens, 8, *layer) for layer in _LAYERS for tokens in (1, 32, 512, 4096)]),
     "quantize": [Case("quantize", f"quantize {block}", (8192, 7168)) for block in ("1x128", "128x128", "128x1")],
     "host": _suite("host", "host", [(16, 512, 512)]),
 }

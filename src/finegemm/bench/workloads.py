@@ -1,5 +1,6 @@
 """The operands of a case, the same for every contender."""
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -23,25 +24,38 @@ class Ceilings(NamedTuple):
 
     def floor(self, kind: str, flops: int, traffic: int) -> float:
         """The least time, in seconds."""
-        return max(traffic / self.bytes, flops / (self.half_flops if kind == "bf16" else self.fp8_flops))
+        return max(traffic / self.bytes, flops / (self.half_flops if "bf16" in kind else self.fp8_flops))
 
 
 H100 = Ceilings(3.0e12, 800e12, 1600e12)
 
 
-def _copies(size: int, calls: float, device: torch.device) -> int:
-    """One for each call of a graph. If a graph came back to a copy, prefetched lines would still be in L2."""
-    if device.type != "cuda":
+def copies_for(kind: str, flops: int, traffic: int, size: int, seconds: float, device: torch.device) -> int:
+    """How many of `size` bytes: one for each call of a graph that lasts `seconds`.
+
+    If a graph came back to a copy, prefetched lines would still be in L2.
+    """
+    if device.type != "cuda" or kind == "host":
         return 1
+    calls = seconds / (H100.floor(kind, flops, traffic) + LAUNCH_SECONDS)
     room = torch.cuda.get_device_properties(device).total_memory // 8 // size
     return max(min(max(ceil_div(int(COLD_BYTES), size), round(calls)), MOST_COPIES, room), 1)
 
 
-def _normal(shape: tuple[int, ...], device: torch.device, seed: int) -> torch.Tensor:
+def cloned(x: Any) -> Any:
+    """Of a tensor or a Quantized."""
+    if isinstance(x, torch.Tensor):
+        return x.clone()
+    duplicate = copy.copy(x)
+    duplicate._data, duplicate._scales = x._data.clone(), x._scales.clone()
+    return duplicate
+
+
+def normal(shape: tuple[int, ...], device: torch.device, seed: int) -> torch.Tensor:
     return torch.randn(shape, device=device, dtype=torch.bfloat16, generator=torch.Generator(device).manual_seed(seed))
 
 
-def _bytes(x: torch.Tensor | fg.Quantized) -> int:
+def bytes_of(x: torch.Tensor | fg.Quantized) -> int:
     return x.data.nbytes + x.scales.nbytes if isinstance(x, fg.Quantized) else x.nbytes
 
 
@@ -51,8 +65,8 @@ class ProductWorkload:
     def __init__(self, case: Case, device: torch.device, seconds: float = GRAPH_SECONDS) -> None:
         m, n, k = case.shape
         self.kind, self.accumulates = case.kind, case.kind == "wgrad"
-        self.x: Any = _normal((m, k), device, 0)
-        w = _normal((n, k), device, 1)
+        self.x: Any = normal((m, k), device, 0)
+        w = normal((n, k), device, 1)
         self.out = torch.zeros(m, n, dtype=torch.float32 if self.accumulates else torch.bfloat16, device=device)
         self.flops = 2 * m * n * k
         block = (1, 128) if self.accumulates else (128, 128)
@@ -62,21 +76,20 @@ class ProductWorkload:
         def new_weights() -> Any:
             return w.clone() if case.kind == "bf16" else fg.quantize(w, block)
 
-        weight_bytes = _bytes(new_weights())
-        self.bytes = _bytes(self.x) + weight_bytes + self.out.nbytes * (1 + self.accumulates)
-        call_seconds = H100.floor(case.kind, self.flops, self.bytes) + LAUNCH_SECONDS
-        self.copies = 1 if case.kind == "host" else _copies(weight_bytes, seconds / call_seconds, device)
+        weight_bytes = bytes_of(new_weights())
+        self.bytes = bytes_of(self.x) + weight_bytes + self.out.nbytes * (1 + self.accumulates)
+        self.copies = copies_for(case.kind, self.flops, self.bytes, weight_bytes, seconds, device)
         self.weights = [new_weights() for _ in range(self.copies)]
 
 
 class QuantizeWorkload:
     """Any x of `inputs`, which are equal, into `out`."""
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
         rows, columns = case.kind.split()[1].split("x")
         self.block: Block = int(rows), int(columns)
-        x = _normal(case.shape, device, 0)
+        x = normal(case.shape, device, 0)
         self.out = fg.quantize(x, self.block)
-        self.flops, self.bytes = 0, x.nbytes + _bytes(self.out)
-        self.copies = _copies(x.nbytes, GRAPH_SECONDS / (H100.floor(case.kind, 0, self.bytes) + LAUNCH_SECONDS), device)
+        self.flops, self.bytes = 0, x.nbytes + bytes_of(self.out)
+        self.copies = copies_for(case.kind, 0, self.bytes, x.nbytes, seconds, device)
         self.inputs = [x.clone() for _ in range(self.copies)]

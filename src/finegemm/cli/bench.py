@@ -12,7 +12,7 @@ from rich.progress import track
 
 from finegemm import backends
 from finegemm.base import options
-from finegemm.bench import contenders, plot, report, results, run
+from finegemm.bench import plot, report, results, run
 from finegemm.bench.suites import PRODUCT_KINDS, SUITES, Case, short_suite
 from finegemm.cli.console import fail, show
 from finegemm.cli.kernels import usable_cores
@@ -73,7 +73,7 @@ def _check_outputs(json: Path | None, picture: Path | None) -> None:
 
 
 def _measure(cases: list[Case], device: torch.device, peer_jobs: int) -> results.Run:
-    contenders.warm_up_deepgemm(cases, device, peer_jobs)
+    run.warm_up_deepgemm(cases, device, peer_jobs)
     console = Console(stderr=True)
     # A bar that redrew itself from a thread would disturb the host's timings.
     return run.run(

@@ -95,6 +95,21 @@ def resident_clusters(program: Program, device: int, geometry: Geometry) -> int:
         return check(api().cuOccupancyMaxActiveClusters(load(program, device), _configuration(geometry, 0)))
 
 
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def current_queue(device: int) -> tuple[int, int, int]:
+    """Names the queue that a launch would join now. Two launches of one queue never run at the same time.
+
+    A CUDA graph may be replayed on any stream, so each capture has queues of its own.
+    """
+    cuda, stream = api(), torch._C._cuda_getCurrentRawStream(device)
+    if stream == 0 or not check(cuda.cuStreamIsCapturing(stream)):
+        return device, stream, 0
+    return device, stream, int(check(cuda.cuStreamGetCaptureInfo(stream)[:3]))
+
+
 class Launcher:
     """Launches one kernel, whose only parameter is a struct that follows from some addresses.
 

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
+
+from finegemm.base.quantized import Quantized
+from finegemm.ops.calls import stored
 
 
 def _axes(tensor: Tensor) -> list[tuple[int, int]]:
@@ -51,3 +55,20 @@ def overlap_check(name: str, out: Tensor, others: Mapping[str, Tensor | None]) -
                 raise ValueError(f"{name} overlaps {other} in memory; pass an out with memory of its own")
 
     return check
+
+
+def guarded(fill: Callable[..., object], out: Tensor, **inputs: Tensor | Quantized | None) -> Callable[..., Tensor]:
+    """Makes fill(out, *inputs) safe for the user's own `out`, for any arguments that are laid out like these."""
+    check_distinct_elements("out", out)
+    others: dict[str, Tensor | None] = {}
+    for name, value in inputs.items():
+        others[name], others[f"{name}'s scales"] = stored(value)
+    check_overlap = overlap_check("out", out, others)
+
+    def into_out(out: Tensor, *values: Tensor | Quantized | None) -> Tensor:
+        check_overlap(out, *[tensor for value in values for tensor in stored(value)])
+        fill(out, *values)
+        torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old values
+        return out
+
+    return into_out

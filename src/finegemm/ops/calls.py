@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from finegemm.backends.interface import Prepared
+from finegemm.backends.interface import Groups, Prepared
 from finegemm.base import monitoring
-from finegemm.base.layout import ALIGNMENT
+from finegemm.base.layout import ALIGNMENT, Layout
 from finegemm.base.monitoring import Work
 from finegemm.base.quantized import Quantized
 from finegemm.jit.cache import seconds_compiling
@@ -30,7 +30,7 @@ def signature(value: Any) -> tuple[Any, ...] | None:
         return (
             data.shape, data.stride(), data.dtype, data.device, data.data_ptr() % ALIGNMENT,
             scales.shape, scales.stride(), scales.dtype, scales.device,
-            value._block, value._transposed, value._power_of_two,
+            value._block, value._transposed, value._power_of_two, type(value) is Quantized or value.shape,
         )  # fmt: skip
     return (
         type(value), value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT,
@@ -45,7 +45,7 @@ def keep(routes: dict[Hashable, Route], key: Hashable, route: Route) -> Route:
     return route
 
 
-def stored(value: Tensor | Quantized) -> tuple[Tensor, Tensor | None]:
+def stored(value: Tensor | Quantized | None) -> tuple[Tensor | None, Tensor | None]:
     """Tensors that start where the value's data and scales do."""
     return (value._data, value._scales) if isinstance(value, Quantized) else (value, None)
 
@@ -65,6 +65,10 @@ def monitored(prepare: Callable[[], Prepared], work: Work, device: torch.device)
             return run(*tensors)
 
     return run_monitored
+
+
+def groups_of(sizes: Tensor, cumulative: bool, length: int) -> Groups:
+    return Groups(Layout((1, 1, len(sizes)), (0, 0, sizes.stride(0)), sizes.dtype), cumulative, length)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from finegemm.base.groups import MOST_GROUPS, room_for_blocks
 from finegemm.base.quantized import FP8, Block, Quantized, checked_block, scales_shape
+from finegemm.base.quantized_groups import QuantizedGroups
 
 HALVES = (torch.bfloat16, torch.float16)
 RESULT_TYPES = (*HALVES, torch.float32)
 FLOATS = (*RESULT_TYPES, torch.float64)
+INDEX_TYPES = (torch.int32, torch.int64)
 LONGEST_AXIS = 2**30
 
 
@@ -17,7 +20,7 @@ def _names(dtypes: tuple[torch.dtype, ...]) -> str:
     return " or ".join(str(dtype) for dtype in dtypes)
 
 
-def _check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], also: str = "") -> None:
+def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], also: str = "") -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor{also}")
     if not torch.compiler.is_compiling() and (value.layout != torch.strided or value.is_nested):
@@ -27,7 +30,9 @@ def _check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], also: 
         raise TypeError(f"{name} is {value.dtype}; expected {_names(dtypes)}{also}{advice}")
 
 
-def _check_quantized(name: str, value: Quantized) -> None:
+def check_quantized(name: str, value: Quantized, in_groups: bool = False) -> None:
+    if isinstance(value, QuantizedGroups) and not in_groups:
+        raise ValueError(f"{name} was quantised with offs, which serves only where grouped_mm's groups split the sum")
     # module.to(dtype) casts parameters in place, behind the back of a Quantized that wraps them.
     data, scales = value._data, value._scales
     fits = tuple(scales.shape) == scales_shape(data.shape, value._block) and scales.device == data.device
@@ -37,17 +42,17 @@ def _check_quantized(name: str, value: Quantized) -> None:
         )
 
 
-def _check_device(name: str, value: Tensor | Quantized, other_name: str, other: Tensor | Quantized) -> None:
+def check_device(name: str, value: Tensor | Quantized, other_name: str, other: Tensor | Quantized) -> None:
     if value.device != other.device:
         raise ValueError(f"{name} is on {value.device} and {other_name} on {other.device}; move them to one device")
 
 
-def _check_size(name: str, shape: torch.Size) -> None:
+def check_size(name: str, shape: torch.Size) -> None:
     if any(size > LONGEST_AXIS for size in shape):
         raise ValueError(f"{name} has shape {tuple(shape)}; an axis may be at most 2**30 long, so split the call")
 
 
-def _check_switch(name: str, value: Any) -> None:
+def check_switch(name: str, value: Any) -> None:
     if not isinstance(value, int) or value not in (False, True):
         raise TypeError(f"{name} is {value!r}; expected True or False")
 
@@ -56,23 +61,52 @@ def needs_gradient(*values: Tensor | Quantized | None) -> bool:
     return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
-def check_quantize(x: Tensor, block: Block, power_of_two: bool, out: Quantized | None) -> Block:
-    _check_tensor("x", x, FLOATS)
+def check_sizes(offs: Tensor | None, counts: Tensor | None, other_name: str, other: Tensor | Quantized) -> None:
+    if offs is not None and counts is not None:
+        raise ValueError(
+            "offs and counts are both given; pass offs for groups one after another, or counts for a batch"
+        )
+    for name, sizes in ("offs", offs), ("counts", counts):
+        if sizes is not None:
+            check_tensor(name, sizes, INDEX_TYPES)
+            check_device(name, sizes, other_name, other)
+            if sizes.ndim != 1 or sizes.shape[0] > MOST_GROUPS:
+                raise ValueError(
+                    f"{name} has shape {tuple(sizes.shape)}; expected one entry for each of up to {MOST_GROUPS} groups"
+                )
+
+
+def check_quantize(
+    x: Tensor, block: Block, power_of_two: bool, offs: Tensor | None, counts: Tensor | None, out: Quantized | None
+) -> Block:
+    check_tensor("x", x, FLOATS)
     block = checked_block(block)
-    _check_switch("power_of_two", power_of_two)
+    check_switch("power_of_two", power_of_two)
     if x.ndim < 2:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected at least two axes, so use x[None] for one row")
-    _check_size("x", x.shape)
-    if out is not None:
-        if not isinstance(out, Quantized):
-            raise TypeError(f"out is a {type(out).__name__}; expected a finegemm.Quantized")
-        _check_quantized("out", out)
-        _check_device("out", out, "x", x)
-        if (out.shape, out.block, out.power_of_two) != (x.shape, block, power_of_two):
-            raise ValueError(
-                f"out has shape {tuple(out.shape)}, block {out.block} and power_of_two={out.power_of_two}; "
-                f"expected {tuple(x.shape)}, {block} and {power_of_two}"
-            )
+    check_size("x", x.shape)
+    check_sizes(offs, counts, "x", x)
+    found = f"x has shape {tuple(x.shape)} and block is {block}"
+    if offs is not None and (x.ndim != 2 or block != (128, 1)):
+        raise ValueError(f"{found}; offs needs two axes and block=(128, 1). Blocks of one row need no offs")
+    if counts is not None and (x.ndim != 3 or x.shape[0] != counts.shape[0] or block != (1, 128)):
+        raise ValueError(f"{found}; counts needs shape ({counts.shape[0]}, rows, columns) and block=(1, 128)")
+    if out is None:
+        return block
+
+    if not isinstance(out, Quantized):
+        raise TypeError(f"out is a {type(out).__name__}; expected a finegemm.Quantized")
+    check_quantized("out", out, in_groups=offs is not None)
+    check_device("out", out, "x", x)
+    if (out.shape, out.block, out.power_of_two) != (x.shape, block, power_of_two):
+        raise ValueError(
+            f"out has shape {tuple(out.shape)}, block {out.block} and power_of_two={out.power_of_two}; "
+            f"expected {tuple(x.shape)}, {block} and {power_of_two}"
+        )
+    if offs is not None and not (
+        isinstance(out, QuantizedGroups) and out._scales.shape[1] == room_for_blocks(x.shape[0], offs.shape[0])
+    ):
+        raise ValueError(f"out has no room for these groups; pass a result of quantize with {offs.shape[0]} offs")
     return block
 
 
@@ -82,7 +116,7 @@ class Result(NamedTuple):
     fp8: bool  # the product runs in FP8
 
 
-def _product_shape(a: torch.Size, b: torch.Size) -> tuple[int, ...]:
+def product_shape(a: torch.Size, b: torch.Size) -> tuple[int, ...]:
     """As torch.matmul's: the batch axes broadcast, and a vector's axis does not come back."""
     shapes = f"a has shape {tuple(a)} and b {tuple(b)}"
     if not a or not b:
@@ -98,6 +132,77 @@ def _product_shape(a: torch.Size, b: torch.Size) -> tuple[int, ...]:
     return (*(right if left == 1 else left for left, right in pairs), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
+def check_operands(a: Tensor | Quantized, b: Tensor | Quantized, in_groups: bool = False) -> None:
+    for name, operand, k_side, blocks in (("a", a, 1, "(1, 128)"), ("b", b, 0, "(128, 1)")):
+        if not isinstance(operand, Quantized):
+            check_tensor(name, operand, FLOATS, also=", or a finegemm.Quantized")
+        else:
+            check_quantized(name, operand, in_groups)
+            if operand.block[k_side] != 128:
+                raise ValueError(
+                    f"{name} has blocks of {operand.block}, but a block must span 128 of the summed axis; "
+                    f"quantize it with block={blocks} or (128, 128)"
+                )
+        check_size(name, operand.shape)
+    check_device("b", b, "a", a)
+
+
+def check_out(
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    default: Result,
+    allowed: tuple[torch.dtype, ...],
+    inputs: dict[str, Tensor | Quantized | None],
+) -> Result:
+    """`inputs` starts with one that is not None."""
+    if out_dtype is not None and out_dtype not in allowed:
+        raise TypeError(f"out_dtype is {out_dtype}; expected {_names(allowed)} for these operands")
+    if out is None:
+        return Result(default.shape, out_dtype or default.dtype, default.fp8)
+    check_tensor("out", out, (out_dtype,) if out_dtype else allowed)
+    first_name, first = next(iter(inputs.items()))
+    assert first is not None
+    check_device("out", out, first_name, first)
+    if tuple(out.shape) != default.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; expected {default.shape}")
+    if needs_gradient(*inputs.values(), out):
+        raise ValueError("out cannot be used while an argument needs a gradient; drop out, or use torch.no_grad()")
+    return Result(default.shape, out.dtype, default.fp8)
+
+
+def check_result(
+    a: Tensor | Quantized,
+    b: Tensor | Quantized,
+    shape: tuple[int, ...],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    bias: Tensor | None,
+    bias_shapes: list[tuple[int, ...]],
+    accumulate: bool,
+    fp8: bool,
+) -> Result:
+    """The keywords that all products share."""
+    check_switch("accumulate", accumulate)
+    check_switch("fp8", fp8)
+    allowed: tuple[torch.dtype, ...]
+    if fp8 or isinstance(a, Quantized) or isinstance(b, Quantized):
+        fp8, default, allowed = True, torch.bfloat16, RESULT_TYPES
+    elif a.dtype != b.dtype:
+        raise TypeError(f"a is {a.dtype} and b is {b.dtype}; cast them to one dtype")
+    else:
+        default, allowed = a.dtype, RESULT_TYPES if a.dtype in HALVES else (a.dtype,)
+
+    if bias is not None:
+        check_tensor("bias", bias, allowed)
+        check_device("bias", bias, "a", a)
+        if not any(tuple(bias.shape) == bias_shape for bias_shape in bias_shapes):
+            expected = " or ".join(map(str, bias_shapes))
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; expected {expected}, one value for each column")
+    if accumulate and out is None:
+        raise ValueError("accumulate is True, but there is no out to add to; pass out")
+    return check_out(out, out_dtype, Result(shape, default, fp8), allowed, {"a": a, "b": b, "bias": bias})
+
+
 def check_matmul(
     a: Tensor | Quantized,
     b: Tensor | Quantized,
@@ -107,50 +212,9 @@ def check_matmul(
     accumulate: bool,
     fp8: bool,
 ) -> Result:
-    for name, operand, k_side, blocks in (("a", a, 1, "(1, 128)"), ("b", b, 0, "(128, 1)")):
-        if not isinstance(operand, Quantized):
-            _check_tensor(name, operand, FLOATS, also=", or a finegemm.Quantized")
-        else:
-            _check_quantized(name, operand)
-            if operand.block[k_side] != 128:
-                raise ValueError(
-                    f"{name} has blocks of {operand.block}, but a block must span 128 of the summed axis; "
-                    f"quantize it with block={blocks} or (128, 128)"
-                )
-        _check_size(name, operand.shape)
-    _check_switch("accumulate", accumulate)
-    _check_switch("fp8", fp8)
-    _check_device("b", b, "a", a)
-    shape = _product_shape(a.shape, b.shape)
-
-    allowed: tuple[torch.dtype, ...]
-    if fp8 or isinstance(a, Quantized) or isinstance(b, Quantized):
-        fp8, default, allowed = True, torch.bfloat16, RESULT_TYPES
-    elif a.dtype != b.dtype:
-        raise TypeError(f"a is {a.dtype} and b is {b.dtype}; cast them to one dtype")
-    else:
-        default, allowed = a.dtype, RESULT_TYPES if a.dtype in HALVES else (a.dtype,)
-    if out_dtype is not None and out_dtype not in allowed:
-        raise TypeError(f"out_dtype is {out_dtype}; expected {_names(allowed)} for these operands")
-
-    if bias is not None:
-        _check_tensor("bias", bias, allowed)
-        _check_device("bias", bias, "a", a)
-        columns = b.shape[-1] if b.ndim > 1 else 1
-        if tuple(bias.shape) != (columns,):
-            raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({columns},), one value for each column")
-    if out is None:
-        if accumulate:
-            raise ValueError("accumulate is True, but there is no out to add to; pass out")
-        return Result(shape, out_dtype or default, fp8)
-
-    _check_tensor("out", out, (out_dtype,) if out_dtype else allowed)
-    _check_device("out", out, "a", a)
-    if tuple(out.shape) != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}; expected {shape}")
-    if needs_gradient(a, b, bias, out):
-        raise ValueError("out cannot be used while an argument needs a gradient; drop out, or use torch.no_grad()")
-    return Result(shape, out.dtype, fp8)
+    check_operands(a, b)
+    shape = product_shape(a.shape, b.shape)
+    return check_result(a, b, shape, out, out_dtype, bias, [(b.shape[-1] if b.ndim > 1 else 1,)], accumulate, fp8)
 
 
 def check_plain(**values: Tensor | Quantized | None) -> None:

@@ -13,8 +13,8 @@ from finegemm.base.layout import contiguous_strides
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
 from finegemm.ops import library, product
-from finegemm.ops.aliasing import check_distinct_elements, overlap_check
-from finegemm.ops.calls import keep, signature, stored
+from finegemm.ops.aliasing import guarded
+from finegemm.ops.calls import keep, signature
 from finegemm.ops.checks import HALVES, Result, check_matmul, check_plain, needs_gradient
 from finegemm.ops.product import Fill
 from finegemm.ops.quantize import quantize, quantizer
@@ -105,17 +105,8 @@ def _find_route(
     if out is None:
         return into_new
 
-    check_distinct_elements("out", out)
-    names = "a", "a's scales", "b", "b's scales", "bias"
-    check_overlap = overlap_check("out", out, dict(zip(names, (*stored(a), *stored(b), bias), strict=True)))
-
-    def into_out(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> Tensor:
-        check_overlap(out, *stored(a), *stored(b), bias)
-        fill(a, b, out, bias)
-        torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old values
-        return out
-
-    return into_out
+    into_out = guarded(lambda out, a, b, bias: fill(a, b, out, bias), out, a=a, b=b, bias=bias)
+    return lambda a, b, out, bias: into_out(out, a, b, bias)
 
 
 def _find_fill(
@@ -223,20 +214,12 @@ def _traced(
         return _Differentiable.apply(a, b, bias, result, settings)
     if out is None:
         out = torch.empty(result.shape, dtype=result.dtype, device=a.device)
-    operands = *_flattened(a), *_flattened(b)
+    operands = *library.flattened(a), *library.flattened(b)
     torch.ops.finegemm.matmul_into(out, *operands, bias, accumulate, result.fp8, *library.setting_arguments(settings))
     return out
 
 
-def _flattened(x: Operand) -> tuple[Tensor, Tensor | None, list[int], bool]:
-    return (x.data, x.scales, list(x.block), x.power_of_two) if isinstance(x, Quantized) else (x, None, [0, 0], False)
-
-
-@library.define(
-    "matmul_into(Tensor(a!) out, Tensor a, Tensor? a_scales, int[] a_block, bool a_power_of_two, "
-    "Tensor b, Tensor? b_scales, int[] b_block, bool b_power_of_two, Tensor? bias, bool accumulate, bool fp8"
-)
+@library.define(f"matmul_into(Tensor(a!) out, {library.operands('a', 'b')}, Tensor? bias, bool accumulate, bool fp8")
 def _matmul_into(out: Tensor, *arguments: Any, **settings: Any) -> None:
-    a, b = (parts[0] if parts[1] is None else Quantized(*parts) for parts in (arguments[:4], arguments[4:8]))
-    bias, accumulate, fp8 = arguments[8:]
+    (a, b), (bias, accumulate, fp8) = library.unflattened(arguments, 2)
     matmul(a, b, out=out, bias=bias, accumulate=accumulate, fp8=fp8, **settings)

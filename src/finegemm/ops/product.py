@@ -19,7 +19,7 @@ from finegemm.ops.checks import LONGEST_AXIS
 Fill = Callable[..., object]
 
 
-def _operand(value: Tensor | Quantized, batch_shape: tuple[int, ...], row_axes: int) -> Operand | None:
+def operand_of(value: Tensor | Quantized, batch_shape: tuple[int, ...], row_axes: int = 1) -> Operand | None:
     def layout(tensor: Tensor) -> Layout | None:
         return layout_of(tensor.expand(*batch_shape, *tensor.shape[-2:]), row_axes)
 
@@ -28,6 +28,13 @@ def _operand(value: Tensor | Quantized, batch_shape: tuple[int, ...], row_axes: 
         return data and Operand(data)
     data, scales = layout(value.data), layout(value.scales)
     return data and scales and Operand(data, scales, value.block[0])
+
+
+def matrices_of(value: Tensor | Quantized) -> Operand:
+    """For two or three axes, which any strides allow."""
+    operand = operand_of(value, tuple(value.shape[:-2]))
+    assert operand
+    return operand
 
 
 def describe(
@@ -39,8 +46,8 @@ def describe(
     stacks = b.shape[:-2].numel() == 1 and (isinstance(a, Tensor) or a.block[0] == 1)
     for stacked in (True, False) if stacks else (False,):
         row_axes = out.ndim - 1 if stacked else 1
-        left, result = _operand(a, batch_shape, row_axes), layout_of(out, row_axes)
-        right = _operand(b.mT, (1,) * len(batch_shape) if stacked else batch_shape, 1)
+        left, result = operand_of(a, batch_shape, row_axes), layout_of(out, row_axes)
+        right = operand_of(b.mT, (1,) * len(batch_shape) if stacked else batch_shape, 1)
         if left and right and result and max(result.shape) <= LONGEST_AXIS:
             return Product(left, right, result, None if bias is None else layout_of(bias[None]), accumulate, out.device)
     return None
@@ -48,10 +55,8 @@ def describe(
 
 def _work(job: Product, backend: str) -> Work:
     (batch, m, n), k = job.out.shape, job.a.data.shape[2]
-    layouts = job.a.data, job.a.scales, job.b.data, job.b.scales, job.bias, job.out, job.out if job.accumulate else None
     shape = (batch, m, n, k) if batch > 1 else (m, n, k)
-    traffic = sum(layout.bytes for layout in layouts if layout)
-    return Work("matmul", shape, dtype_name(job.a.data.dtype), backend, "", 2 * batch * m * n * k, traffic)
+    return Work("matmul", shape, dtype_name(job.a.data.dtype), backend, "", 2 * batch * m * n * k, job.bytes)
 
 
 def on_backend(job: Product, settings: Settings) -> Fill:

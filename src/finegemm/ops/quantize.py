@@ -10,21 +10,31 @@ from torch import Tensor
 from finegemm import backends
 from finegemm.backends.interface import Quantization
 from finegemm.base import options
+from finegemm.base.groups import room_for_blocks
 from finegemm.base.layout import contiguous_strides, layout_of, padded_strides
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.quantized import FP8, Block, Quantized, scales_shape, unchecked
+from finegemm.base.quantized_groups import Offsets, QuantizedGroups, in_groups, with_offsets
 from finegemm.ops import library
 from finegemm.ops.aliasing import check_distinct_elements, overlap_check
-from finegemm.ops.calls import dtype_name, keep, monitored, signature
+from finegemm.ops.calls import dtype_name, groups_of, keep, monitored, signature
 from finegemm.ops.checks import LONGEST_AXIS, check_plain, check_quantize
 
-Route = Callable[[Tensor, Quantized | None], Quantized]
-_routes: dict[Hashable, Route] = {}
+# Takes x, out, and offs or counts or None.
+Fill = Callable[[Tensor, Any, Any], Quantized]
+_routes: dict[Hashable, Fill] = {}
 
 
 def quantize(
-    x: Tensor, block: Block = (1, 128), *, power_of_two: bool = False, out: Quantized | None = None, **settings: Any
+    x: Tensor,
+    block: Block = (1, 128),
+    *,
+    power_of_two: bool = False,
+    offs: Tensor | None = None,
+    counts: Tensor | None = None,
+    out: Quantized | None = None,
+    **settings: Any,
 ) -> Quantized:
     """Rounds `x` to FP8 e4m3, with one FP32 scale for each block of its last two axes. No gradient flows through it.
 
@@ -32,37 +42,43 @@ def quantize(
         x: a float tensor [..., rows, columns], in any strides.
         block: (1, 128) for a left operand, (128, 1) for a right one, (128, 128) for either.
         power_of_two: round each scale up to a power of two.
+        offs: for x [T, columns] and block=(128, 1), the groups' cumulative ends. Blocks then restart at each
+            group, and the result serves only `grouped_mm` with the same offs.
+        counts: for x [G, rows, columns] and block=(1, 128), how many rows of each matrix to quantise. The
+            others are zero in a new result, and untouched in `out`.
         out: a Quantized of the same shape, block and power_of_two to write into.
         **settings: as in `finegemm.settings`, for this call.
     """
     if torch.compiler.is_compiling():
-        block = check_quantize(x, block, power_of_two, out)
-        result = _allocator(x, block, power_of_two)() if out is None else out
-        arguments = result.data, result.scales, x.detach(), list(block), power_of_two
-        torch.ops.finegemm.quantize_into(*arguments, *library.setting_arguments(settings))
-        return result
+        block = check_quantize(x, block, power_of_two, offs, counts, out)
+        return _traced(x, block, power_of_two, offs, counts, out, settings)
 
     chosen = options.current(settings)
     try:
-        key = signature(x), signature(out), tuple(block), power_of_two, chosen
+        key = signature(x), signature(offs), signature(counts), signature(out), tuple(block), power_of_two, chosen
         route = _routes.get(key)
     except (AttributeError, RuntimeError, TypeError):
-        check_quantize(x, block, power_of_two, out)  # names the argument at fault
-        check_plain(x=x, out=out)
+        check_quantize(x, block, power_of_two, offs, counts, out)  # names the argument at fault
+        check_plain(x=x, offs=offs, counts=counts, out=out)
         raise
+    sizes = counts if offs is None else offs
     if route is None:
-        route = keep(
-            _routes, key, _find_route(x, check_quantize(x, block, power_of_two, out), power_of_two, out, chosen)
-        )
-    return route(x, out)
+        block = check_quantize(x, block, power_of_two, offs, counts, out)
+        check_plain(x=x, offs=offs, counts=counts, out=out)
+        route = keep(_routes, key, _find_route(x, block, power_of_two, sizes, out, chosen))
+    return route(x, out, sizes)
 
 
-def _allocator(x: Tensor, block: Block, power_of_two: bool, row_major: bool | None = None) -> Callable[[], Quantized]:
+def _allocator(
+    x: Tensor, block: Block, power_of_two: bool, sizes: Tensor | None, row_major: bool | None = None
+) -> Callable[[Any], Quantized]:
     """Makes results laid out as `matmul` reads them fastest: the data runs along the blocks, in aligned
-    rows, and one-row blocks have their scales running across the rows."""
+    rows, and one-row blocks have their scales running across the rows. It takes the groups' sizes."""
     if row_major is None:
         row_major = block[0] == 1 or (block[1] != 1 and (x.stride(-2) != 1 or x.stride(-1) == 1))
     shape = tuple(x.shape) if row_major else (*x.shape[:-2], x.shape[-1], x.shape[-2])
+    if sizes is not None and not row_major:
+        shape = x.shape[1], 128 * room_for_blocks(x.shape[0], sizes.shape[0])
     stored_block = block if row_major else (block[1], block[0])
     blocks = scales_shape(shape, stored_block)
     data_strides, device = padded_strides(shape, FP8), x.device
@@ -74,79 +90,130 @@ def _allocator(x: Tensor, block: Block, power_of_two: bool, row_major: bool | No
 
     new_data = partial(torch.empty_strided, shape, data_strides, dtype=FP8, device=device)
     new_scales = partial(torch.empty_strided, blocks, scale_strides, dtype=torch.float32, device=device)
-    return lambda: unchecked(new_data(), new_scales(), stored_block, power_of_two, not row_major)
+    if sizes is None or row_major:
+        return lambda _: unchecked(new_data(), new_scales(), stored_block, power_of_two, not row_major)
+    length = x.shape[0]
+    return lambda offs: in_groups(new_data(), new_scales(), power_of_two, Offsets(offs, length), transposed=True)
 
 
 def quantizer(
-    x: Tensor, block: Block, power_of_two: bool, settings: Settings, row_major: bool | None = None
-) -> tuple[Callable[[Tensor], Quantized], Quantized]:
-    """A function that quantises any tensor laid out like `x`, and a blank laid out like its results."""
-    allocate = _allocator(x, block, power_of_two, row_major)
-    blank = allocate()
-    fill = _find_fill(x, blank, settings)
-    return lambda x: fill(x, allocate()), blank
+    x: Tensor,
+    block: Block,
+    power_of_two: bool,
+    settings: Settings,
+    row_major: bool | None = None,
+    sizes: Tensor | None = None,
+) -> tuple[Callable[..., Quantized], Quantized]:
+    """A function that quantises any tensor laid out like `x`, and a blank laid out like its results.
+
+    The function takes offs or counts laid out like `sizes`, if that is given. Rows past a count are left unset.
+    """
+    allocate = _allocator(x, block, power_of_two, sizes, row_major)
+    blank = allocate(sizes)
+    fill = _find_fill(x, blank, sizes, settings)
+    return lambda x, sizes=None: fill(x, allocate(sizes), sizes), blank
 
 
-def _find_route(x: Tensor, block: Block, power_of_two: bool, out: Quantized | None, settings: Settings) -> Route:
-    check_plain(x=x, out=out)
+def _cleared(result: Quantized) -> Quantized:
+    result._data.zero_()
+    result._scales.zero_()
+    return result
+
+
+def _find_route(
+    x: Tensor, block: Block, power_of_two: bool, sizes: Tensor | None, out: Quantized | None, settings: Settings
+) -> Fill:
     if out is None:
-        into_new, _ = quantizer(x, block, power_of_two, settings)
-        return lambda x, _: into_new(x)
+        allocate = _allocator(x, block, power_of_two, sizes)
+        fill = _find_fill(x, allocate(sizes), sizes, settings)
+        if sizes is not None and block[0] == 1:
+            return lambda x, _, counts: fill(x, _cleared(allocate(counts)), counts)
+        return lambda x, _, sizes: fill(x, allocate(sizes), sizes)
 
     check_distinct_elements("out.data", out._data)
     check_distinct_elements("out.scales", out._scales)
-    fill = _find_fill(x, out, settings)
-    check_data = overlap_check("out.data", out._data, {"x": x, "out.scales": out._scales})
-    check_scales = overlap_check("out.scales", out._scales, {"x": x})
+    fill = _find_fill(x, out, sizes, settings)
+    inputs = {"x": x, "counts" if block[0] == 1 else "offs": sizes}
+    check_data = overlap_check("out.data", out._data, {**inputs, "out.scales": out._scales})
+    check_scales = overlap_check("out.scales", out._scales, inputs)
 
-    def into_out(x: Tensor, out: Quantized | None) -> Quantized:
-        assert out is not None
-        check_data(out._data, x, out._scales)
-        check_scales(out._scales, x)
+    def into_out(x: Tensor, out: Quantized, sizes: Tensor) -> Quantized:
+        check_data(out._data, x, sizes, out._scales)
+        check_scales(out._scales, x, sizes)
         torch.autograd.graph.increment_version((out._data, out._scales))
-        return fill(x, out)
+        if isinstance(out, QuantizedGroups):
+            out._offsets.remember(sizes)
+        return fill(x, out, sizes)
 
     return into_out
 
 
-def _find_fill(x: Tensor, out: Quantized, settings: Settings) -> Callable[[Tensor, Quantized], Quantized]:
+def _find_fill(x: Tensor, out: Quantized, sizes: Tensor | None, settings: Settings) -> Fill:
     backend = backends.choose(settings.backend, x.device)
     block, power_of_two = out.block, out.power_of_two
 
-    def again(x: Tensor, out: Quantized) -> Quantized:
-        return quantize(x, block, power_of_two=power_of_two, out=out, **settings._asdict())
-
-    def each_in_first_axis(x: Tensor, out: Quantized) -> Quantized:
+    def each_in_first_axis(x: Tensor, out: Quantized, _: None) -> Quantized:
         for i in range(len(x)):
-            again(x[i], out[i])
+            quantize(x[i], block, power_of_two=power_of_two, out=out[i], **settings._asdict())
         return out
 
-    if x.numel() == 0:
-        return lambda x, out: out
+    def in_fp32(x: Tensor, out: Quantized, sizes: Tensor | None) -> Quantized:
+        named = {"counts" if block[0] == 1 else "offs": sizes, **settings._asdict()}
+        return quantize(x.float(), block, power_of_two=power_of_two, out=out, **named)
+
+    if x.numel() == 0 or (sizes is not None and len(sizes) == 0):
+        return lambda x, out, sizes: out
     if x.dtype == torch.float64:
-        return lambda x, out: again(x.float(), out)
+        return in_fp32
     # One-row blocks do not care where a matrix ends, so the whole batch can be one matrix.
-    for row_axes in (x.ndim - 1 if block[0] == 1 else 1, 1):
+    for row_axes in (x.ndim - 1 if block[0] == 1 and sizes is None else 1, 1):
         source, data, scales = (layout_of(tensor, row_axes) for tensor in (x, out.data, out.scales))
         if source and data and scales and max(source.shape) <= LONGEST_AXIS:
             break
     else:
         return each_in_first_axis
 
-    job = Quantization(source, data, scales, block, power_of_two, x.device)
+    groups = None if sizes is None else groups_of(sizes, cumulative=block[0] != 1, length=x.shape[-2])
+    job = Quantization(source, data, scales, block, power_of_two, x.device, groups)
     name = f"quantize {block[0]}x{block[1]}"
     work = Work(
         name, tuple(x.shape), dtype_name(x.dtype), backend.NAME, "", 0, source.bytes + data.bytes + scales.bytes
     )
     run = monitored(lambda: backend.prepare_quantization(job, settings), work, x.device)
 
-    def directly(x: Tensor, out: Quantized) -> Quantized:
-        run(x, out._data, out._scales)
+    def directly(x: Tensor, out: Quantized, sizes: Tensor | None) -> Quantized:
+        run(x, out._data, out._scales, sizes)
         return out
 
     return directly
 
 
-@library.define("quantize_into(Tensor(a!) data, Tensor(b!) scales, Tensor x, int[] block, bool power_of_two")
-def _quantize_into(data: Tensor, scales: Tensor, x: Tensor, block: Block, power_of_two: bool, **settings: Any) -> None:
-    quantize(x, block, power_of_two=power_of_two, out=Quantized(data, scales, block, power_of_two), **settings)
+def _traced(
+    x: Tensor,
+    block: Block,
+    power_of_two: bool,
+    offs: Tensor | None,
+    counts: Tensor | None,
+    out: Quantized | None,
+    settings: dict[str, Any],
+) -> Quantized:
+    if out is None:
+        out = _allocator(x, block, power_of_two, counts if offs is None else offs)(offs)
+        out = out if counts is None else _cleared(out)
+    elif isinstance(out, QuantizedGroups) and offs is not None:
+        out._offsets.remember(offs)
+    arguments = out.data, out.scales, x.detach(), list(block), power_of_two, offs, counts
+    torch.ops.finegemm.quantize_into(*arguments, *library.setting_arguments(settings))
+    return out
+
+
+@library.define(
+    "quantize_into(Tensor(a!) data, Tensor(b!) scales, Tensor x, int[] block, bool power_of_two, "
+    "Tensor? offs, Tensor? counts"
+)
+def _quantize_into(data: Tensor, scales: Tensor, x: Tensor, *arguments: Any, **settings: Any) -> None:
+    block, power_of_two, offs, counts = arguments
+    out = Quantized(data, scales, block, power_of_two)
+    if offs is not None:
+        out = with_offsets(out, Offsets(offs, len(x)))
+    quantize(x, block, power_of_two=power_of_two, offs=offs, counts=counts, out=out, **settings)

@@ -25,10 +25,17 @@ class Expected(NamedTuple):
         return shares.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if shares.numel() else 0.0
 
 
+def exact_values(x: Tensor | Quantized) -> Tensor:
+    return x.dequantize(torch.float64) if isinstance(x, Quantized) else x.double()
+
+
 def matmul(a: Tensor | Quantized, b: Tensor | Quantized, *addends: Tensor) -> Expected:
     """a @ b plus the addends, in FP64. Each addend allows for one more rounding in FP32."""
-    left, right = (x.dequantize(torch.float64) if isinstance(x, Quantized) else x.double() for x in (a, b))
-    tolerance = FP8_TOLERANCE if isinstance(a, Quantized) else HALF_TOLERANCE
+    return product(exact_values(a), exact_values(b), isinstance(a, Quantized), *addends)
+
+
+def product(left: Tensor, right: Tensor, fp8: bool, *addends: Tensor) -> Expected:
+    tolerance = FP8_TOLERANCE if fp8 else HALF_TOLERANCE
     exact, slack = left @ right, tolerance * (left.square() @ right.square()).sqrt()
     for addend in addends:
         exact, slack = exact + addend.double(), slack + 2.0**-23 * addend.double().abs()

@@ -3,10 +3,12 @@
 import torch
 
 from finegemm.backends.hopper.gemm import prepare_product
+from finegemm.backends.hopper.grouped import prepare_grouped_product
+from finegemm.backends.hopper.mixture import prepare_mixture
 from finegemm.backends.hopper.quantize import prepare_quantization
 from finegemm.jit import compiler
 
-__all__ = ["NAME", "obstacle", "prepare_product", "prepare_quantization"]
+__all__ = ["NAME", "obstacle", "prepare_grouped_product", "prepare_mixture", "prepare_product", "prepare_quantization"]
 
 NAME = "hopper"
 

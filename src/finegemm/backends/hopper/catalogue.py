@@ -5,8 +5,8 @@ import itertools
 
 import torch
 
-from finegemm.backends.hopper import device, quantize, variants
-from finegemm.backends.hopper.variants import Variant
+from finegemm.backends.hopper import device, quantize, routing, variants
+from finegemm.backends.hopper.variants import Schedule, Variant
 from finegemm.base.integers import ceil_div
 from finegemm.base.quantized import FP8
 from finegemm.jit.compiler import Program
@@ -55,16 +55,52 @@ def family(
     )
 
 
-def every_variant() -> list[Variant]:
-    switch = (False, True)
-    kinds = [(FP8, column_scales, True, True) for column_scales in switch]
-    kinds += itertools.product((torch.bfloat16, torch.float16), [False], switch, switch)
-    families = (
-        family(dtype, out, *rest) for dtype, *rest in kinds for out in (torch.bfloat16, torch.float16, torch.float32)
-    )
+@functools.cache
+def grouped_family(
+    schedule: Schedule, dtype: torch.dtype, box_dtype: torch.dtype | None, column_scales: bool, b_k_major: bool
+) -> tuple[Variant, ...]:
+    """The variants for one kind of grouped product. The first can run any such product."""
+    a_k_major = schedule != "k" or dtype == FP8
+    square = Variant(dtype, 128, 128, None, 0, False, column_scales, a_k_major, b_k_major, schedule)
+    if schedule == "gated":
+        return (square._replace(columns=256, box_dtype=dtype, buffers=2),)
+    if box_dtype is None or (dtype not in (FP8, box_dtype) and box_dtype != torch.float32):
+        return (square,)
+    if column_scales:
+        return (square._replace(box_dtype=box_dtype, buffers=_buffers(128, outer=True)),)
+    wide = square._replace(columns=256, box_dtype=box_dtype, buffers=2)
+    if schedule == "k" or box_dtype == torch.float32:
+        return (wide,)
+    # In FP8 the tall tile's scales leave room for only one buffer.
+    return wide, wide._replace(rows=256, columns=128, buffers=1 if dtype == FP8 else 2)
+
+
+_SWITCH, _HALVES = (False, True), (torch.bfloat16, torch.float16)
+_RESULTS = (*_HALVES, torch.float32)
+
+
+def dense_variants() -> list[Variant]:
+    kinds = [(FP8, column_scales, True, True) for column_scales in _SWITCH]
+    kinds += itertools.product(_HALVES, [False], _SWITCH, _SWITCH)
+    families = (family(dtype, out, *rest) for dtype, *rest in kinds for out in _RESULTS)
+    return list(dict.fromkeys(itertools.chain(*families)))
+
+
+def grouped_variants() -> list[Variant]:
+    kinds = [("rows", FP8, False, True), ("rows", FP8, True, True), ("k", FP8, True, True)]
+    kinds += itertools.product(["rows"], _HALVES, [False], _SWITCH)
+    kinds += itertools.product(["k"], _HALVES, [False], [False])
+    kinds += itertools.product(["gated"], (FP8, *_HALVES), [False], [True])
+    families = (grouped_family(form, dtype, out, *rest) for form, dtype, *rest in kinds for out in (None, *_RESULTS))
     return list(dict.fromkeys(itertools.chain(*families)))
 
 
 def every_program() -> list[Program]:
     """All that this back end can ever compile."""
-    return [*map(variants.program, every_variant()), *map(quantize.program, quantize.QUANTIZERS), device.probe()]
+    return [
+        *map(variants.program, dense_variants() + grouped_variants()),
+        *map(quantize.program, quantize.QUANTIZERS),
+        routing.sort_program(),
+        *map(routing.combine_program, _HALVES),
+        device.probe(),
+    ]

@@ -52,12 +52,20 @@ def _warm_up(weights: Layout, problem: Problem, plan: Plan) -> Any:
     )
 
 
-def _source(
-    data: Layout, extent: int, k_major: bool, shared: bool, streams: bool
-) -> tuple[Any, Callable[[Any, int], None]]:
-    """The Source of an operand with `extent` rows in a tile, and a function that fills in its Maps for an address."""
+def source(data: Layout, lines: int, shared: bool, streams: bool = False) -> Any:
+    """The Source of an operand that has `lines` lines in a box, if one block loads it all."""
+    return structs().Source(
+        cache_policy=EVICT_FIRST if streams else EVICT_NORMAL,
+        rows=data.shape[1],
+        box_lines=lines // (1 + shared),
+        batched=data.strides[0] != 0,
+        shared=shared,
+    )
+
+
+def maps(data: Layout, lines: int, k_major: bool) -> Callable[[Any, int], None]:
+    """A function that fills in an operand's Maps for an address."""
     rows = data.shape[1]
-    lines = (extent if k_major else 64) // (2 if shared else 1)
     whole = tensor_maps.encoder(data if k_major else data.mT, lines) if rows >= lines or not k_major else None
     last = tensor_maps.encoder(data, rows % lines) if k_major and rows % lines else None
 
@@ -67,13 +75,10 @@ def _source(
         if last:
             maps.last = last(address)
 
-    policy = EVICT_FIRST if streams else EVICT_NORMAL
-    return structs().Source(
-        cache_policy=policy, rows=rows, box_lines=lines, batched=data.strides[0] != 0, shared=shared
-    ), fill
+    return fill
 
 
-def _scales(operand: Operand) -> Any:
+def scales(operand: Operand) -> Any:
     if operand.scales is None:
         return structs().Scales()
     return structs().Scales(
@@ -89,12 +94,13 @@ def _output(job: Product) -> Any:
     return structs().Output(
         at=matrices(out),
         bias_stride=bias.byte_strides[2] if bias else 0,
+        bias_batch_stride=bias.byte_strides[0] if bias else 0,
         bias_type=type_code(bias.dtype) if bias else 0,
         rows=out.shape[1],
         columns=out.shape[2],
         type=type_code(out.dtype),
         accumulate=job.accumulate,
-        vectors=out.shape[2] % 4 == 0 and out.has_aligned_rows(4 * out.dtype.itemsize),
+        vectors=out.has_aligned_quads,
     )
 
 
@@ -107,40 +113,49 @@ def _gains_by_starting_early(problem: Problem, plan: Plan) -> bool:
     return not (narrow and problem.m > STREAMING_ROWS and problem.k_blocks >= 32)
 
 
-def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> Launcher:
-    """Call it with the addresses of a, a's scales, b, b's scales, out and the bias; 0 for those that are absent."""
-    variant, streams = plan.variant, problem.m <= STREAMING_ROWS
+def template(struct: Any, job: Product, plan: Plan, settings: Settings, streams: bool = False) -> Any:
+    """A GemmParams, or a struct derived from it, with all that does not depend on the schedule or on addresses."""
+    variant, k_blocks = plan.variant, ceil_div(job.a.data.shape[2] * job.a.data.dtype.itemsize, LINE_BYTES)
     a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
-    a_source, fill_a_maps = _source(
-        a.data, variant.rows, variant.a_k_major, plan.shared == "a", streams and variant.swapped
-    )
-    b_source, fill_b_maps = _source(
-        b.data, variant.columns, variant.b_k_major, plan.shared == "b", streams and not variant.swapped
-    )
-    out_map = tensor_maps.encoder(job.out, 16) if variant.box_dtype else None
-    template = structs().GemmParams(
-        warm_up=_warm_up(job.b.data, problem, plan),
+    a_lines, b_lines = variant.rows if variant.a_k_major else 64, variant.columns if variant.b_k_major else 64
+    return struct(
         splits=divisor(plan.splits),
-        k_blocks=problem.k_blocks,
-        # A next kernel that started early would take the multiprocessors that num_sms keeps free.
-        next_may_start=settings.overlap and not settings.num_sms,
-        walk=walk(problem, plan),
+        k_blocks=k_blocks,
+        next_may_start=settings.next_may_start,
         shared=structs().SharedLayout(
             stages=plan.stages,
             # The stage to borrow is the one that the next K block would have filled.
-            warp_buffers=variant.stage_at(problem.k_blocks % plan.stages if plan.borrows else plan.stages),
+            warp_buffers=variant.stage_at(k_blocks % plan.stages if plan.borrows else plan.stages),
             warp_buffer_bytes=variant.warp_buffer_bytes(plan.splits),
             borrows=plan.borrows,
         ),
-        a=a_source,
-        b=b_source,
-        a_scales=_scales(a),
-        b_scales=_scales(b),
+        a=source(a.data, a_lines, plan.shared == "a", streams and variant.swapped),
+        b=source(b.data, b_lines, plan.shared == "b", streams and not variant.swapped),
+        a_scales=scales(a),
+        b_scales=scales(b),
         out=_output(job),
     )
 
+
+def start(plan: Plan, device: int, overlap: bool, parameter: Callable[..., Any]) -> Launcher:
+    variant, cluster = plan.variant, (plan.splits, plan.sharers)
+    shared_bytes = variant.shared_bytes(plan.stages, plan.splits, plan.borrows)
+    geometry = Geometry((*cluster, plan.clusters), variant.threads, shared_bytes, (*cluster, 1), overlap)
+    return Launcher(variants.program(variant), device, geometry, parameter)
+
+
+def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> Launcher:
+    """Call it with the addresses of a, a's scales, b, b's scales, out and the bias; 0 for those that are absent."""
+    variant = plan.variant
+    blank = template(structs().GemmParams, job, plan, settings, streams=problem.m <= STREAMING_ROWS)
+    blank.warm_up, blank.walk = _warm_up(job.b.data, problem, plan), walk(problem, plan)
+    a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
+    fill_a_maps = maps(a.data, blank.a.box_lines, variant.a_k_major)
+    fill_b_maps = maps(b.data, blank.b.box_lines, variant.b_k_major)
+    out_map = tensor_maps.encoder(job.out, 16) if variant.box_dtype else None
+
     def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int) -> Any:
-        p = type(template).from_buffer_copy(template)
+        p = type(blank).from_buffer_copy(blank)
         p.warm_up.data, p.out.at.data, p.out.bias = b, out, bias
         if variant.swapped:
             a, a_scales, b, b_scales = b, b_scales, a, a_scales
@@ -151,12 +166,4 @@ def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings) -> 
             p.out_map = out_map(out)
         return p
 
-    cluster, shared_bytes = (plan.splits, plan.sharers), variant.shared_bytes(plan.stages, plan.splits, plan.borrows)
-    geometry = Geometry(
-        (*cluster, plan.clusters),
-        variant.threads,
-        shared_bytes,
-        (*cluster, 1),
-        settings.overlap and _gains_by_starting_early(problem, plan),
-    )
-    return Launcher(variants.program(variant), job.device.index, geometry, parameter)
+    return start(plan, job.device.index, settings.overlap and _gains_by_starting_early(problem, plan), parameter)

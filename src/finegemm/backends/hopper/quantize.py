@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from finegemm.backends.hopper import sources
+from finegemm.backends.hopper.detours import is_noticeable
 from finegemm.backends.hopper.sources import SHORT_NAMES, divisor, matrices, structs, type_code
 from finegemm.backends.interface import Prepared, Quantization
 from finegemm.base.integers import ceil_div
+from finegemm.base.notices import warn_once
 from finegemm.base.options import Settings
 from finegemm.base.quantized import BLOCKS, Block
 from finegemm.jit.compiler import Program
-from finegemm.jit.driver import Geometry, Launcher
+from finegemm.jit.driver import Geometry, Launcher, address
 
 TILE, THREADS = 128, 256
 
@@ -25,34 +27,47 @@ class Quantizer(NamedTuple):
     dtype: torch.dtype
     block: Block
     transposes: bool
+    grouped: bool = False
 
 
+_TYPES = torch.bfloat16, torch.float16, torch.float32
 QUANTIZERS = [
-    Quantizer(*choice)
-    for choice in itertools.product((torch.bfloat16, torch.float16, torch.float32), BLOCKS, (False, True))
+    *(Quantizer(*choice) for choice in itertools.product(_TYPES, BLOCKS, (False, True))),
+    *(Quantizer(dtype, (1, 128), transposes=False, grouped=True) for dtype in _TYPES),
+    *(Quantizer(dtype, (128, 1), transposes=True, grouped=True) for dtype in _TYPES),
 ]
 
 
 @functools.cache
 def program(quantizer: Quantizer) -> Program:
-    dtype, (rows, columns), transposes = quantizer
-    name = f"quantize_{SHORT_NAMES[dtype]}_{rows}x{columns}" + "_transposing" * transposes
-    constants = {"X_TYPE": type_code(dtype), "BLOCK_ROWS": rows, "BLOCK_COLUMNS": columns, "TRANSPOSES": transposes}
+    dtype, (rows, columns), transposes, grouped = quantizer
+    name = f"quantize_{SHORT_NAMES[dtype]}_{rows}x{columns}" + "_transposing" * transposes + "_grouped" * grouped
+    constants = {
+        "X_TYPE": type_code(dtype),
+        "BLOCK_ROWS": rows,
+        "BLOCK_COLUMNS": columns,
+        "TRANSPOSES": transposes,
+        "GROUPED": grouped,
+    }
     return sources.program(name, "quantize.cu", "QuantizeParams", constants)
 
 
 def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
     x, data, scales, block = job.x, job.data, job.scales, job.block
     if x.strides[1] == 1 and x.strides[2] != 1:  # the kernel reads along rows
-        x, data, scales, block = x.mT, data.mT, scales.mT, (block[1], block[0])
-    transposes = data.strides[1] == 1 and data.strides[2] != 1
-    batch, rows, columns = x.shape
+        if not job.groups:
+            x, data, scales, block = x.mT, data.mT, scales.mT, (block[1], block[0])
+        elif is_noticeable(x):
+            warn_once("quantize reads a column-major x slowly when it has groups; make x row-major")
+    transposes = block[1] == 1 if job.groups else data.strides[1] == 1 and data.strides[2] != 1
+    batch, rows, columns = data.shape
     across = ceil_div(columns, TILE)
     tiles = across * ceil_div(rows, TILE)
     template = structs().QuantizeParams(
         x=matrices(x),
         data=matrices(data),
         scales=matrices(scales),
+        groups=sources.groups(job.groups) if job.groups else structs().Groups(),
         rows=rows,
         columns=columns,
         tiles_per_batch=divisor(tiles),
@@ -60,20 +75,20 @@ def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
         x_vectors=x.has_aligned_rows(),
         data_vectors=(data.mT if transposes else data).has_aligned_rows(8),
         power_of_two=job.power_of_two,
-        next_may_start=settings.overlap and not settings.num_sms,
+        next_may_start=settings.next_may_start,
     )
 
     def parameter(*addresses: int) -> Any:
         p = type(template).from_buffer_copy(template)
-        p.x.data, p.data.data, p.scales.data = addresses
+        p.x.data, p.data.data, p.scales.data, p.groups.data = addresses
         return p
 
-    kernel = program(Quantizer(x.dtype, block, transposes))
+    kernel = program(Quantizer(x.dtype, block, transposes, bool(job.groups)))
     launch = Launcher(
         kernel, job.device.index, Geometry((batch * tiles, 1, 1), THREADS, overlap=settings.overlap), parameter
     )
 
-    def run(x: Tensor, data: Tensor, scales: Tensor) -> None:
-        launch(x.data_ptr(), data.data_ptr(), scales.data_ptr())
+    def run(x: Tensor, data: Tensor, scales: Tensor, entries: Tensor | None) -> None:
+        launch(x.data_ptr(), data.data_ptr(), scales.data_ptr(), address(entries))
 
     return Prepared(kernel.name, run)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from finegemm.backends.interface import Groups
 from finegemm.base.layout import Layout
 from finegemm.jit.compiler import Program
 from finegemm.jit.structs import parse_enum, parse_structs
@@ -44,6 +45,17 @@ def matrices(layout: Layout) -> Any:
     return structs().Matrices(0, *layout.byte_strides)
 
 
+def groups(sizes: Groups) -> Any:
+    """The Groups struct, without its address."""
+    return structs().Groups(
+        stride=sizes.entries.byte_strides[2],
+        count=sizes.number,
+        cumulative=sizes.cumulative,
+        wide=sizes.entries.dtype == torch.int64,
+        limit=sizes.length,
+    )
+
+
 def divisor(value: int) -> Any:
     """The Divisor struct, exact for dividends below 2^31."""
     shift = 31 + (value - 1).bit_length()
@@ -55,7 +67,8 @@ def program(name: str, file: str, parameter: str, constants: Mapping[str, int], 
     lines = [
         '#pragma once\n#include "params.cuh"',
         f"#define KERNEL_NAME {name}",
-        f'static_assert(sizeof({parameter}) == {ctypes.sizeof(getattr(structs(), parameter))}, "Python misread it");',
+        f"using Params = {parameter};",
+        f'static_assert(sizeof(Params) == {ctypes.sizeof(getattr(structs(), parameter))}, "Python misread it");',
         *(f"[[maybe_unused]] constexpr int {constant} = {int(value)};" for constant, value in constants.items()),
         extra,
     ]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -15,13 +15,18 @@ from finegemm.jit.compiler import Program
 LINE_BYTES = 128  # of one row in one K block
 SHARED_BYTES = 227 * 1024  # the most that a block can have
 BOX_BYTES = 16 * LINE_BYTES  # what a warp stores at a time
+QUEUE_BYTES = 200  # of schedule_queue.cuh
+COUNTERS = 1 << 14  # of dealer.cuh, in each grouped kernel
+
+# The groups cut nothing, A's rows, or K; or they cut A's rows, which are gathered, and SwiGLU follows.
+Schedule = Literal["dense", "rows", "k", "gated"]
 
 
 class Variant(NamedTuple):
     """The kernel computes A B^T in tiles of `rows` rows of A by `columns` rows of B."""
 
     dtype: torch.dtype
-    rows: int  # 64 for each warpgroup
+    rows: int  # 64 for each warpgroup, or 256 for two
     columns: int
     box_dtype: torch.dtype | None = None  # the result's type for store_boxes.cuh; None picks store_sums.cuh
     buffers: int = 0  # boxes that a warp can have on their way out
@@ -29,6 +34,7 @@ class Variant(NamedTuple):
     column_scales: bool = False  # B has a scale for each row, not one for 128
     a_k_major: bool = True
     b_k_major: bool = True
+    schedule: Schedule = "dense"
 
     @property
     def scaled(self) -> bool:
@@ -44,14 +50,29 @@ class Variant(NamedTuple):
         return "multiply_fp8_narrow" if self.columns <= 128 and self.rows <= 128 else "multiply_fp8_wide"
 
     @property
+    def epilogue(self) -> str:
+        """Its header."""
+        return "store_swiglu" if self.schedule == "gated" else "store_boxes" if self.box_dtype else "store_sums"
+
+    @property
+    def tall(self) -> bool:
+        """A warpgroup has two parts of 64 rows."""
+        return self.rows == 256
+
+    @property
     def warps(self) -> int:
         """Those that multiply."""
-        return self.rows // 16
+        return 8 if self.tall else self.rows // 16
 
     @property
     def parts(self) -> int:
         """The FP8 loop needs a K block's sum beside the total, so it takes a wide tile in halves."""
-        return 2 if self.scaled and self.columns > 192 else 1
+        return 2 if self.tall or (self.scaled and self.columns > 192) else 1
+
+    @property
+    def width(self) -> int:
+        """Of one wgmma."""
+        return self.columns if self.tall else self.columns // self.parts
 
     @property
     def scale_span(self) -> int:
@@ -74,12 +95,13 @@ class Variant(NamedTuple):
         """The unit in which store_sums.cuh shares out a tile."""
         return 8 if self.swapped else 16
 
-    # Shared memory holds the barriers, each stage's scales, each stage's tiles, and each warp's buffer.
+    # Shared memory holds the barriers, any queue, each stage's scales, each stage's tiles, and each warp's buffer.
     # A block with only one tile may borrow a finished stage for the buffers, which leaves room for one more.
 
     @property
     def can_borrow(self) -> bool:
-        return self.box_dtype is not None and self.warps * self.warp_buffer_bytes(1) <= self.tile_bytes
+        fits = self.warps * self.warp_buffer_bytes(1) <= self.tile_bytes
+        return self.schedule == "dense" and self.box_dtype is not None and fits
 
     @property
     def most_stages(self) -> int:
@@ -87,8 +109,12 @@ class Variant(NamedTuple):
         return min((SHARED_BYTES - buffers) // (self.tile_bytes + self.scale_bytes), 16)
 
     @property
+    def queue_at(self) -> int:
+        return 16 * self.most_stages + 8 * self.warps
+
+    @property
     def scales_at(self) -> int:
-        return round_up(16 * self.most_stages + 8 * self.warps, 128)
+        return round_up(self.queue_at + QUEUE_BYTES * (self.schedule != "dense"), 128)
 
     @property
     def tiles_at(self) -> int:
@@ -111,7 +137,7 @@ class Variant(NamedTuple):
     @property
     def registers(self) -> int:
         """About what a multiplying thread needs."""
-        total = self.columns // 2
+        total = self.parts * self.width // 2
         beside_total = {
             "multiply_16bit": total // 2 if self.box_dtype else 8,
             "multiply_fp8_narrow": 2 * total + (total // 2 if self.column_scales else 8),
@@ -122,14 +148,15 @@ class Variant(NamedTuple):
 
     @property
     def blocks_per_sm(self) -> int:
-        return 2 if self.registers <= {64: 128, 128: 80 if self.scaled else 96}.get(self.rows, 0) else 1
+        fits_twice = self.registers <= {64: 128, 128: 80 if self.scaled else 96}.get(self.rows, 0)
+        return 2 if fits_twice and self.schedule == "dense" else 1
 
     @property
     def register_split(self) -> tuple[int, int]:
         """Registers of a loading and of a multiplying thread, where an even share would be too few."""
         if self.rows == 192:
             return 32, 160
-        return (40, 232) if self.rows == 128 and self.registers > 160 else (0, 0)
+        return (40, 232) if self.warps == 8 and self.registers > 160 else (0, 0)
 
     @property
     def threads(self) -> int:
@@ -141,6 +168,7 @@ class Variant(NamedTuple):
         majors = "".join("k" if k_major else "m" for k_major in (self.a_k_major, self.b_k_major))
         words = [
             f"gemm_{SHORT_NAMES[self.dtype]}_{self.rows}x{self.columns}",
+            {"dense": "", "rows": "ragged", "k": "raggedk", "gated": "swiglu"}[self.schedule],
             "swapped" if self.swapped else "colscaled" * self.column_scales,
             majors * (majors != "kk"),
             f"to_{SHORT_NAMES[self.box_dtype]}x{self.buffers}" if self.box_dtype else "sums",
@@ -164,7 +192,7 @@ def _wgmma(name: str, width: int, kind: str, upper_word: int, transposes: str = 
 
 def _wgmmas(variant: Variant) -> str:
     # A descriptor's upper word holds the swizzle, and the distance from one group of 8 lines to the next.
-    width, swizzled, plain = variant.columns // variant.parts, 1 << 30 | 1024 >> 4, 128 >> 4
+    width, swizzled, plain = variant.width, 1 << 30 | 1024 >> 4, 128 >> 4
     if variant.scaled:
         outer = _wgmma("wgmma_outer", width, "k8.f32.tf32.tf32", plain) if variant.loop == "multiply_fp8_outer" else ""
         return _wgmma("wgmma", width, "k32.f32.e4m3.e4m3", swizzled) + outer
@@ -177,9 +205,14 @@ def program(variant: Variant) -> Program:
     constants = {
         "OPERAND_TYPE": type_code(variant.dtype),
         "OUT_TYPE": type_code(variant.box_dtype or torch.float32),
-        "GROUPS": variant.rows // 64,
-        "WIDTH": variant.columns // variant.parts,
+        "WARPGROUPS": variant.warps // 4,
+        "WIDTH": variant.width,
         "PARTS": variant.parts,
+        "TALL": variant.tall,
+        "RAGGED_ROWS": variant.schedule in ("rows", "gated"),
+        "RAGGED_K": variant.schedule == "k",
+        "GATHERS": variant.schedule == "gated",
+        "COUNTERS": COUNTERS,
         "LOOP_KEEPS_PACE": variant.loop == "multiply_fp8_outer",
         "SWAPPED": variant.swapped,
         "A_K_MAJOR": variant.a_k_major,
@@ -187,6 +220,7 @@ def program(variant: Variant) -> Program:
         "SCALE_SPAN": variant.scale_span,
         "SCALE_BYTES": variant.scale_bytes,
         "MOST_STAGES": variant.most_stages,
+        "QUEUE_AT": variant.queue_at,
         "SCALES_AT": variant.scales_at,
         "TILES_AT": variant.tiles_at,
         "CAN_BORROW": variant.can_borrow,
@@ -197,10 +231,10 @@ def program(variant: Variant) -> Program:
         "LOADING_REGISTERS": variant.register_split[0],
         "MULTIPLYING_REGISTERS": variant.register_split[1],
     }
-    parts = {
-        "SCHEDULE": "schedule_dense",
-        "LOOP": variant.loop,
-        "EPILOGUE": "store_boxes" if variant.box_dtype else "store_sums",
-    }
+    loaders, parameter = {
+        "dense": ("loaders_dense", "GemmParams"),
+        "gated": ("loaders_gated", "GatedParams"),
+    }.get(variant.schedule, ("loaders_grouped", "GroupedParams"))
+    parts = {"LOADERS": loaders, "LOOP": variant.loop, "EPILOGUE": variant.epilogue}
     headers = "".join(f'#define {part}_HEADER "{file}.cuh"\n' for part, file in parts.items())
-    return sources.program(variant.name, "gemm.cu", "GemmParams", constants, headers + _wgmmas(variant))
+    return sources.program(variant.name, "gemm.cu", parameter, constants, headers + _wgmmas(variant))

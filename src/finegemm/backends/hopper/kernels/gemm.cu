@@ -1,8 +1,9 @@
-// D = A B^T on Hopper. GROUPS warpgroups multiply 64 rows of the tile each, a warp for each operand
-// loads it and, in FP8, another loads its scales. The shape is a run-time value.
+// D = A B^T on Hopper. WARPGROUPS warpgroups multiply, and up to four more warps load for them. The shape is a
+// run-time value.
 //
-// A variant (variants.py writes variant.cuh) picks a schedule, a main loop and an epilogue.
-//   Schedule     tile() and next(): the block's tiles in turn. Every warp walks its own copy.
+// A variant (variants.py writes variant.cuh) picks the loaders with their schedule, a main loop and an epilogue.
+//   Schedule     for_each_tile(): the block's tiles in turn. Every warp walks its own copy.
+//   Loaders      run(): what each loading warp does.
 //   Loop         multiply(): one tile's sum over K. Its header also brings the ScaleLoader that it needs.
 //   Epilogue     expect() before a tile and start_storing() after it; continue_storing() for each of its STEPS
 //                during the next tile; close() after the last.
@@ -10,44 +11,49 @@
 #include "variant.cuh"
 
 #include "bias.cuh"
-#include "load_operand.cuh"
 #include "warm_up.cuh"
-#include SCHEDULE_HEADER
 #include LOOP_HEADER
+#include LOADERS_HEADER
 #include EPILOGUE_HEADER
 
-DEVICE void multiply_tiles(const GemmParams& p, Schedule schedule, const Ring& ring, int warp) {
-  if (elect_one()) ring.init_barriers(warp, ScaleLoader<true>(p).arrivals() + ScaleLoader<false>(p).arrivals());
+DEVICE void multiply_tiles(const Params& p, const Ring& ring, int warp) {
+  if (elect_one()) {
+    Schedule::init_barriers(ring, warp, Loaders::READERS);
+    ring.init_barriers(warp, Loaders::arrivals(p));
+  }
   wait_for_barriers(true);
   if constexpr (MULTIPLYING_REGISTERS > 0) grow_registers<MULTIPLYING_REGISTERS>();
-  Loop loop{ring, warp};
+  Loop loop{{ring, warp}};
   Epilogue epilogue(p, ring, warp);
   Accumulator total = {};  // left undefined, it makes NVRTC before 12.9 serialise the wgmmas
   const int adds_bias = early(p.out.bias && split_index() == 0);
-  Tile tile = schedule.tile();
+  Schedule schedule(p, ring);
   wait_for_previous_kernel();
-  do {
+  schedule.for_each_tile<32>([&](const Tile& tile) {
     epilogue.expect(tile);
-    loop.multiply(total, tile.k_blocks, epilogue);
+    if (const int parts = busy_parts(tile, warp)) {
+      loop.multiply(total, tile.k_blocks, parts, epilogue);
+    } else {
+      ROLLED for (int step = 0; step < Epilogue::STEPS; ++step) epilogue.continue_storing(total, step);
+      UNROLL for (float& value : total) clear(value);
+      loop.skip(tile.k_blocks);
+    }
     if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, warp);
     if (CAN_BORROW && p.shared.borrows) loop.ring.wait_until_empty();  // every warp has left the borrowed stage
     epilogue.start_storing(total, tile);
-  } while (schedule.next(tile));
+  });
   epilogue.close(total);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME(const __grid_constant__ GemmParams p) {
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Ring ring{p.shared, shared_address(memory)};
-  if (threadIdx.x < 32 * MULTIPLYING_WARPS) warm_up(p);
+  if (!RAGGED_ROWS && !RAGGED_K && threadIdx.x < 32 * MULTIPLYING_WARPS) warm_up(p);
   const int warp = warp_index(), loader = warp - MULTIPLYING_WARPS;
   if (loader >= 0) {
     if constexpr (MULTIPLYING_REGISTERS > 0) shrink_registers<LOADING_REGISTERS>();
-    if (loader == 0) OperandLoader<true>{p}.run(Schedule(p), ring);
-    else if (loader == 1) OperandLoader<false>{p}.run(Schedule(p), ring);
-    else if (loader == 2) ScaleLoader<true>(p).run(Schedule(p), ring);
-    else ScaleLoader<false>(p).run(Schedule(p), ring);
+    Loaders::run(p, ring, loader);
   } else {
-    multiply_tiles(p, Schedule(p), ring, warp);
+    multiply_tiles(p, ring, warp);
   }
 }

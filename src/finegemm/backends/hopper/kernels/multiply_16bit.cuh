@@ -10,28 +10,31 @@ template <bool IS_A> struct ScaleLoader {
   template <class Schedule> DEVICE void run(Schedule, Ring) const { wait_for_barriers(false); }
 };
 
-struct Loop {
+struct Loop : RingReader {
   // From one wgmma's 16 values of k to the next, in descriptor units.
   static constexpr int A_STEP = A_K_MAJOR ? 2 : 128, B_STEP = B_K_MAJOR ? 2 : 128;
-  Ring ring;
-  const int warp;
-  const Releaser releaser{ring};
-  Descriptors operands{ring, warp};
 
-  template <class Epilogue> DEVICE void multiply(float (&total)[WIDTH / 2], int k_blocks, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int parts, Epilogue& epilogue) {
+    if (TALL && parts == 1) multiply_parts<1>(total, k_blocks, epilogue);
+    else multiply_parts<PARTS>(total, k_blocks, epilogue);
+  }
+
+  template <int COUNT, class Epilogue> DEVICE void multiply_parts(Accumulator& total, int k_blocks, Epilogue& epilogue) {
+    auto& sums = reinterpret_cast<float(&)[PARTS][WIDTH / 2]>(total);
     int k = 0, previous_stage = 0;
     pin(total);
     ROLLED do {
-      ring.wait_until_full();
+      wait_until_full();
       wgmma_begin();
-      UNROLL for (int i = 0; i < 4; ++i) wgmma(total, operands.a + i * A_STEP, operands.b + i * B_STEP, k > 0 || i > 0);
+      UNROLL for (int part = 0; part < COUNT; ++part)
+        UNROLL for (int i = 0; i < 4; ++i)
+          wgmma(sums[part], operands.a + part * PART_DOWN * 8 + i * A_STEP, operands.b + i * B_STEP, k > 0 || i > 0);
       wgmma_commit();
       wgmma_wait<1>();
       if (k > 0) releaser.release(previous_stage);
       previous_stage = ring.stage;
       if (k < Epilogue::STEPS) epilogue.continue_storing(total, k);
-      ring.advance();
-      operands.follow(ring);
+      advance();
     } while (++k < k_blocks);
     wgmma_wait<0>();
     pin(total);

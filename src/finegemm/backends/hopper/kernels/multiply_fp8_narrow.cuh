@@ -4,16 +4,11 @@
 #pragma once
 #include "scales.cuh"
 
-struct Loop {
-  Ring ring;
-  const int warp;
-  const Releaser releaser{ring};
-  Descriptors operands{ring, warp};
-  bool next_is_full = false;
+struct Loop : RingReader {
   Accumulator even, odd;
   ThreadScales scales;  // of the last block that ended
 
-  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int, Epilogue& epilogue) {
     start_block(even);
     // The total still holds the previous tile, which leaves while the tensor core works.
     epilogue.continue_storing(total, 0);
@@ -28,7 +23,7 @@ struct Loop {
   }
 
   DEVICE void start_block(Accumulator& sum) {
-    if (!next_is_full) ring.wait_until_full();
+    if (!next_is_full) wait_until_full();
     wgmma_begin();
     UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, operands.a + 2 * i, operands.b + 2 * i, i > 0);
     wgmma_commit();
@@ -37,9 +32,7 @@ struct Loop {
   DEVICE void end_block(Accumulator& sum) {
     const int stage = ring.stage;
     scales.load(ring.scales(), warp);
-    ring.advance();
-    operands.follow(ring);
-    next_is_full = barrier_passed(ring.full(), ring.phase);  // asked here, where the answer costs no time
+    advance_and_look_ahead();
     wgmma_wait<0>();
     pin(sum);
     releaser.release(stage);

@@ -18,11 +18,9 @@ template <bool IS_A> struct ScaleLoader {
   DEVICE int arrivals() const { return 1; }
 
   template <class Schedule> DEVICE void run(Schedule schedule, Ring ring) const {
-    Tile tile = schedule.tile();
-    wait_for_barriers(false);
+    wait_for_barriers(Schedule::ANSWERS_OTHER_BLOCKS);
     wait_for_previous_kernel();
-    do load_tile(tile, ring);
-    while (schedule.next(tile));
+    schedule.template for_each_tile<32>([&](const Tile& tile) { load_tile(tile, ring); });
   }
 
   DEVICE void load_tile(const Tile& tile, Ring& ring) const {
@@ -59,15 +57,10 @@ template <bool IS_A> struct ScaleLoader {
   }
 };
 
-struct Loop {
-  Ring ring;
-  const int warp;
-  const Releaser releaser{ring};
-  Descriptors operands{ring, warp};
-  bool next_is_full = false;
+struct Loop : RingReader {
   Accumulator sum, factors;
 
-  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int, Epilogue& epilogue) {
     start_block();
     // The total still holds the previous tile, which leaves while the tensor core works.
     epilogue.continue_storing(total, 0);
@@ -77,7 +70,7 @@ struct Loop {
   }
 
   DEVICE void start_block() {
-    if (!next_is_full) ring.wait_until_full();
+    if (!next_is_full) wait_until_full();
     wgmma_begin();
     wgmma_outer(factors, terms_descriptor(ring.scales() + warp / 4 * 64 * 16),
                 terms_descriptor(ring.scales() + ROWS * 16), false);
@@ -87,9 +80,7 @@ struct Loop {
 
   DEVICE void end_block(Accumulator& total) {
     const int stage = ring.stage;
-    ring.advance();
-    operands.follow(ring);
-    next_is_full = barrier_passed(ring.full(), ring.phase);  // asked here, where the answer costs no time
+    advance_and_look_ahead();
     wgmma_wait<0>();
     pin(sum), pin(factors);
     releaser.release(stage);

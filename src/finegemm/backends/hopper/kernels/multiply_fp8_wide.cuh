@@ -3,29 +3,26 @@
 #pragma once
 #include "scales.cuh"
 
-struct Loop {
-  Ring ring;
-  const int warp;
-  const Releaser releaser{ring};
-  Descriptors next{ring, warp};
+struct Loop : RingReader {
   float sum[WIDTH / 2];  // of one part of one K block
 
-  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int parts, Epilogue& epilogue) {
     int k = 0;
     // The inner loop runs on while the stages are known to be full, with no wait before its wgmmas.
     ROLLED do {
-      ring.wait_until_full();
-      ROLLED while (add_block(total, k == 0, epilogue) & (++k < k_blocks)) {}
+      wait_until_full();
+      ROLLED while (add_block(total, k == 0, parts, epilogue) & (++k < k_blocks)) {}
     } while (k < k_blocks);
   }
 
   // Returns whether the next stage is full already.
-  template <class Epilogue> DEVICE bool add_block(Accumulator& total, bool first, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE bool add_block(Accumulator& total, bool first, int parts, Epilogue& epilogue) {
     const Ring stage = ring;
-    const Descriptors operands = next;
+    const Descriptors at = operands;
     const auto start_part = [&](int part) {
       wgmma_begin();
-      UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, operands.a + 2 * i, operands.b + part * WIDTH * 8 + 2 * i, i > 0);
+      UNROLL for (int i = 0; i < 4; ++i)
+        wgmma(sum, at.a + part * PART_DOWN * 8 + 2 * i, at.b + part * PART_ACROSS * 8 + 2 * i, i > 0);
       wgmma_commit();
       // The total still holds the previous tile, which leaves while the tensor core works.
       if (UNLIKELY(first)) {
@@ -42,19 +39,21 @@ struct Loop {
     float factors[FACTORS];
     UNROLL for (int i = 0; i < FACTORS; ++i) factors[i] = scales.factor(i);
     pin(factors);
-    ring.advance();
-    next.follow(ring);
-    const bool next_is_full = barrier_passed(ring.full(), ring.phase);
+    advance_and_look_ahead();
     stage.wait_until_full();
 
     UNROLL for (int part = 0; part < PARTS; ++part) {
+      if (TALL && part == parts) {
+        if (UNLIKELY(first)) epilogue.continue_storing(total, part);
+        break;
+      }
       if (part > 0) start_part(part);
       wgmma_wait<0>();
       pin(sum);
-      if (part == PARTS - 1) releaser.release(stage.stage);
+      if (part == PARTS - 1 || (TALL && parts == 1)) releaser.release(stage.stage);
       UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
-        const int at = part * WIDTH / 2 + i;
-        total[at] = fmaf(factors[factor_of_register(at)], sum[i], total[at]);
+        const int index = part * WIDTH / 2 + i;
+        total[index] = fmaf(factors[factor_of_register(index)], sum[i], total[index]);
       }
     }
     return next_is_full;

@@ -36,6 +36,37 @@ DEVICE u32 pack_e4m3(float v0, float v1, float v2, float v3) {
   return four;
 }
 
+// Unlike fmaxf and fminf these keep a NaN, which must show in the result.
+DEVICE float larger(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+DEVICE float smaller(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// The largest value among the lanes whose index differs in the bits from FIRST up to, not including, END.
+template <int FIRST, int END> DEVICE float largest_in_lanes(float value) {
+  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value = larger(value, __shfl_xor_sync(~0u, value, bit));
+  return value;
+}
+
+// The scale of an FP8 block, bit for bit as in reference/quantize.py.
+DEVICE float scale_for(float largest, bool power_of_two) {
+  const float scale = larger(largest, 0x1p-60f) * (1.f / 448.f);
+  const bool round_up = power_of_two && scale == scale;
+  return round_up ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000) : scale;
+}
+
+// An int32, or an int64 if `wide`, brought within [least, most].
+DEVICE int load_clamped(const char* at, bool wide, int least, int most) {
+  const i64 value = wide ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
+  return min(max(value, i64(least)), i64(most));
+}
+
 // Global memory by a run-time type. Unless `exists`, these touch nothing. They are written without
 // branches, so that many can be in flight.
 DEVICE float load_number(const char* at, int type, bool exists = true) {

@@ -51,7 +51,7 @@ struct Scales {
 struct Output {
   Matrices at;
   char* bias;
-  i64 bias_stride;
+  i64 bias_stride, bias_batch_stride;
   int rows, columns, type, bias_type, accumulate;
   int vectors;  // 1: any four neighbours from a multiple of 4 are one aligned vector
 };
@@ -78,8 +78,60 @@ struct GemmParams {
   Maps a_maps, b_maps;
 };
 
+// The sizes of groups: their cumulative ends, or their counts of rows.
+struct Groups {
+  char* data;
+  i64 stride;
+  int count, cumulative;
+  int wide;   // 1: int64
+  int limit;  // the length of the axis that they cut
+};
+
+// Each group has a walk of its own. Of `walk`, only the steps' sizes and the bands' apply.
+struct GroupedParams : GemmParams {
+  Groups groups;
+  u64 streaming_policy;  // for weights that only one step reads
+  Divisor row_step;
+  int down, across;  // steps of a group; `down` only if the groups cut K
+  int clears;        // 1: what belongs to no group, or to an empty one, is stored too
+  int counter;       // which of the dealer's counters this launch has to itself; -1: none
+  int lead;          // the next tile is taken this many K blocks before it is needed
+  int heights;
+  TensorMap a_heights[8];  // the first `heights` have boxes of 16, 32, ... lines
+};
+
+// A's row r is row tokens[r] of `inputs`, and B is the gate's weights.
+struct GatedParams : GroupedParams {
+  char* inputs;
+  char* tokens;
+  u32 input_stride;
+  int row_bytes, up_batched, power_of_two, has_limit;
+  float limit;
+  Scales up_scales;
+  Matrices out_scales;
+  TensorMap up_map;
+};
+
+// A slot is one of a token's top_k choices, and a row its place once the slots are sorted by expert.
+struct SortParams {
+  Matrices ids;
+  char* ends;
+  char* token_of_row;
+  char* row_of_slot;
+  Divisor top_k;
+  int wide, experts, slots, slots_per_block, next_may_start;
+};
+
+struct CombineParams {
+  Matrices results, weights, out;
+  char* row_of_slot;
+  Divisor blocks_per_token;
+  int top_k, columns, weight_type, out_type, out_vectors, next_may_start;
+};
+
 struct QuantizeParams {
   Matrices x, data, scales;
+  Groups groups;
   int rows, columns;
   Divisor tiles_per_batch, tiles_per_row;
   int x_vectors, data_vectors;  // 1: runs along the contiguous axis are aligned vectors

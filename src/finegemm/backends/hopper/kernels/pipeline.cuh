@@ -6,19 +6,31 @@
 #include "params.cuh"
 #include "variant.cuh"
 
-constexpr int ROWS = 64 * GROUPS, COLUMNS = WIDTH * PARTS, MULTIPLYING_WARPS = 4 * GROUPS;
+// A warpgroup has PARTS parts of the tile, each 64 rows by WIDTH. They lie side by side or, if TALL, one above the other.
+constexpr int PART_DOWN = TALL ? 64 * WARPGROUPS : 0, PART_ACROSS = TALL ? 0 : WIDTH;
+constexpr int ROWS = 64 * WARPGROUPS + (PARTS - 1) * PART_DOWN, COLUMNS = WIDTH + (PARTS - 1) * PART_ACROSS;
+constexpr int MULTIPLYING_WARPS = 4 * WARPGROUPS;
 constexpr bool SCALED = OPERAND_TYPE == FLOAT8_E4M3FN;
 constexpr int BLOCK_K = 128 / size_of(OPERAND_TYPE);  // a K block is one 128-byte line of each row
 constexpr int A_BYTES = ROWS * 128, TILE_BYTES = (ROWS + COLUMNS) * 128;
 
-static_assert(MOST_STAGES * 16 + MULTIPLYING_WARPS * 8 <= SCALES_AT && TILES_AT % 1024 == 0);
+static_assert(MOST_STAGES * 16 + MULTIPLYING_WARPS * 8 <= QUEUE_AT && TILES_AT % 1024 == 0);
 
-using Accumulator = float[COLUMNS / 2];
+using Accumulator = float[PARTS * WIDTH / 2];
 
-// One block's piece of work.
+// One block's piece of work. In a grouped product the batch is the group.
 struct Tile {
   int batch, row, column, first_k, k_blocks;
+  int extent;   // how many of its rows (RAGGED_ROWS) or values of k (RAGGED_K) are the group's
+  int streams;  // 1: no other tile reads these weights
 };
+
+// How many of a warp's parts have rows of the tile.
+DEVICE int busy_parts(const Tile& tile, int warp) {
+  if ((RAGGED_ROWS || RAGGED_K) && tile.k_blocks == 0) return 0;
+  const int rows = tile.extent - warp / 4 * 64;
+  return !RAGGED_ROWS || rows > PART_DOWN ? PARTS : TALL && rows > 0;
+}
 
 // The address of a row's scale for a tile's first K block. Rows past the end repeat the last one.
 DEVICE const char* first_scale(const Scales& scales, const Tile& tile, int row) {
@@ -42,7 +54,7 @@ DEVICE void wait_for_barriers(bool in_other_blocks) {
 }
 
 // A position in the ring. Every stage has two barriers:
-//   full:  both operands' loaders arrive, with the bytes to expect, and so do the scale loaders.
+//   full:  the loaders of the operands and of their scales arrive, with the bytes to expect.
 //          It keeps the multiplying warps off a stage until its data is there.
 //   empty: each multiplying warp of each sharing block arrives.
 //          It keeps the loaders from overwriting a stage that is still being read.
@@ -61,10 +73,10 @@ struct Ring {
   DEVICE u32 warp_buffer(int warp) const { return base + layout.warp_buffers + warp * layout.warp_buffer_bytes; }
 
   // Barriers are set up one at a time, so the multiplying warps share the work.
-  DEVICE void init_barriers(int warp, int scale_arrivals) const {
+  DEVICE void init_barriers(int warp, int loader_arrivals) const {
     UNROLL for (int first = 0; first < MOST_STAGES; first += MULTIPLYING_WARPS) {
       if (first + warp >= MOST_STAGES) break;
-      barrier_init(full_barrier(first + warp), 2 + scale_arrivals);
+      barrier_init(full_barrier(first + warp), loader_arrivals);
       barrier_init(full_barrier(first + warp) + 8, MULTIPLYING_WARPS * sharers());
     }
     barrier_init(warp_barrier(warp), 1);
@@ -98,5 +110,38 @@ struct Releaser {
       : first_barrier(in_block(ring.full_barrier(0) + 8, cluster_rank(split_index(), arrives ? lane_index() : 0))) {}
   DEVICE void release(int stage) const {
     if (arrives) barrier_arrive(first_barrier + stage * 16);
+  }
+};
+
+// What every main loop knows of the ring.
+struct RingReader {
+  Ring ring;
+  const int warp;
+  const Releaser releaser{ring};
+  Descriptors operands{ring, warp};
+  bool next_is_full = false;
+
+  // Gathered rows arrive by ordinary copies, and the tensor cores need a fence to be sure of seeing them.
+  DEVICE void wait_until_full() const {
+    ring.wait_until_full();
+    if (GATHERS) fence_async_units();
+  }
+  DEVICE void advance() {
+    ring.advance();
+    operands.follow(ring);
+  }
+  // Best asked while a wgmma runs, where the answer costs no time.
+  DEVICE void advance_and_look_ahead() {
+    advance();
+    next_is_full = barrier_passed(ring.full(), ring.phase);
+    if (GATHERS) fence_async_units();
+  }
+  // Lets a tile's stages go by unread.
+  DEVICE void skip(int k_blocks) {
+    ROLLED for (int k = 0; k < k_blocks; ++k, advance()) {
+      ring.wait_until_full();
+      releaser.release(ring.stage);
+    }
+    next_is_full = false;
   }
 };

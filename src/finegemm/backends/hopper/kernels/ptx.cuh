@@ -29,6 +29,16 @@ DEVICE bool elect_one() {
 // Has the value worked out here and kept. A parameter's first use misses the constant cache, which must not
 // happen after the last wgmma.
 DEVICE int early(int value) { return __shfl_sync(~0u, value, 0); }
+// Each lane gets the sum, or the largest, of the values up to its own.
+template <class Combine> DEVICE int running(int value, Combine combine) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0u, value, distance);
+    if (lane_index() >= distance) value = combine(value, earlier);
+  }
+  return value;
+}
+DEVICE int running_sum(int value) { return running(value, [](int a, int b) { return a + b; }); }
+DEVICE int running_largest(int value) { return running(value, [](int a, int b) { return max(a, b); }); }
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
@@ -49,6 +59,9 @@ DEVICE float4 load_shared4(u32 at) {
   float4 v;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(at) : "memory");
   return v;
+}
+DEVICE void store_shared_pair(u32 at, u16 bytes) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(at), "h"(bytes) : "memory");
 }
 DEVICE void store_shared2(u32 at, const u32* v) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(at), "r"(v[0]), "r"(v[1]) : "memory");
@@ -96,6 +109,9 @@ DEVICE void barrier_arrive(u32 remote_barrier) {
 DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
+DEVICE void barrier_arrive_expecting_in_block(u32 remote_barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(remote_barrier), "r"(bytes) : "memory");
+}
 DEVICE void barrier_wait(u32 barrier, int phase) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
                ::"r"(barrier), "r"(phase) : "memory");
@@ -117,6 +133,12 @@ DEVICE bool barrier_passed(u32 barrier, int phase) {
 DEVICE void copy_float(u32 to, const char* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
+// Reads `bytes` of 16 at from + row * stride, and fills up with zeros. Left to the compiler, the products
+// would be hoisted out of the loop, and spill.
+DEVICE void copy_vector(u32 to, const char* from, u32 row, u32 stride, int bytes) {
+  asm volatile("{.reg .b64 at; mad.wide.u32 at, %2, %3, %1; cp.async.cg.shared.global [%0], [at], 16, %4;}"
+               ::"r"(to), "l"(from), "r"(row), "r"(stride), "r"(bytes) : "memory");
+}
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -128,6 +150,7 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 
 // The whole 128-byte line.
 DEVICE void pull_into_l2(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+DEVICE void pull_into_l1(const char* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at) : "memory"); }
 
 // ---- The copy engine (TMA). A box is named by its first element, innermost axis first.
 
@@ -153,6 +176,17 @@ DEVICE void box_store(const TensorMap& map, Box box, u32 from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from) : "memory");
+}
+// For a map with a fourth axis, which comes second.
+DEVICE void box_store(const TensorMap& map, Box box, int second, u32 from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               " cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(box.x), "r"(second), "r"(box.y), "r"(box.z), "r"(from) : "memory");
+}
+DEVICE void box_add(const TensorMap& map, Box box, int second, u32 from) {
+  asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               " cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(box.x), "r"(second), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
 DEVICE void box_add(const TensorMap& map, Box box, u32 from) {
   asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"

@@ -2,9 +2,8 @@
 //
 // A block holds a tile of 128 x 128 values in registers, 8 x 8 a thread. x runs along its rows.
 // The variant gives X_TYPE, the block shape (BLOCK_ROWS, BLOCK_COLUMNS: 1 or 128), and TRANSPOSES:
-// whether the result runs along its columns instead.
-#include "numbers.cuh"
-#include "params.cuh"
+// whether the result runs along its columns instead. If GROUPED, the rows belong to groups: see rows_of().
+#include "groups.cuh"
 #include "variant.cuh"
 
 constexpr int X_WORDS = 2 * size_of(X_TYPE);  // of 8 values
@@ -42,28 +41,25 @@ DEVICE void store_bytes(const QuantizeParams& p, char* at, i64 stride, uint2 byt
   }
 }
 
-// Unlike fmaxf this keeps a NaN, which must show in the scale.
-DEVICE float larger(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
+// The result's rows before `stored` are written. Those before `read` come from x, `shift` rows further down.
+struct Rows { int stored, read, shift; };
 
-// The largest value among the lanes whose index differs in the bits from FIRST up to, not including, END.
-template <int FIRST, int END> DEVICE float largest_in_lanes(float value) {
-  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value = larger(value, __shfl_xor_sync(~0u, value, bit));
-  return value;
-}
-
-DEVICE float scale_for(const QuantizeParams& p, float largest) {
-  const float scale = larger(largest, 0x1p-60f) * (1.f / 448.f);
-  const bool round_up = p.power_of_two && scale == scale;
-  return round_up ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000) : scale;
-}
-
-DEVICE void store_scale(const QuantizeParams& p, int batch, int row, int column, float scale) {
-  if (row < p.rows && column < p.columns)
-    *reinterpret_cast<float*>(element(p.scales, batch, row / BLOCK_ROWS, column / BLOCK_COLUMNS)) = scale;
+// With counts, a matrix has that many rows. With ends, each group starts a block of its own, and zeros fill its last.
+DEVICE Rows rows_of(const QuantizeParams& p, int batch, int top) {
+  if constexpr (GROUPED && BLOCK_ROWS == 128) {
+    for (GroupScan scan(p.groups); scan.advance(p.groups.count);) {
+      const int group_top = 128 * first_block(scan.group(), scan.span.start);
+      const bool owns = scan.group() < p.groups.count && group_top <= top && top - group_top < scan.span.size;
+      if (const u32 owner = __ballot_sync(~0u, owns)) {
+        const auto owners = [&](int value) { return __shfl_sync(~0u, value, __popc(owner - 1)); };
+        return {p.rows, owners(group_top + scan.span.size), owners(scan.span.start - group_top)};
+      }
+    }
+    return {};
+  } else {
+    const int count = GROUPED ? entry_of(p.groups, batch) : p.rows;
+    return {count, count, 0};
+  }
 }
 
 extern "C" __global__ __launch_bounds__(256, X_TYPE == FLOAT32 ? 2 : 3)
@@ -78,10 +74,17 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
   wait_for_previous_kernel();
   if (p.next_may_start) let_next_kernel_start();
 
+  const Rows rows = rows_of(p, batch, top);
+  if (GROUPED && top >= rows.stored) return;
+  const auto store_scale = [&](int row, int column, float scale) {
+    if (row < rows.stored && column < p.columns)
+      *reinterpret_cast<float*>(element(p.scales, batch, row / BLOCK_ROWS, column / BLOCK_COLUMNS)) = scale;
+  };
+
   Run x[8];
-  const char* const from = element(p.x, batch, row, column);
+  const char* const from = element(p.x, batch, row + rows.shift, column);
   UNROLL for (int i = 0; i < 8; ++i)
-    x[i] = load_run(p, from + i * ROW_STEP * p.x.row_stride, row + i * ROW_STEP < p.rows ? p.columns - column : 0);
+    x[i] = load_run(p, from + i * ROW_STEP * p.x.row_stride, row + i * ROW_STEP < rows.read ? p.columns - column : 0);
 
   // The reciprocal of the scale of each row, of each column, or of the whole tile.
   float factors[8];
@@ -94,8 +97,8 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
     // Lane i works out row i's scale for all.
     float largest = 0;
     UNROLL for (int i = 0; i < 8; ++i) largest = across == i ? factors[i] : largest;
-    const float scale = scale_for(p, largest), factor = __frcp_rn(scale);
-    if (across < 8) store_scale(p, batch, row + across * ROW_STEP, left, scale);
+    const float scale = scale_for(largest, p.power_of_two), factor = __frcp_rn(scale);
+    if (across < 8) store_scale(row + across * ROW_STEP, left, scale);
     UNROLL for (int i = 0; i < 8; ++i) factors[i] = __shfl_sync(~0u, factor, i, 16);
   } else {
     constexpr int SCALES = 128 / BLOCK_COLUMNS;
@@ -111,8 +114,8 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
     if (threadIdx.x < SCALES) {
       float value = 0;
       UNROLL for (int w = 0; w < 8; ++w) value = larger(value, warp_largest[w][threadIdx.x]);
-      const float scale = scale_for(p, value);
-      store_scale(p, batch, top, left + threadIdx.x, scale);
+      const float scale = scale_for(value, p.power_of_two);
+      store_scale(top, left + threadIdx.x, scale);
       tile_factors[threadIdx.x] = __frcp_rn(scale);
     }
     __syncthreads();  // all threads: the factors are written
@@ -135,11 +138,11 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
     __syncthreads();  // all threads: the tile is written
     UNROLL for (int c = down; c < down + 128; c += 16)
       store_bytes(p, element(p.data, batch, top + 8 * across, left + c), p.data.row_stride, columns[c][across ^ c / 8],
-                  left + c < p.columns ? p.rows - top - 8 * across : 0);
+                  left + c < p.columns ? rows.stored - top - 8 * across : 0);
   } else {
     char* const to = element(p.data, batch, row, column);
     UNROLL for (int i = 0; i < 8; ++i)
-      if (row + i * ROW_STEP < p.rows)
+      if (row + i * ROW_STEP < rows.stored)
         store_bytes(p, to + i * ROW_STEP * p.data.row_stride, p.data.column_stride, quantize_line(i), p.columns - column);
   }
 }

@@ -15,20 +15,17 @@ template <bool IS_A> struct ScaleLoader {
 
   DEVICE ScaleLoader(const GemmParams& p) : scales(IS_A ? p.a_scales : p.b_scales) {}
   // Small tiles pass so quickly that the copy engine has no time for a third request.
-  DEVICE bool in_bulk() const { return SPAN == 1 && SLOTS >= 128 && scales.contiguous; }
+  DEVICE bool in_bulk() const { return SPAN == 1 && SLOTS >= 128 && !RAGGED_ROWS && scales.contiguous; }
   DEVICE int arrivals() const { return in_bulk() ? 1 : LANES; }
 
   template <class Schedule> DEVICE void run(Schedule schedule, Ring ring) const {
-    Tile tile = schedule.tile();
-    wait_for_barriers(false);
+    wait_for_barriers(Schedule::ANSWERS_OTHER_BLOCKS);
     wait_for_previous_kernel();
     if (in_bulk()) {
       if (!elect_one()) return;
-      do copy_in_bulk(tile, ring);
-      while (schedule.next(tile));
+      schedule.template for_each_tile<1>([&](const Tile& tile) { copy_in_bulk(tile, ring); });
     } else if (lane_index() < LANES) {
-      do copy_singly(tile, ring);
-      while (schedule.next(tile));
+      schedule.template for_each_tile<LANES>([&](const Tile& tile) { copy_singly(tile, ring); });
     }
     wait_for_copies();
   }
@@ -54,14 +51,14 @@ template <bool IS_A> struct ScaleLoader {
   }
 
   DEVICE void copy_singly(const Tile& tile, Ring& ring) const {
-    const int lane = lane_index();
+    const int lane = lane_index(), slots = IS_A && RAGGED_ROWS ? tile.extent : SLOTS;
     const char* from[COPIES];
     UNROLL for (int i = 0; i < COPIES; ++i)
       from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + (32 * i + lane) * SPAN);
     ROLLED for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
       ring.wait_until_empty();
       UNROLL for (int i = 0; i < COPIES; ++i) {
-        if (32 * i + lane < SLOTS) copy_float(ring.scales() + (FIRST_SLOT + 32 * i + lane) * 4, from[i]);
+        if (32 * i + lane < slots) copy_float(ring.scales() + (FIRST_SLOT + 32 * i + lane) * 4, from[i]);
         from[i] += scales.at.column_stride;
       }
       arrive_after_copies(ring.full());
@@ -69,20 +66,23 @@ template <bool IS_A> struct ScaleLoader {
   }
 };
 
-// A thread has a factor for each of its two rows in each of its column slots.
-constexpr int THREAD_COLUMN_SLOTS = SCALE_SPAN == 1 ? COLUMNS / 4 : COLUMN_SLOTS, FACTORS = 2 * THREAD_COLUMN_SLOTS;
+// A thread has a factor for each of its rows in each of its column slots.
+constexpr int THREAD_ROWS = TALL ? 2 * PARTS : 2, THREAD_COLUMN_SLOTS = SCALE_SPAN == 1 ? COLUMNS / 4 : COLUMN_SLOTS;
+constexpr int FACTORS = THREAD_ROWS * THREAD_COLUMN_SLOTS;
+static_assert(!TALL || COLUMN_SLOTS == 1);
 DEVICE constexpr int factor_of_register(int i) {
   return 2 * (SCALE_SPAN == 1 ? i / 4 * 2 + i % 2 : i / 4 * 8 / SCALE_SPAN) + i / 2 % 2;
 }
 
 // The scales that one thread needs for one K block.
 struct ThreadScales {
-  float rows[2];
+  float rows[THREAD_ROWS];
   alignas(16) float columns[(THREAD_COLUMN_SLOTS + 3) / 4 * 4];
 
   DEVICE void load(u32 slots, int warp) {
     const int lane = lane_index();
-    UNROLL for (int i = 0; i < 2; ++i) rows[i] = load_shared(slots + (warp * 16 + 8 * i + lane / 4) * 4);
+    UNROLL for (int i = 0; i < THREAD_ROWS; ++i)
+      rows[i] = load_shared(slots + (i / 2 * PART_DOWN + warp * 16 + i % 2 * 8 + lane / 4) * 4);
     UNROLL for (int i = 0; i < THREAD_COLUMN_SLOTS; i += SCALE_SPAN == 1 ? 2 : 4) {
       if (SCALE_SPAN == 1) reinterpret_cast<float2&>(columns[i]) = load_shared2(slots + (ROWS + 4 * i + lane % 4 * 2) * 4);
       else reinterpret_cast<float4&>(columns[i]) = load_shared4(slots + (ROWS + i) * 4);
@@ -90,5 +90,5 @@ struct ThreadScales {
   }
 
   // It is the same product whichever operand takes the rows, so a result's bits do not depend on the tile.
-  DEVICE float factor(int index) const { return rows[index % 2] * columns[index / 2]; }
+  DEVICE float factor(int index) const { return rows[index % THREAD_ROWS] * columns[index / THREAD_ROWS]; }
 };

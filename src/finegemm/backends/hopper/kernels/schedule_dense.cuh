@@ -4,18 +4,24 @@
 #include "pipeline.cuh"
 
 struct Schedule {
+  static constexpr bool ANSWERS_OTHER_BLOCKS = false;
   const GemmParams& p;
   int step;
+  Tile first;  // every cluster has one; it is worked out while the barriers are being set up
 
-  // Read anew in each role. One value shared by roles with different register counts gets spilled.
-  DEVICE Schedule(const GemmParams& p) : p(p) { asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(step)); }
+  DEVICE Schedule(const GemmParams& p, const Ring&) : p(p) {
+    // Read anew in each role. One value shared by roles with different register counts gets spilled.
+    asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(step));
+    first = tile();
+  }
+  DEVICE static void init_barriers(const Ring&, int, int) {}
 
-  // Every cluster has a first tile. This moves on to its next one, if there is any.
-  DEVICE bool next(Tile& following) {
-    step += gridDim.z;
-    if (step >= p.walk.steps) return false;
-    following = tile();
-    return true;
+  template <int LANES, class Visit> DEVICE void for_each_tile(Visit visit) {
+    for (Tile current = first;; current = tile()) {
+      visit(current);
+      step += gridDim.z;
+      if (step >= p.walk.steps) return;
+    }
   }
 
   DEVICE Tile tile() const {

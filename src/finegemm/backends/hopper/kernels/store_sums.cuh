@@ -44,8 +44,9 @@ struct Epilogue {
     const int down = tile.row + warp * 16, across = tile.column + first_owned * PIECE_COLUMNS;
     const int row = (SWAPPED ? across : down) + lane / 4, column = (SWAPPED ? down : across) + lane % 4 * 4;
     target = element(p.out.at, tile.batch, row, column);
-    rows_left = p.out.rows - row, columns_left = p.out.columns - column;
-    has_rows = down < (SWAPPED ? p.out.columns : p.out.rows);
+    const int rows = RAGGED_ROWS ? tile.row + tile.extent : p.out.rows;
+    rows_left = rows - row, columns_left = p.out.columns - column;
+    has_rows = down < (SWAPPED ? p.out.columns : rows);
     asm volatile("" : "+l"(target), "+r"(rows_left), "+r"(columns_left));
   }
 

@@ -1,0 +1,112 @@
+"""Runs a grouped product."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from finegemm.backends.hopper import device, grouped_planner, launch, sources, tensor_maps
+from finegemm.backends.hopper.detours import readable
+from finegemm.backends.hopper.gemm import problem_of
+from finegemm.backends.hopper.plan import Plan, Problem
+from finegemm.backends.hopper.sources import divisor, structs
+from finegemm.backends.hopper.variants import COUNTERS
+from finegemm.backends.interface import GroupedProduct, Prepared
+from finegemm.base.integers import ceil_div
+from finegemm.base.options import Settings
+from finegemm.jit.driver import Launcher, address, current_queue
+
+BAND = 8  # steps down a group before the walk moves right
+LEAD = 3  # K blocks in which the dealer can fetch and work out the next tile
+
+_counters: dict[tuple[int, int, int], int] = {}
+_unused_counters = itertools.count()
+
+
+def counter_for(device: int) -> int:
+    """The dealer's counter for the current queue. Once they run out, the clusters take fixed turns instead."""
+    queue = current_queue(device)
+    counter = _counters.get(queue)
+    if counter is None:
+        counter = _counters.setdefault(queue, next(_unused_counters))
+    return counter if counter < COUNTERS else -1
+
+
+def template(struct: Any, job: GroupedProduct, problem: Problem, plan: Plan, settings: Settings) -> Any:
+    """A GroupedParams, or a struct derived from it, without addresses."""
+    p = launch.template(struct, job.product, plan, settings)
+    p.groups, p.streaming_policy, p.lead = sources.groups(job.groups), launch.EVICT_FIRST, LEAD
+    p.down, p.across = ceil_div(problem.m, plan.step[0]), grouped_planner.steps_across(plan, problem)
+    p.walk, p.row_step = launch.walk(problem, plan), divisor(plan.step[0])
+    p.walk.band_height, p.walk.per_band = divisor(BAND), divisor(BAND * p.across)
+    p.clears = not job.product.accumulate or bool(job.product.bias) if job.cuts_k else job.clears_tail
+    return p
+
+
+def _operand_maps(job: GroupedProduct, plan: Plan, blank: Any) -> Callable[[Any, int, int], None]:
+    """A function that fills in both operands' maps for their addresses."""
+    a, b, variant = job.product.a.data, job.product.b.data, plan.variant
+    if job.cuts_k and not variant.scaled:
+        a_map = tensor_maps.windows_from_each_row(a.mT, blank.a.box_lines)
+        b_map = tensor_maps.windows_from_each_row(b.mT, blank.b.box_lines)
+
+        def fill_windows(p: Any, a: int, b: int) -> None:
+            p.a_maps.whole, p.b_maps.whole = a_map(a), b_map(b)
+
+        return fill_windows
+
+    fill_b = launch.maps(b, blank.b.box_lines, variant.b_k_major)
+    fill_a = launch.maps(a, blank.a.box_lines, k_major=True) if job.cuts_k else None
+    heights = 0 if job.cuts_k else ceil_div(min(blank.a.box_lines, a.shape[1]), 16)
+    a_heights = [tensor_maps.encoder(a, 16 * (i + 1)) for i in range(heights)]
+
+    def fill(p: Any, a: int, b: int) -> None:
+        fill_b(p.b_maps, b)
+        if fill_a:
+            fill_a(p.a_maps, a)
+        p.heights, p.a_heights[:heights] = heights, [encode(a) for encode in a_heights]
+
+    return fill
+
+
+def launcher(job: GroupedProduct, problem: Problem, plan: Plan, settings: Settings) -> Launcher:
+    """Call it with a dense launcher's addresses, that of the groups' entries, and a counter."""
+    blank, result = template(structs().GroupedParams, job, problem, plan, settings), job.product.out
+    fill_maps, out_map = _operand_maps(job, plan, blank), None
+    if plan.variant.box_dtype:
+        out_map = tensor_maps.encoder(result, 16) if job.cuts_k else tensor_maps.windows_up_to_each_row(result)
+
+    def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int, entries: int, counter: int) -> Any:
+        p = type(blank).from_buffer_copy(blank)
+        p.a_scales.at.data, p.b_scales.at.data, p.out.at.data, p.out.bias = a_scales, b_scales, out, bias
+        p.groups.data, p.counter = entries, counter
+        fill_maps(p, a, b)
+        if out_map:
+            p.out_map = out_map(out)
+        return p
+
+    return launch.start(plan, job.product.device.index, settings.overlap, parameter)
+
+
+def grouped_problem_of(job: GroupedProduct) -> Problem:
+    problem = problem_of(job.product, "grouped_mm")
+    if job.cuts_k and not job.product.a.scales:  # a matrix of one row or column could pass for either
+        return problem._replace(a_k_major=False, b_k_major=False)
+    return problem
+
+
+def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared:
+    # A box cannot start in the middle of a line, so the axis that the groups cut must not be the contiguous one.
+    a, repack_a = readable("grouped_mm", "a", job.product.a, k_major=not job.cuts_k)
+    b, repack_b = readable("grouped_mm", "b", job.product.b, k_major=False if job.cuts_k else None)
+    job = job._replace(product=job.product._replace(a=a, b=b))
+    problem, index = grouped_problem_of(job), job.product.device.index
+    plan = grouped_planner.plan("k" if job.cuts_k else "rows", problem, job.groups, device.describe(index), settings)
+    start = launcher(job, problem, plan, settings)
+
+    def run(a: Tensor, a_scales: Tensor | None, b: Tensor, *others: Tensor | None) -> None:
+        a, b = repack_a(a) if repack_a else a, repack_b(b) if repack_b else b
+        start(a.data_ptr(), address(a_scales), b.data_ptr(), *map(address, others), counter_for(index))
+
+    return Prepared(plan.name + " after a copy" * bool(repack_a or repack_b), run)

@@ -1,0 +1,100 @@
+// The warp that turns the groups' sizes into tiles.
+//
+// The steps are numbered group by group. A cluster takes the next free number just before it runs out of work.
+// Tiles differ in cost, so fixed turns would leave some clusters far behind; and this way the tiles that read
+// the same weights start together, and find them in L2. Which cluster takes a tile has no bearing on its bits.
+#pragma once
+#include "groups.cuh"
+#include "schedule_queue.cuh"
+
+// The last cluster of a launch leaves its counter at zero.
+struct Counter { u32 steps_taken, clusters_done; };
+__device__ Counter counters[COUNTERS];
+
+struct Dealer {
+  const GroupedParams& p;
+  GroupScan scan{p.groups};
+  int scanned_steps = 0;  // of all groups so far, the lanes' 32 included
+  int first_step, steps;  // of this lane's group
+
+  DEVICE static void run(const GroupedParams& p, Queue queue) {
+    if (lane_index() * 16 < p.groups.count) pull_into_l2(p.groups.data + lane_index() * 16 * p.groups.stride);
+    wait_for_barriers(true);
+    if (sharer_index() > 0) return;
+    wait_for_previous_kernel();
+    Dealer dealer{p};
+    for (int step = blockIdx.z; hand_out(dealer.tile_at(step), queue); ++queue.position) {
+      barrier_wait(queue.wanted(), queue.position % 2);
+      step = gridDim.z + (p.counter < 0 ? step : take_step(counters[p.counter]));
+    }
+    if (p.counter >= 0 && lane_index() == 0) leave(counters[p.counter]);
+
+    // The other sharing block still arrives on this block's barriers: stay until it has.
+    ROLLED for (int i = 1; i < Queue::SLOTS; ++i) ++queue.position, barrier_wait(queue.empty(), queue.phase() ^ 1);
+  }
+
+  DEVICE static int take_step(Counter& counter) {
+    return early(lane_index() == 0 ? atomicAdd(&counter.steps_taken, 1) : 0);
+  }
+  DEVICE static void leave(Counter& counter) {
+    if (atomicInc(&counter.clusters_done, gridDim.z - 1) == gridDim.z - 1) counter.steps_taken = 0;
+  }
+
+  // Lane s has sharing block s's tile. Returns whether there was one.
+  DEVICE static bool hand_out(const Tile& tile, const Queue& queue) {
+    float words[Queue::TILE_WORDS];
+    Queue::encode(tile, words);
+    barrier_wait(queue.empty(), queue.phase() ^ 1);
+    if (lane_index() == 0) {
+      store_shared4(queue.tile(), words), store_shared4(queue.tile() + 16, words + 4);
+      barrier_arrive(in_block(queue.full(), 0));
+    } else if (lane_index() < sharers()) {
+      const u32 to = in_block(queue.tile(), 1), full = in_block(queue.full(), 1);
+      barrier_arrive_expecting_in_block(full, sizeof(words));
+      send4(to, words, full), send4(to + 16, words + 4, full);
+    }
+    return tile.k_blocks != Queue::NO_MORE_TILES;
+  }
+
+  DEVICE int steps_down(int size) const {
+    return RAGGED_ROWS ? divide(size + p.row_step.value - 1, p.row_step) : size || p.clears ? p.down : 0;
+  }
+
+  // The steps must be asked for in rising order.
+  DEVICE Tile tile_at(int step) {
+    const int count = p.groups.count + (RAGGED_ROWS && p.clears);
+    while (step >= scanned_steps) {
+      if (!scan.advance(count)) return {0, 0, 0, 0, Queue::NO_MORE_TILES};
+      steps = scan.group() < count ? steps_down(scan.span.size) * p.across : 0;
+      const int before = scanned_steps;
+      scanned_steps += __reduce_add_sync(~0u, steps);
+      if (step < scanned_steps) first_step = before + running_sum(steps) - steps;
+    }
+    const int owner = __popc(__ballot_sync(~0u, first_step + steps <= step));
+    const auto owners = [&](int value) { return __shfl_sync(~0u, value, owner); };
+    return tile_in(scan.first + owner, {owners(scan.span.start), owners(scan.span.size)}, step - owners(first_step));
+  }
+
+  DEVICE Tile tile_in(int group, Span span, int step) const {
+    const Walk& walk = p.walk;
+    const int sharer = lane_index(), down = steps_down(span.size);
+    const int band_top = divide(step, walk.per_band) * walk.band_height.value, in_band = remainder(step, walk.per_band);
+    const u32 height = min(walk.band_height.value, down - band_top);
+    const int step_across = in_band / height, step_down = band_top + in_band - step_across * height;
+    const int column = step_across * walk.column_step + sharer * walk.sharer_columns;
+    if constexpr (RAGGED_K) {
+      const int first_k = SCALED ? first_block(group, span.start) : span.start;
+      return {group, step_down * walk.row_step + sharer * walk.sharer_rows, column, first_k,
+              (span.size + BLOCK_K - 1) / BLOCK_K, span.size};
+    } else {
+      // The rows are spread evenly over the steps, in units of one warpgroup's rows in each block.
+      const int unit_shift = walk.sharer_rows ? 7 : 6, units = (span.size - 1 >> unit_shift) + 1;
+      const int least = u32(units) / down, larger_steps = units - least * down;
+      const int own_units = least + (step_down < larger_steps);
+      const int top = step_down * least + min(step_down, larger_steps) << unit_shift;
+      const int first = top + (walk.sharer_rows ? sharer * 64 * own_units : 0);
+      return {group, span.start + first, column, 0, group < p.groups.count ? p.k_blocks : 0,
+              max(min(span.size - first, 64 * own_units), 0), down == 1};
+    }
+  }
+};

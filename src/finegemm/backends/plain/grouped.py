@@ -1,0 +1,82 @@
+"""Grouped products as a fixed number of dense ones, so that the host never needs the groups' sizes."""
+
+import torch
+from torch import Tensor
+
+from finegemm.backends.interface import GroupedProduct, Prepared
+from finegemm.backends.plain.product import Values, kernel_name, multiply, values_of
+from finegemm.base.groups import counted_rows, spans
+from finegemm.base.integers import ceil_div
+from finegemm.base.options import Settings
+
+
+def _ragged_rows(
+    job: GroupedProduct, a: Values, b: Values, out: Tensor, bias: Tensor | None, offs: Tensor, settings: Settings
+) -> None:
+    """Cuts each group into tiles of one height, and multiplies as many tiles as there can be."""
+    groups, count, length = spans(offs, job.groups.length), job.groups.number, job.groups.length
+    height = ceil_div(length, 2 * count)
+    tile_counts = (groups.ends - groups.starts + height - 1) // height
+    first_tiles = tile_counts.cumsum(0) - tile_counts
+    shifts = torch.cat((first_tiles * height - groups.starts, first_tiles.new_zeros(1)))
+    places = torch.arange(min(length // height + count, length) * height, device=out.device).view(-1, height)
+    tile_groups = torch.searchsorted(first_tiles, places[:, 0] // height, right=True)[:, None] - 1
+    tile_rows = (places - shifts[tile_groups]).clamp(max=length - 1)
+
+    results = out[0, tile_rows]
+    for group, rows, result in zip(tile_groups, tile_rows, results, strict=True):
+        left = Values(a.data[:, rows], None if a.scales is None else a.scales[:, rows // a.rows_per_scale], 1)
+        right = Values(b.data[group], None if b.scales is None else b.scales[group], b.rows_per_scale)
+        multiply(left, right, result[None], None if bias is None else bias[group], job.product.accumulate, settings)
+
+    owners = groups.group_of_rows()
+    owned = results.flatten(0, 1)[torch.arange(length, device=out.device) + shifts[owners]]
+    out.copy_(torch.where(owners[:, None] < count, owned, 0 if job.clears_tail else out))
+
+
+def _masked(
+    job: GroupedProduct, a: Values, b: Values, out: Tensor, bias: Tensor | None, counts: Tensor, settings: Settings
+) -> None:
+    results = out.clone()
+    multiply(a, b, results, bias, job.product.accumulate, settings)
+    out.copy_(torch.where(counted_rows(counts, job.groups.length), results, out))
+
+
+def _ragged_sum(
+    job: GroupedProduct, a: Values, b: Values, out: Tensor, bias: Tensor | None, offs: Tensor, settings: Settings
+) -> None:
+    """Adds each block of 128 to its group's total. Blocks of no group go to one more total."""
+    block_groups, block_rows = spans(offs, job.groups.length).rows_in_blocks()
+    totals = out.new_zeros((job.groups.number + 1, *out.shape[1:]), dtype=torch.float32)
+    block_sum = torch.empty_like(totals[:1])
+
+    def block_of(x: Values, block: int) -> Values:
+        if x.scales is None:
+            return Values(torch.where(block_rows[block] < 0, 0, x.data[..., block_rows[block]]), None, 1)
+        return Values(x.data[..., 128 * block : 128 * block + 128], x.scales[..., block : block + 1], 1)
+
+    for block, group in enumerate(block_groups[:, None]):
+        multiply(block_of(a, block), block_of(b, block), block_sum, None, False, settings)
+        totals.index_add_(0, group, block_sum)
+    results = totals[:-1] if bias is None else totals[:-1].add_(bias)
+    out.copy_(results.add_(out) if job.product.accumulate else results)
+
+
+def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared:
+    form, product = _ragged_sum if job.cuts_k else _ragged_rows if job.groups.cumulative else _masked, job.product
+
+    @torch.no_grad()
+    def run(
+        a: Tensor,
+        a_scales: Tensor | None,
+        b: Tensor,
+        b_scales: Tensor | None,
+        out: Tensor,
+        bias: Tensor | None,
+        entries: Tensor,
+    ) -> None:
+        left, right = values_of(product.a, a, a_scales), values_of(product.b, b, b_scales)
+        biases = product.bias.view(bias) if product.bias and bias is not None else None
+        form(job, left, right, product.out.view(out), biases, entries, settings)
+
+    return Prepared(kernel_name(settings), run)

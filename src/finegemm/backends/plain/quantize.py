@@ -1,0 +1,34 @@
+"""Quantises by the reference, piece by piece."""
+
+import torch
+from torch import Tensor
+
+from finegemm import reference
+from finegemm.backends.interface import Prepared, Quantization
+from finegemm.backends.plain.pieces import blocks, pieces
+from finegemm.base.groups import counted_rows, spans
+from finegemm.base.options import Settings
+
+
+def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
+    @torch.no_grad()
+    def run(x: Tensor, data: Tensor, scales: Tensor, entries: Tensor | None) -> None:
+        x, data, scales = job.x.view(x), job.data.view(data).view(torch.uint8), job.scales.view(scales)
+        counted = sources = None
+        if job.groups and entries is not None:
+            if job.groups.cumulative:
+                sources = spans(entries, job.groups.length).rows_in_blocks()[1].flatten()
+            else:
+                counted = counted_rows(entries, job.groups.length)
+
+        for batch, rows, columns in pieces(job.data.shape, least_side=128):
+            if sources is None:
+                values = x[batch, rows, columns]
+            else:
+                values = torch.where(sources[rows, None] < 0, 0, x[batch, sources[rows], columns])
+            piece = reference.quantize(values, job.block, job.power_of_two)
+            piece_scales = scales[batch, blocks(rows, job.block[0]), blocks(columns, job.block[1])]
+            for old, new in (data[batch, rows, columns], piece.data.view(torch.uint8)), (piece_scales, piece.scales):
+                old.copy_(new if counted is None else torch.where(counted[batch, rows], new, old))
+
+    return Prepared("reference", run)

@@ -1,0 +1,87 @@
+"""The Quantized whose blocks restart at each group."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finegemm.base.groups import spans
+from finegemm.base.quantized import Quantized, unchecked
+
+
+class Offsets:
+    """The offsets that a matrix was quantised with. Its transposed views share one of these."""
+
+    def __init__(self, offs: Tensor, length: int) -> None:
+        self.length = length
+        self.remember(offs)
+
+    def remember(self, offs: Tensor) -> None:
+        self.offs = offs
+        # A graph that quantises follows whatever the offsets hold when it is replayed.
+        in_graph = torch.compiler.is_compiling() or (offs.is_cuda and torch.cuda.is_current_stream_capturing())
+        self._version = None if in_graph or offs.is_inference() else offs._version
+
+    def check(self, name: str, offs: Tensor) -> None:
+        """The host cannot compare the values, so they must be the very same."""
+        own = self.offs
+        if offs is not own and (torch.compiler.is_compiling() or _place(offs) != _place(own)):
+            raise ValueError(f"offs is not the tensor that {name} was quantised with; pass that one, {name}.offs")
+        if not torch.compiler.is_compiling() and self._version is not None and self._version != own._version:
+            raise ValueError(f"offs was changed after {name} was quantised with it; quantize {name} again")
+
+
+def _place(offs: Tensor) -> tuple[Any, ...]:
+    return offs.data_ptr(), offs.shape, offs.stride(), offs.dtype
+
+
+class QuantizedGroups(Quantized):
+    """The result of quantize(x, (128, 1), offs=offs). It has x's shape; its data and scales lie as groups.py says."""
+
+    __slots__ = ("_offsets",)
+    _offsets: Offsets
+
+    @property
+    def offs(self) -> Tensor:
+        return self._offsets.offs
+
+    @property
+    def shape(self) -> torch.Size:
+        sizes = self._data.shape[0], self._offsets.length
+        return torch.Size(sizes[::-1] if self._transposed else sizes)
+
+    @property
+    def mT(self) -> "QuantizedGroups":  # noqa: N802
+        return in_groups(self._data, self._scales, self._power_of_two, self._offsets, not self._transposed)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Rows in no group are zero."""
+        blocks = unchecked(self._data, self._scales, self._block, self._power_of_two).dequantize(dtype)
+        groups = spans(self.offs, self._offsets.length)
+        owners, rows = groups.group_of_rows(), torch.arange(groups.length, device=self.device)
+        shifts = torch.cat((groups.shifts, rows.new_zeros(1)))
+        values = torch.where(owners < len(self.offs), blocks[:, rows + shifts[owners]], 0)
+        return values.mT if self._transposed else values
+
+    def to(self, device: torch.device | str | int) -> "QuantizedGroups":
+        moved = unchecked(self._data, self._scales, self._block, self._power_of_two).to(device)
+        offsets = self._offsets if moved.device == self.device else Offsets(self.offs.to(device), self._offsets.length)
+        return in_groups(moved._data, moved._scales, self._power_of_two, offsets, self._transposed)
+
+    def __getitem__(self, index: Any) -> Quantized:
+        raise ValueError("a Quantized made with offs cannot be sliced; slice x, and quantize that")
+
+
+def in_groups(data: Tensor, scales: Tensor, power_of_two: bool, offsets: Offsets, transposed: bool) -> QuantizedGroups:
+    """From `data` and `scales` whose last axis is the one that the groups cut."""
+    result = object.__new__(QuantizedGroups)
+    result._data, result._scales, result._block, result._offsets = data, scales, (1, 128), offsets
+    result._power_of_two, result._transposed = power_of_two, transposed
+    return result
+
+
+def with_offsets(blocks: Quantized, offsets: Offsets) -> QuantizedGroups:
+    """From an ordinary Quantized of a QuantizedGroups' data and scales."""
+    transposed = blocks.block == (128, 1)
+    stored = blocks.mT if transposed else blocks
+    return in_groups(stored.data, stored.scales, blocks.power_of_two, offsets, transposed)

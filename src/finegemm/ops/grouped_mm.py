@@ -1,0 +1,294 @@
+"""`grouped_mm`."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finegemm import backends
+from finegemm.backends.interface import GroupedProduct, Product
+from finegemm.base import options
+from finegemm.base.groups import counted_rows, spans
+from finegemm.base.layout import layout_of
+from finegemm.base.monitoring import Work
+from finegemm.base.options import Settings
+from finegemm.base.quantized import Quantized
+from finegemm.base.quantized_groups import Offsets, QuantizedGroups, with_offsets
+from finegemm.ops import library
+from finegemm.ops.aliasing import guarded
+from finegemm.ops.calls import dtype_name, groups_of, keep, monitored, signature, stored
+from finegemm.ops.checks import HALVES, Result, check_plain, needs_gradient
+from finegemm.ops.grouped_checks import check_grouped_mm
+from finegemm.ops.matmul import matmul
+from finegemm.ops.product import matrices_of
+from finegemm.ops.quantize import quantize, quantizer
+
+Operand = Tensor | Quantized
+Fill = Callable[..., object]  # takes out, a, b, bias, and offs or counts
+_routes: dict[Hashable, Callable[..., Tensor]] = {}
+
+
+def grouped_mm(
+    a: Operand,
+    b: Operand,
+    *,
+    offs: Tensor | None = None,
+    counts: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+    accumulate: bool = False,
+    fp8: bool = False,
+    **settings: Any,
+) -> Tensor:
+    """One product for each of G groups, whose sizes stay on the device.
+
+    [M, K] by [G, K, N] with offs gives [M, N]: group g owns the rows from offs[g - 1] to offs[g].
+    [G, M, K] by [G, K, N] with counts gives [G, M, N]: group g has its first counts[g] rows.
+    [M, T] by [T, N] with offs gives [G, M, N]: the groups split the summed axis, as in a weight gradient.
+
+    Rows in no group are zero in a new result, and untouched in `out`.
+
+    Args:
+        a, b: BF16, FP16 or Quantized, as for `matmul`. For the last form, a Quantized comes from
+            quantize(x, block=(128, 1), offs=offs).
+        offs: the groups' cumulative ends, int32 or int64.
+        counts: the groups' rows, int32 or int64.
+        bias: [N] or [G, N].
+        out, out_dtype, accumulate, fp8, **settings: as for `matmul`.
+    """
+    return _call(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8, out is None, settings)
+
+
+class _Options(NamedTuple):
+    accumulate: bool
+    fp8: bool
+    clears_tail: bool
+
+
+def _call(
+    a: Operand,
+    b: Operand,
+    offs: Tensor | None,
+    counts: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    bias: Tensor | None,
+    accumulate: bool,
+    fp8: bool,
+    clears_tail: bool,
+    settings: dict[str, Any],
+) -> Tensor:
+    sizes: Any = counts if offs is None else offs
+    if torch.compiler.is_compiling():
+        result = check_grouped_mm(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8)
+        return _traced(a, b, sizes, out, bias, result, _Options(accumulate, result.fp8, clears_tail), settings)
+
+    chosen = options.current(settings)
+    try:
+        key = *map(signature, (a, b, offs, counts, out, bias)), out_dtype, accumulate, fp8, clears_tail, chosen
+        route = _routes.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        check_grouped_mm(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8)  # names the argument at fault
+        check_plain(a=a, b=b, offs=offs, counts=counts, out=out, bias=bias)
+        raise
+    if route is None:
+        result = check_grouped_mm(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8)
+        check_plain(a=a, b=b, offs=offs, counts=counts, out=out, bias=bias)
+        how = _Options(accumulate, result.fp8, clears_tail)
+        route = keep(_routes, key, _find_route(out, a, b, bias, sizes, result, how, chosen))
+    return route(out, a, b, bias, sizes)
+
+
+def _new_result(a: Operand, result: Result) -> Tensor:
+    """After counts, the rows to clear are many, and a fill does that best."""
+    return (torch.zeros if a.ndim == 3 else torch.empty)(result.shape, dtype=result.dtype, device=a.device)
+
+
+def _find_route(
+    out: Tensor | None,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    sizes: Tensor,
+    result: Result,
+    how: _Options,
+    settings: Settings,
+) -> Callable[..., Tensor]:
+    backends.choose(settings.backend, a.device)  # a back end that cannot run is refused on every route
+    if needs_gradient(a, b, bias):
+        return lambda _, a, b, bias, sizes: _Differentiable.apply(a, b, bias, sizes, result, settings._asdict())
+    blank = torch.empty(result.shape, dtype=result.dtype, device=a.device) if out is None else out
+    fill = _find_fill(blank, a, b, bias, sizes, how, settings)
+    if out is not None:
+        return guarded(fill, out, a=a, b=b, bias=bias, **_named(a, sizes))
+
+    def into_new(_: None, a: Operand, *others: Any) -> Tensor:
+        out = _new_result(a, result)
+        fill(out, a, *others)
+        return out
+
+    return into_new
+
+
+def _in_a_group(a: Operand, b: Operand, sizes: Tensor) -> Tensor:
+    """Whether each row of the result is, broadcasting to its shape."""
+    if a.ndim == 3:
+        return counted_rows(sizes, a.shape[1])
+    if b.ndim == 2:
+        return sizes.new_ones((), dtype=torch.bool)
+    return spans(sizes, a.shape[0]).group_of_rows()[:, None] < len(sizes)
+
+
+def _without_sum(how: _Options, out: Tensor, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor) -> None:
+    total = out.float() if how.accumulate else torch.zeros_like(out, dtype=torch.float32)
+    if bias is not None and len(sizes):
+        biases = bias.expand(len(sizes), -1)
+        last = len(sizes) - 1
+        total = total + (
+            biases[:, None] if out.ndim == 3 else biases[spans(sizes, len(out)).group_of_rows().clamp(max=last)]
+        )
+    out.copy_(torch.where(_in_a_group(a, b, sizes), total.to(out.dtype), 0 if how.clears_tail else out))
+
+
+def _find_fill(
+    out: Tensor, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor, how: _Options, settings: Settings
+) -> Fill:
+    """Either hands the product to a back end, or takes one step towards that."""
+    cuts_k = b.ndim == 2
+    if out.numel() == 0:
+        return lambda *_: None
+    if a.shape[-1] == 0 or len(sizes) == 0:
+        return partial(_without_sum, how)
+    if how.fp8 and isinstance(b, Tensor):
+        power_of_two = isinstance(a, Quantized) and a.power_of_two
+        block = (128, 1) if cuts_k else (128, 128)
+        quantize_b, blank = quantizer(b, block, power_of_two, settings, False, sizes if cuts_k else None)
+        rest = _find_fill(out, a, blank, bias, sizes, how, settings)
+        return lambda out, a, b, bias, sizes: rest(out, a, quantize_b(b, sizes if cuts_k else None), bias, sizes)
+    if isinstance(a, Tensor) and isinstance(b, Quantized):
+        if cuts_k:
+            quantize_a, blank = quantizer(a.mT, (128, 1), b.power_of_two, settings, sizes=sizes)
+            rest = _find_fill(out, blank.mT, b, bias, sizes, how, settings)
+            return lambda out, a, b, bias, sizes: rest(out, quantize_a(a.mT, sizes).mT, b, bias, sizes)
+        masked = a.ndim == 3
+        quantize_a, blank = quantizer(a, (1, 128), b.power_of_two, settings, sizes=sizes if masked else None)
+        rest = _find_fill(out, blank, b, bias, sizes, how, settings)
+        return lambda out, a, b, bias, sizes: rest(out, quantize_a(a, sizes if masked else None), b, bias, sizes)
+    return _on_backend(describe(out, a, b, bias, sizes, how.accumulate, how.clears_tail), settings)
+
+
+def describe(
+    out: Tensor, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor, accumulate: bool, clears_tail: bool
+) -> GroupedProduct:
+    cuts_k, cumulative = b.ndim == 2, a.ndim == 2
+    biases = None if bias is None else layout_of(bias.expand(len(sizes), -1)[:, None])
+    product = Product(matrices_of(a), matrices_of(b.mT), matrices_of(out).data, biases, accumulate, out.device)
+    groups = groups_of(sizes, cumulative, a.shape[-1 if cuts_k else -2])
+    return GroupedProduct(product, groups, cuts_k, clears_tail and cumulative and not cuts_k)
+
+
+def _work(job: GroupedProduct, backend: str) -> Work:
+    """As if the groups filled all their room: the host does not know better."""
+    product, (_, m, n) = job.product, job.product.out.shape
+    k, batch = job.groups.length if job.cuts_k else product.a.data.shape[2], product.a.data.shape[0]
+    shape, dtype = (job.groups.number, m, n, k), dtype_name(product.a.data.dtype)
+    return Work("grouped_mm", shape, dtype, backend, "", 2 * batch * m * n * k, product.bytes)
+
+
+def _on_backend(job: GroupedProduct, settings: Settings) -> Fill:
+    device = job.product.device
+    backend = backends.choose(settings.backend, device)
+    run = monitored(lambda: backend.prepare_grouped_product(job, settings), _work(job, backend.NAME), device)
+
+    def fill(out: Tensor, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor) -> None:
+        if isinstance(a, QuantizedGroups) and isinstance(b, QuantizedGroups):  # no signature can tell
+            a._offsets.check("a", sizes)
+            b._offsets.check("b", sizes)
+        run(*stored(a), *stored(b), out, bias, sizes)
+
+    return fill
+
+
+def _named(a: Operand, sizes: Tensor) -> dict[str, Any]:
+    return {"counts" if a.ndim == 3 else "offs": sizes}
+
+
+class _Differentiable(torch.autograd.Function):
+    """Gradients for the float arguments, in the precision and with the settings of the product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor, result: Result, settings: dict[str, Any]
+    ) -> Tensor:
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in (a, b)), sizes)
+        ctx.quantized = [x if isinstance(x, Quantized) else None for x in (a, b)]
+        ctx.fp8, ctx.settings, ctx.bias_shape = result.fp8, settings, None if bias is None else bias.shape
+        return grouped_mm(a, b, **_named(a, sizes), out_dtype=result.dtype, bias=bias, fp8=result.fp8, **settings)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *floats, sizes = ctx.saved_tensors
+        a, b = (x if q is None else q.dequantize() for x, q in zip(floats, ctx.quantized, strict=True))
+
+        def product(target: Tensor, left: Tensor, right: Tensor, fp8: bool = ctx.fp8) -> Tensor:
+            dtype = target.dtype if target.dtype in HALVES else torch.float32
+            return grouped_mm(left, right, **_named(left, sizes), out_dtype=dtype, fp8=fp8, **ctx.settings)
+
+        if a.ndim == 3:  # the uncounted rows may hold anything
+            counted = counted_rows(sizes, a.shape[1])
+            a, gradient = torch.where(counted, a, 0), torch.where(counted, gradient, 0)
+        operand = gradient if ctx.fp8 else gradient.to(a.dtype)
+        for_a = for_b = for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_a = product(a, b, operand.mT).mT if b.ndim == 2 else product(a, operand, b.mT)
+        if ctx.needs_input_grad[1] and a.ndim == 3:
+            right = quantize(operand, (128, 1), **ctx.settings) if ctx.fp8 else operand
+            for_b = matmul(a.mT, right, out_dtype=torch.float32, fp8=ctx.fp8, **ctx.settings)
+        elif ctx.needs_input_grad[1]:
+            for_b = product(b, a.mT, operand)
+        if ctx.needs_input_grad[2]:
+            for_bias = _sum_of_rows(gradient, sizes).sum_to_size(ctx.bias_shape)
+        return for_a, for_b, for_bias, None, None, None
+
+
+def _sum_of_rows(gradient: Tensor, sizes: Tensor) -> Tensor:
+    """[G, N], in a fixed order."""
+    if gradient.ndim == 3:
+        return gradient.sum(1, dtype=torch.float32)
+    owners = spans(sizes, len(gradient)).group_of_rows()
+    members = owners == torch.arange(len(sizes), device=sizes.device)[:, None]
+    return members.double() @ torch.where(owners[:, None] < len(sizes), gradient, 0).double()
+
+
+def _traced(
+    a: Operand,
+    b: Operand,
+    sizes: Tensor,
+    out: Tensor | None,
+    bias: Tensor | None,
+    result: Result,
+    how: _Options,
+    settings: dict[str, Any],
+) -> Tensor:
+    if needs_gradient(a, b, bias):
+        return _Differentiable.apply(a, b, bias, sizes, result, settings)
+    if out is None:
+        out = _new_result(a, result)
+    arguments = *library.flattened(a), *library.flattened(b), bias, sizes, a.shape[-1], *how
+    torch.ops.finegemm.grouped_mm_into(out, *arguments, *library.setting_arguments(settings))
+    return out
+
+
+@library.define(
+    f"grouped_mm_into(Tensor(a!) out, {library.operands('a', 'b')}, Tensor? bias, Tensor sizes, SymInt k, "
+    "bool accumulate, bool fp8, bool clears_tail"
+)
+def _grouped_mm_into(out: Tensor, *arguments: Any, **settings: Any) -> None:
+    (a, b), (bias, sizes, k, accumulate, fp8, clears_tail) = library.unflattened(arguments, 2)
+    if b.ndim == 2:
+        a, b = (with_offsets(x, Offsets(sizes, k)) if isinstance(x, Quantized) else x for x in (a, b))
+    offs, counts = (None, sizes) if a.ndim == 3 else (sizes, None)
+    _call(a, b, offs, counts, out, None, bias, accumulate, fp8, clears_tail, settings)

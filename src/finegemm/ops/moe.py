@@ -1,0 +1,199 @@
+"""`moe`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finegemm import backends, reference
+from finegemm.backends.interface import Mixture
+from finegemm.base import options
+from finegemm.base.integers import ceil_div
+from finegemm.base.monitoring import Work
+from finegemm.base.options import Settings
+from finegemm.base.quantized import Quantized, unchecked
+from finegemm.ops import library
+from finegemm.ops.aliasing import guarded
+from finegemm.ops.calls import dtype_name, keep, monitored, signature, stored
+from finegemm.ops.checks import Result, check_plain, needs_gradient
+from finegemm.ops.grouped_checks import check_moe, named_weights
+from finegemm.ops.grouped_mm import grouped_mm
+from finegemm.ops.product import matrices_of
+from finegemm.ops.quantize import quantizer
+
+Operand = Tensor | Quantized
+Fill = Callable[..., object]  # takes out, expert_ids, expert_weights, x, and the two or three weights
+_routes: dict[Hashable, Callable[..., Tensor]] = {}
+
+
+def moe(
+    x: Operand,
+    gate_up: Operand | tuple[Operand, Operand],
+    down: Operand,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    swiglu_limit: float | None = None,
+    fp8: bool = False,
+    **settings: Any,
+) -> Tensor:
+    """A Mixture-of-Experts layer: for each token, the weighted sum of down(silu(gate(x)) * up(x)) over its experts.
+
+    If any operand is Quantized, the others are quantised on the way.
+
+    Args:
+        x: [T, H], float or Quantized.
+        gate_up: [G, 2I, H] with the gate's rows first, or a pair (gate, up), each [G, I, H]. BF16, FP16, or
+            Quantized in blocks of (128, 128); a fused Quantized needs I to be a multiple of 128.
+        down: [G, H, I].
+        expert_ids: [T, top_k], int32 or int64. An id outside [0, G) contributes nothing.
+        expert_weights: [T, top_k], applied after `down`, as given.
+        swiglu_limit: caps the gate from above, and the up value on both sides.
+        out, out_dtype, fp8, **settings: as for `matmul`.
+    """
+    weights = named_weights(gate_up, down)
+    arguments = expert_ids, expert_weights, x, *weights.values()
+
+    def check() -> Result:
+        return check_moe(x, weights, expert_ids, expert_weights, out, out_dtype, swiglu_limit, fp8)
+
+    if torch.compiler.is_compiling():
+        return _traced(out, arguments, check(), swiglu_limit, settings)
+
+    chosen = options.current(settings)
+    try:
+        key = *map(signature, (*arguments, out)), out_dtype, swiglu_limit, swiglu_limit is True, fp8, chosen
+        route = _routes.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        check()  # names the argument at fault
+        check_plain(x=x, **weights, expert_ids=expert_ids, expert_weights=expert_weights, out=out)
+        raise
+    if route is None:
+        result, named = check(), dict(zip(("expert_ids", "expert_weights", "x", *weights), arguments, strict=True))
+        check_plain(**named, out=out)
+        route = keep(_routes, key, _find_route(out, named, result, swiglu_limit, chosen))
+    return route(out, *arguments)
+
+
+def _find_route(
+    out: Tensor | None, named: dict[str, Operand], result: Result, limit: float | None, settings: Settings
+) -> Callable[..., Tensor]:
+    device = named["x"].device
+    backends.choose(settings.backend, device)  # a back end that cannot run is refused on every route
+    if needs_gradient(*named.values()):
+        return lambda _, *arguments: _composed(arguments, result, limit, settings._asdict())
+
+    def into_new(_: None, *arguments: Operand) -> Tensor:
+        out = torch.empty(result.shape, dtype=result.dtype, device=device)
+        fill(out, *arguments)
+        return out
+
+    blank = torch.empty(result.shape, dtype=result.dtype, device=device) if out is None else out
+    fill = _find_fill(blank, tuple(named.values()), result, limit, settings)
+    return into_new if out is None else guarded(fill, out, **named)
+
+
+def _halves(gate_up: Any) -> tuple[Any, Any]:
+    inner = gate_up.shape[1] // 2
+    if isinstance(gate_up, Tensor):
+        return gate_up[:, :inner], gate_up[:, inner:]
+    data, scales, blocks = gate_up.data, gate_up.scales, ceil_div(inner, 128)
+    gate = unchecked(data[:, :inner], scales[:, :blocks], gate_up.block, gate_up.power_of_two)
+    return gate, unchecked(data[:, inner:], scales[:, blocks:], gate_up.block, gate_up.power_of_two)
+
+
+def _find_fill(
+    out: Tensor, arguments: tuple[Any, ...], result: Result, limit: float | None, settings: Settings
+) -> Fill:
+    """Either hands the layer to a back end, or takes one step towards that."""
+    ids, _, x, *weights = arguments
+    if 0 in (*ids.shape, *weights[-1].shape):
+        return lambda out, *_: out.zero_()
+    if len(weights) == 2:
+        rest = _find_fill(out, (*arguments[:3], *_halves(weights[0]), weights[1]), result, limit, settings)
+        return lambda out, ids, factors, x, gate_up, down: rest(out, ids, factors, x, *_halves(gate_up), down)
+    floats = [i for i in range(2, 6) if result.fp8 and isinstance(arguments[i], Tensor)]
+    if floats:
+        at, power_of_two = floats[-1], any(isinstance(w, Quantized) and w.power_of_two for w in (x, *weights))
+        quantize_one, blank = quantizer(arguments[at], (1 if at == 2 else 128, 128), power_of_two, settings, True)
+        rest = _find_fill(out, (*arguments[:at], blank, *arguments[at + 1 :]), result, limit, settings)
+        return lambda out, *given: rest(out, *given[:at], quantize_one(given[at]), *given[at + 1 :])
+
+    backend = backends.choose(settings.backend, out.device)
+    if backend.prepare_mixture is None:
+        return lambda out, *given: out.copy_(_composed(given, result, limit, settings._asdict()))
+    job, prepare = describe(out, arguments, limit), backend.prepare_mixture
+    run = monitored(lambda: prepare(job, settings), _work(job, backend.NAME), out.device)
+    return lambda out, ids, factors, x, gate, up, down: run(
+        *stored(x), *stored(gate), *stored(up), *stored(down), ids, factors, out
+    )
+
+
+def describe(out: Tensor, arguments: tuple[Any, ...], limit: float | None) -> Mixture:
+    ids, factors, x, gate, up, down = map(matrices_of, arguments)
+    power_of_two = isinstance(arguments[-1], Quantized) and arguments[-1].power_of_two
+    return Mixture(x, gate, up, down, ids.data, factors.data, matrices_of(out).data, limit, power_of_two, out.device)
+
+
+def _work(job: Mixture, backend: str) -> Work:
+    """As if every id were an expert's, and they were spread over as many experts as can be."""
+    (_, tokens, top_k), (experts, hidden, inner) = job.ids.shape, job.down.data.shape
+    weight_bytes = 3 * min(experts, tokens * top_k) * hidden * inner * job.down.data.dtype.itemsize
+    flops, traffic = 6 * tokens * top_k * hidden * inner, weight_bytes + job.x.data.bytes + job.out.bytes
+    shape = tokens, top_k, experts, hidden, inner
+    return Work("moe", shape, dtype_name(job.down.data.dtype), backend, "", flops, traffic)
+
+
+def _rows_of(x: Operand, tokens: Tensor) -> Operand:
+    if isinstance(x, Tensor):
+        return x[tokens]
+    return unchecked(x.data[tokens], x.scales[tokens // x.block[0]], (1, 128), x.power_of_two)
+
+
+def _composed(arguments: tuple[Any, ...], result: Result, limit: float | None, settings: dict[str, Any]) -> Tensor:
+    """The layer from grouped products and plain torch, with the fused kernels' roundings. It has gradients."""
+    ids, factors, x, *weights, down = arguments
+    gate, up = weights if len(weights) == 2 else _halves(weights[0])
+    experts, (tokens, top_k) = down.shape[0], ids.shape
+    routed = (ids >= 0) & (ids < experts)
+    keys, slot_of_row = torch.where(routed, ids, experts).flatten().sort(stable=True)
+    ends = torch.searchsorted(keys, torch.arange(experts, device=ids.device, dtype=keys.dtype), right=True)
+    named = {"offs": ends, "fp8": result.fp8, **settings}
+
+    rows = _rows_of(x, slot_of_row // max(top_k, 1))
+    gates, ups = (grouped_mm(rows, w.mT, out_dtype=torch.float32, **named) for w in (gate, up))
+    if settings.get("batch_invariant"):  # on a CPU, exp rounds the last few values of a tensor in another way
+        gates, ups = gates.double(), ups.double()
+    activation = reference.swiglu(gates, ups, limit).to(torch.float32 if result.fp8 else down.dtype)
+    results = grouped_mm(activation, down.mT, **named)[slot_of_row.argsort()].view(tokens, top_k, down.shape[1])
+
+    total = torch.zeros(result.shape, dtype=torch.float32, device=ids.device)
+    for slot_results, slot_factors in zip(results.unbind(1), torch.where(routed, factors, 0).unbind(1), strict=True):
+        total = total + slot_factors[:, None].float() * slot_results
+    return total.to(result.dtype)
+
+
+def _traced(
+    out: Tensor | None, arguments: tuple[Any, ...], result: Result, limit: float | None, settings: dict[str, Any]
+) -> Tensor:
+    if needs_gradient(*arguments):
+        return _composed(arguments, result, limit, settings)
+    ids, factors, x, *weights, down = arguments
+    if out is None:
+        out = torch.empty(result.shape, dtype=result.dtype, device=ids.device)
+    operands = x, *(weights if len(weights) == 2 else _halves(weights[0])), down
+    flat = [part for operand in operands for part in library.flattened(operand)]
+    torch.ops.finegemm.moe_into(out, *flat, ids, factors, limit, result.fp8, *library.setting_arguments(settings))
+    return out
+
+
+@library.define(
+    f"moe_into(Tensor(a!) out, {library.operands('x', 'gate', 'up', 'down')}, Tensor expert_ids, "
+    "Tensor expert_weights, float? swiglu_limit, bool fp8"
+)
+def _moe_into(out: Tensor, *arguments: Any, **settings: Any) -> None:
+    (x, gate, up, down), (ids, factors, limit, fp8) = library.unflattened(arguments, 4)
+    moe(x, (gate, up), down, ids, factors, out=out, swiglu_limit=limit, fp8=fp8, **settings)

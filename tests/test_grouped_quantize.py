@@ -1,0 +1,67 @@
+"""`quantize` with offs and with counts."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import BF16, FP16, FP32, LAYOUTS, bits, ends_of, laid_out, operand, same_bits
+
+import finegemm as fg
+from finegemm import reference
+
+GROUPS = {
+    "sizes": st.lists(st.integers(0, 2) | st.integers(0, 300), min_size=1, max_size=40),
+    "columns": st.sampled_from([1, 24, 128, 203]),
+    "dtype": st.sampled_from([BF16, FP16, FP32, torch.float64]),
+    "layout": st.sampled_from(LAYOUTS),
+    "power_of_two": st.booleans(),
+}
+
+
+@given(**GROUPS)
+def test_blocks_restart_at_each_group(device, sizes, columns, dtype, layout, power_of_two):
+    x, offs = operand((sum(sizes) + 3, columns), dtype, device), ends_of(sizes, device)
+    x[-3:] = torch.nan
+    result = fg.quantize(laid_out(x, layout), (128, 1), power_of_two=power_of_two, offs=offs)
+    assert (result.shape, result.block, result.mT.shape, result.mT.block) == (x.shape, (128, 1), x.mT.shape, (1, 128))
+    groups = [reference.quantize(rows, (128, 1), power_of_two).dequantize() for rows in x[:-3].split(sizes)]
+    expected = torch.cat((*groups, torch.zeros(3, columns, device=device)))
+    assert same_bits(result.dequantize(), expected)
+    assert same_bits(result.mT.to("cpu").dequantize(), expected.mT.cpu())
+
+
+@given(**GROUPS)
+def test_only_the_counted_rows_are_quantised(device, sizes, columns, dtype, layout, power_of_two):
+    counts = torch.tensor(sizes[:5], device=device)
+    x = laid_out(operand((len(counts), 290, columns), dtype, device), layout)
+    expected, counted = (
+        reference.quantize(x, (1, 128), power_of_two),
+        torch.arange(290, device=device) < counts[:, None],
+    )
+    x[~counted] = torch.nan
+    old = operand(x.shape, (1, 128), device)
+    out = laid_out(fg.Quantized(old.data, old.scales, (1, 128), power_of_two), layout)
+    new = fg.quantize(x, power_of_two=power_of_two, counts=counts)
+    assert fg.quantize(x, power_of_two=power_of_two, counts=counts, out=out) is out
+    for part in "data", "scales":
+        right, before = bits(getattr(expected, part)), bits(getattr(old, part))
+        assert torch.equal(bits(getattr(new, part)), torch.where(counted[..., None], right, 0))
+        assert torch.equal(bits(getattr(out, part)), torch.where(counted[..., None], right, before))
+
+
+def test_out_takes_on_the_new_offsets(device):
+    x, offs = operand((300, 40), BF16, device), ends_of([100, 200], device)
+    xq = fg.quantize(x, (128, 1), offs=offs)
+    transposed = xq.mT
+    offs[0] = 7
+    with pytest.raises(ValueError, match="offs was changed after a was quantised"):
+        fg.grouped_mm(transposed, xq, offs=offs)
+    fg.quantize(x, (128, 1), offs=offs, out=xq)
+    assert same_bits(fg.grouped_mm(transposed, xq, offs=offs), fg.grouped_mm(x.mT, x, offs=offs, fp8=True))
+
+
+def test_offsets_made_in_inference_mode(device):
+    with torch.inference_mode():
+        x, offs = operand((30, 40), BF16, device), ends_of([10, 20], device)
+        xq = fg.quantize(x, (128, 1), offs=offs)
+        assert same_bits(fg.grouped_mm(xq.mT, xq, offs=offs[:]), fg.grouped_mm(x.mT, x, offs=offs, fp8=True))

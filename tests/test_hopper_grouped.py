@@ -1,0 +1,77 @@
+"""The Hopper back end's grouped plans, and each of their kernels on a small case."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    assert_grouped_right,
+    assert_surroundings_untouched,
+    blank,
+    grouped_case,
+    laid_out,
+)
+
+from finegemm.backends.hopper import catalogue, device, grouped, grouped_planner
+from finegemm.backends.hopper.plan import Problem
+from finegemm.backends.hopper.variants import SHARED_BYTES
+from finegemm.backends.interface import Groups
+from finegemm.base.layout import Layout
+from finegemm.base.options import Settings
+from finegemm.jit.driver import address
+from finegemm.ops.calls import stored
+from finegemm.ops.grouped_mm import describe
+
+H100 = device.Device((132, 66, 39, 30, 22, 17, 15, 15), 3.35e6)
+SIDES = st.integers(1, 300) | st.integers(1, 1 << 20)
+
+
+@given(
+    schedule=st.sampled_from(["rows", "k", "gated"]),
+    sides=st.tuples(SIDES, SIDES, SIDES),
+    count=st.integers(1, 1024),
+    dtype=st.sampled_from([FP8, BF16, FP16]),
+    out_dtype=st.sampled_from([BF16, FP16, FP32]),
+    switches=st.tuples(*[st.booleans()] * 4),
+    num_sms=st.sampled_from([0, 1, 2, 7, 500]),
+)
+def test_every_plan_can_run_without_a_new_kernel(schedule, sides, count, dtype, out_dtype, switches, num_sms):
+    boxes, cumulative, column_scales, b_k_major = switches
+    column_scales = dtype == FP8 and (schedule == "k" or (schedule == "rows" and column_scales))
+    b_k_major = dtype == FP8 or schedule == "gated" or (schedule == "rows" and b_k_major)
+    problem = Problem(1, *sides, dtype, out_dtype, boxes, False, column_scales, True, b_k_major)
+    groups = Groups(Layout((1, 1, count), (0, 0, 1), torch.int32), cumulative or schedule != "rows", sides[0])
+    plan = grouped_planner.plan(schedule, problem, groups, H100, Settings(num_sms=num_sms))
+    assert plan.variant in catalogue.grouped_variants()
+    assert 1 <= plan.clusters * plan.sharers <= min(num_sms or 132, 132)
+    assert plan.stages >= 3
+    assert plan.variant.shared_bytes(plan.stages, 1) <= SHARED_BYTES
+    assert plan.shared in grouped_planner.sharings(plan.variant)
+
+
+@pytest.mark.parametrize(
+    "variant", [v for v in catalogue.grouped_variants() if v.schedule != "gated"], ids=lambda variant: variant.name
+)
+def test_runs_in_every_kind_of_launch(hopper, variant):
+    kind = "wgrad" if variant.column_scales else {FP8: "fp8", BF16: "bf16", FP16: "fp16"}[variant.dtype]
+    for form in ["summed"] if variant.schedule == "k" else ["rows", "masked"]:
+        a, b, sizes, shape = grouped_case(form, kind, [1, 0, 70, 150, 530, 16, 200], 664, 816, hopper)
+        if form != "summed" and not variant.b_k_major:
+            b = laid_out(b, "padded rows")
+        dtype, (entries,) = variant.box_dtype or FP32, sizes.values()
+        old, bias = torch.randn(shape, device=hopper).to(dtype), torch.randn(7, shape[-1], device=hopper)
+        accumulate = dtype == FP32
+        job = describe(blank(shape, dtype, hopper), a, b, bias, entries, accumulate, clears_tail=False)
+        problem = grouped.grouped_problem_of(job)
+        for shared in grouped_planner.sharings(variant):
+            for num_sms in 0, 4:
+                plan = grouped_planner.launch_of(variant, shared, problem, job.groups, device.describe(0), num_sms)
+                out = laid_out(old if accumulate else torch.zeros_like(old), "padded rows")
+                addresses = map(address, (*stored(a), *stored(b), out, bias, entries))
+                grouped.launcher(job, problem, plan, Settings())(*addresses, grouped.counter_for(0))
+                assert_grouped_right(out, a, b, sizes, bias, old if accumulate else None)
+                assert_surroundings_untouched(out)
