@@ -87,11 +87,11 @@ def test_bad_offsets_and_counts_are_clamped(device, fp8, entries, dtype):
     if dtype == torch.int64:
         entries[entries.abs() > 2**30] *= 2**20  # the low word alone would be another number
     x, batch, w = (operand(shape, BF16, device) for shape in ((300, 144), (4, 300, 144), (4, 144, 136)))
-    summed = x.mT, x
+    summed = x.mT, batch[0]
     if fp8:
-        xq = fg.quantize(x, (128, 1), offs=entries)
+        dyq, xq = (fg.quantize(values, (128, 1), offs=entries) for values in (x, batch[0]))
         summed, x, batch, w = (
-            (xq.mT, xq),
+            (dyq.mT, xq),
             fg.quantize(x),
             fg.quantize(batch, counts=entries),
             fg.quantize(w, (128, 128)),
@@ -109,7 +109,7 @@ def test_one_graph_serves_every_routing(gpu):
     def step():
         offs = counts.cumsum(0)
         xq = fg.quantize(x, (128, 1), offs=offs)
-        rows, summed = fg.grouped_mm(x, w.mT, offs=offs), fg.grouped_mm(xq.mT, xq, offs=offs)
+        rows, summed = fg.grouped_mm(x, w.mT, offs=offs), fg.grouped_mm(xq.mT, batch[1], offs=offs)
         return fg.grouped_mm(batch, w.mT, counts=counts), rows, summed
 
     step()
@@ -123,7 +123,7 @@ def test_one_graph_serves_every_routing(gpu):
         xq = fg.quantize(x, (128, 1), **offs)
         assert_grouped_right(masked, fg.quantize(batch), w.mT, {"counts": counts})
         assert_grouped_right(rows, fg.quantize(x), w.mT, offs)
-        assert_grouped_right(summed, xq.mT, xq, offs)
+        assert_grouped_right(summed, xq.mT, fg.quantize(batch[1], (128, 1), **offs), offs)
 
 
 @pytest.mark.parametrize("form", FORMS)

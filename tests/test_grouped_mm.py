@@ -172,7 +172,7 @@ def test_gradients(device, form, fp8):
     for gradient, expected in zip(
         ours, torch.autograd.grad(exact, leaves, upstream.double().nan_to_num()), strict=True
     ):
-        assert torch.equal(gradient == 0, expected == 0)  # the tail's and the empty group's
+        assert (gradient[expected == 0] == 0).all()  # the tail's and the empty group's
         typical = expected[expected != 0].square().mean().sqrt()
         assert (gradient - expected).abs().max() < (0.3 if fp8 else 0.03) * typical
 

@@ -46,6 +46,7 @@ class GroupedWorkload:
         self.groups: dict[str, Any] = {"counts": counts} if self.kind == "masked" else {"offs": counts.cumsum(0).int()}
         self.flops = 2 * rows * n * k
         self.a: Any
+        b: Any
         if self.accumulates:
             dy, b = (fg.quantize(normal((rows, side), device, side), (128, 1), **self.groups) for side in (n, k))
             self.a, self.out = dy.mT, torch.zeros(count, n, k, device=device)

@@ -71,6 +71,10 @@ def _combine(results: Tensor, batch: Tensor, row: Tensor, weights: Tensor) -> Te
     return (results[batch, row] * weights[..., None]).sum(1).to(results.dtype)
 
 
+def _compiled(glue: Any) -> Any:
+    return torch.compile(glue, dynamic=False, fullgraph=True)
+
+
 class Pipeline:
     """DeepGEMM's two products, with glue from torch.compile. Like `moe`, it never reads the routing on the host."""
 
@@ -87,8 +91,7 @@ class Pipeline:
         )
         self.gate_up, self.results = (work.x.new_zeros(batch, rows, n) for n in (2 * inner, hidden))
         torch.compiler.reset()
-        compiled = torch.compile(dynamic=False, fullgraph=True)
-        self.dispatch, self.activate, self.combine = compiled(_dispatch), compiled(_activate), compiled(_combine)
+        self.dispatch, self.activate, self.combine = map(_compiled, (_dispatch, _activate, _combine))
         *self.places, self.layout = self.dispatch(work.x, work.ids, self.experts, *self.inputs)
 
     def _multiply(self, a: tuple[Tensor, Tensor], w: fg.Quantized, out: Tensor, layout: Tensor) -> None:

@@ -3,7 +3,7 @@
 #include "pipeline.cuh"
 
 DEVICE void add_bias(const Output& out, Accumulator& total, const Tile& tile, int warp) {
-  if (RAGGED_ROWS && tile.k_blocks == 0) return;  // the rows belong to no group
+  if (RAGGED_ROWS && is_empty(tile)) return;  // the rows belong to no group
   const char* const first = out.bias + (RAGGED_ROWS || RAGGED_K ? tile.batch * out.bias_batch_stride : 0);
   const auto bias_at = [&](int column) {
     return load_number(first + min(column, out.columns - 1) * out.bias_stride, out.bias_type);

@@ -35,9 +35,9 @@ DEVICE void multiply_tiles(const Params& p, const Ring& ring, int warp) {
       loop.multiply(total, tile.k_blocks, parts, epilogue);
     } else {
       ROLLED for (int step = 0; step < Epilogue::STEPS; ++step) epilogue.continue_storing(total, step);
-      UNROLL for (float& value : total) clear(value);
       loop.skip(tile.k_blocks);
     }
+    if (UNLIKELY(is_empty(tile))) UNROLL for (float& value : total) clear(value);
     if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, warp);
     if (CAN_BORROW && p.shared.borrows) loop.ring.wait_until_empty();  // every warp has left the borrowed stage
     epilogue.start_storing(total, tile);

@@ -25,9 +25,12 @@ struct Tile {
   int streams;  // 1: no other tile reads these weights
 };
 
+// An empty group's tile, or one of rows in no group.
+DEVICE bool is_empty(const Tile& tile) { return (RAGGED_ROWS || RAGGED_K) && tile.k_blocks == 0; }
+
 // How many of a warp's parts have rows of the tile.
 DEVICE int busy_parts(const Tile& tile, int warp) {
-  if ((RAGGED_ROWS || RAGGED_K) && tile.k_blocks == 0) return 0;
+  if (is_empty(tile)) return 0;
   const int rows = tile.extent - warp / 4 * 64;
   return !RAGGED_ROWS || rows > PART_DOWN ? PARTS : TALL && rows > 0;
 }
