@@ -68,11 +68,7 @@ def grouped_family(
         return (square,)
     if column_scales:
         return (square._replace(box_dtype=box_dtype, buffers=_buffers(128, outer=True)),)
-    wide = square._replace(columns=256, box_dtype=box_dtype, buffers=2)
-    if schedule == "k" or box_dtype == torch.float32:
-        return (wide,)
-    # In FP8 the tall tile's scales leave room for only one buffer.
-    return wide, wide._replace(rows=256, columns=128, buffers=1 if dtype == FP8 else 2)
+    return (square._replace(columns=256, box_dtype=box_dtype, buffers=2),)
 
 
 _SWITCH, _HALVES = (False, True), (torch.bfloat16, torch.float16)

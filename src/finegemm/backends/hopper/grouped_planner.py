@@ -41,8 +41,7 @@ def _tile_and_sharing(family: tuple[Variant, ...], problem: Problem, groups: Gro
         return first, "b" * (mean_rows > first.rows)
     if first.schedule == "rows" and mean_rows >= LARGE_GROUP:
         return first, "b"
-    # Two tall tiles that share their rows stay equally busy, however many rows a group has.
-    return (last, "a") if problem.n > last.columns else (first, "")
+    return last, "a" * (problem.n > last.columns)
 
 
 def plan(schedule: Schedule, problem: Problem, groups: Groups, device: Device, settings: Settings) -> Plan:

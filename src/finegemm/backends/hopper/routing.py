@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from finegemm.backends.hopper import sources
+from finegemm.backends.hopper.device import LARGEST_CLUSTER
 from finegemm.backends.hopper.sources import SHORT_NAMES, divisor, matrices, structs, type_code
 from finegemm.backends.interface import Mixture
 from finegemm.base.groups import MOST_GROUPS
@@ -15,13 +16,12 @@ from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
 from finegemm.jit.driver import Geometry, Launcher
 
-MOST_SORT_BLOCKS = 32  # each of them reads all the ids
 COMBINE_THREADS = 128
 
 
 @functools.cache
 def sort_program() -> Program:
-    return sources.program("moe_sort", "sort.cu", "SortParams", {"THREADS": MOST_GROUPS})
+    return sources.program("moe_sort", "sort.cu", "SortParams", {"THREADS": MOST_GROUPS, "MOST_BLOCKS": LARGEST_CLUSTER})
 
 
 @functools.cache
@@ -33,14 +33,13 @@ def combine_program(dtype: torch.dtype) -> Program:
 def sorter(job: Mixture, settings: Settings) -> Launcher:
     """Call it with the addresses of the ids, the experts' ends, each row's token and each slot's row."""
     _, tokens, top_k = job.ids.shape
-    blocks = min(ceil_div(tokens * top_k, MOST_GROUPS), MOST_SORT_BLOCKS)
+    blocks = min(ceil_div(tokens * top_k, MOST_GROUPS), LARGEST_CLUSTER)
     blank = structs().SortParams(
         ids=matrices(job.ids),
         top_k=divisor(top_k),
         wide=job.ids.dtype == torch.int64,
         experts=job.down.data.shape[0],
         slots=tokens * top_k,
-        slots_per_block=ceil_div(tokens * top_k, blocks),
         next_may_start=settings.next_may_start,
     )
 
@@ -49,7 +48,7 @@ def sorter(job: Mixture, settings: Settings) -> Launcher:
         p.ids.data, p.ends, p.token_of_row, p.row_of_slot = addresses
         return p
 
-    geometry = Geometry((blocks, 1, 1), MOST_GROUPS, overlap=settings.overlap)
+    geometry = Geometry((blocks, 1, 1), MOST_GROUPS, cluster=(blocks, 1, 1), overlap=settings.overlap)
     return Launcher(sort_program(), job.device.index, geometry, parameter)
 
 

@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     """The kernel computes A B^T in tiles of `rows` rows of A by `columns` rows of B."""
 
     dtype: torch.dtype
-    rows: int  # 64 for each warpgroup, or 256 for two
+    rows: int  # 64 for each warpgroup
     columns: int
     box_dtype: torch.dtype | None = None  # the result's type for store_boxes.cuh; None picks store_sums.cuh
     buffers: int = 0  # boxes that a warp can have on their way out
@@ -55,24 +55,14 @@ class Variant(NamedTuple):
         return "store_swiglu" if self.schedule == "gated" else "store_boxes" if self.box_dtype else "store_sums"
 
     @property
-    def tall(self) -> bool:
-        """A warpgroup has two parts of 64 rows."""
-        return self.rows == 256
-
-    @property
     def warps(self) -> int:
         """Those that multiply."""
-        return 8 if self.tall else self.rows // 16
+        return self.rows // 16
 
     @property
     def parts(self) -> int:
         """The FP8 loop needs a K block's sum beside the total, so it takes a wide tile in halves."""
-        return 2 if self.tall or (self.scaled and self.columns > 192) else 1
-
-    @property
-    def width(self) -> int:
-        """Of one wgmma."""
-        return self.columns if self.tall else self.columns // self.parts
+        return 2 if self.scaled and self.columns > 192 else 1
 
     @property
     def scale_span(self) -> int:
@@ -137,7 +127,7 @@ class Variant(NamedTuple):
     @property
     def registers(self) -> int:
         """About what a multiplying thread needs."""
-        total = self.parts * self.width // 2
+        total = self.columns // 2
         beside_total = {
             "multiply_16bit": total // 2 if self.box_dtype else 8,
             "multiply_fp8_narrow": 2 * total + (total // 2 if self.column_scales else 8),
@@ -156,7 +146,7 @@ class Variant(NamedTuple):
         """Registers of a loading and of a multiplying thread, where an even share would be too few."""
         if self.rows == 192:
             return 32, 160
-        return (40, 232) if self.warps == 8 and self.registers > 160 else (0, 0)
+        return (40, 232) if self.rows == 128 and self.registers > 160 else (0, 0)
 
     @property
     def threads(self) -> int:
@@ -192,7 +182,7 @@ def _wgmma(name: str, width: int, kind: str, upper_word: int, transposes: str = 
 
 def _wgmmas(variant: Variant) -> str:
     # A descriptor's upper word holds the swizzle, and the distance from one group of 8 lines to the next.
-    width, swizzled, plain = variant.width, 1 << 30 | 1024 >> 4, 128 >> 4
+    width, swizzled, plain = variant.columns // variant.parts, 1 << 30 | 1024 >> 4, 128 >> 4
     if variant.scaled:
         outer = _wgmma("wgmma_outer", width, "k8.f32.tf32.tf32", plain) if variant.loop == "multiply_fp8_outer" else ""
         return _wgmma("wgmma", width, "k32.f32.e4m3.e4m3", swizzled) + outer
@@ -205,13 +195,12 @@ def program(variant: Variant) -> Program:
     constants = {
         "OPERAND_TYPE": type_code(variant.dtype),
         "OUT_TYPE": type_code(variant.box_dtype or torch.float32),
-        "WARPGROUPS": variant.warps // 4,
-        "WIDTH": variant.width,
+        "WARPGROUPS": variant.rows // 64,
+        "WIDTH": variant.columns // variant.parts,
         "PARTS": variant.parts,
-        "TALL": variant.tall,
         "RAGGED_ROWS": variant.schedule in ("rows", "gated"),
         "RAGGED_K": variant.schedule == "k",
-        "GATHERS": variant.schedule == "gated",
+        "THREADS_FILL_STAGES": variant.schedule == "gated" or variant.loop == "multiply_fp8_outer",
         "COUNTERS": COUNTERS,
         "LOOP_KEEPS_PACE": variant.loop == "multiply_fp8_outer",
         "SWAPPED": variant.swapped,

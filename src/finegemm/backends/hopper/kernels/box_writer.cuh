@@ -18,9 +18,9 @@ struct BoxWriter {
     if (warp == 0 && elect_one()) prefetch_map(p.out_map);
   }
 
-  DEVICE void aim(const Tile& tile) {
-    corner = {tile.column, tile.row + warp * 16, RAGGED_ROWS && !p.out.at.batch_stride ? 0 : tile.batch};
-    rows_left = RAGGED_ROWS ? tile.extent - warp * 16 : p.out.rows - corner.y;
+  DEVICE void aim(const Tile& tile, const Share& share) {
+    corner = {tile.column + share.column, tile.row + share.row, RAGGED_ROWS && !p.out.at.batch_stride ? 0 : tile.batch};
+    rows_left = RAGGED_ROWS ? tile.extent - share.row : p.out.rows - corner.y;
   }
 
   DEVICE static void pack(Words& words, const float* v) {
@@ -31,18 +31,18 @@ struct BoxWriter {
     }
   }
 
-  // The box lies `down` and `across` from the corner.
-  DEVICE void store(const float* values, int down, int across) {
+  // The box lies `across` columns from the corner.
+  DEVICE void store(const float* values, int across) {
     Words words;
     pack(words, values);
-    stage_and_send(words, down, across);
+    stage_and_send(words, across);
   }
 
-  DEVICE void stage_and_send(const Words& words, int down, int across) {
+  DEVICE void stage_and_send(const Words& words, int across) {
     wait_for_buffers<BUFFERS - 1>();
     stage(words, next_buffer);
     publish();
-    send(next_buffer, down, across);
+    send(next_buffer, across);
     next_buffer = next_buffer + 1 == BUFFERS ? 0 : next_buffer + 1;
   }
 
@@ -79,18 +79,18 @@ struct BoxWriter {
     }
   }
 
-  DEVICE void send(int buffer, int down, int across) const {
+  DEVICE void send(int buffer, int across) const {
     const u32 from = buffers + buffer * BOX_BYTES;
     // One value is added to each element, so the sum has no order that could vary.
     const bool adds = OUT_TYPE == FLOAT32 && p.out.accumulate;
     if constexpr (RAGGED_ROWS) {
       // The map has a window of 16 lines that ends at every row. In the one that ends with the last row to
       // store, the box starts so late that the next group's rows fall outside.
-      const int rows = min(rows_left - down, 16);
-      const Box to{corner.x + across, corner.y + down + rows, corner.z};
+      const int rows = min(rows_left, 16);
+      const Box to{corner.x + across, corner.y + rows, corner.z};
       if (elect_one()) adds ? box_add(p.out_map, to, 16 - rows, from) : box_store(p.out_map, to, 16 - rows, from);
     } else {
-      const Box to{corner.x + across, corner.y + down, corner.z};
+      const Box to{corner.x + across, corner.y, corner.z};
       if (elect_one()) adds ? box_add(p.out_map, to, from) : box_store(p.out_map, to, from);
     }
   }

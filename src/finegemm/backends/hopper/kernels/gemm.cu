@@ -31,14 +31,15 @@ DEVICE void multiply_tiles(const Params& p, const Ring& ring, int warp) {
   wait_for_previous_kernel();
   schedule.for_each_tile<32>([&](const Tile& tile) {
     epilogue.expect(tile);
-    if (const int parts = busy_parts(tile, warp)) {
-      loop.multiply(total, tile.k_blocks, parts, epilogue);
+    const Share share(tile, warp);
+    if (has_work(tile, share)) {
+      loop.multiply(total, tile.k_blocks, share, epilogue);
     } else {
       ROLLED for (int step = 0; step < Epilogue::STEPS; ++step) epilogue.continue_storing(total, step);
       loop.skip(tile.k_blocks);
     }
     if (UNLIKELY(is_empty(tile))) UNROLL for (float& value : total) clear(value);
-    if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, warp);
+    if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, share);
     if (CAN_BORROW && p.shared.borrows) loop.ring.wait_until_empty();  // every warp has left the borrowed stage
     epilogue.start_storing(total, tile);
   });

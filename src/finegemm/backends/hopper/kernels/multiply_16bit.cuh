@@ -14,21 +14,13 @@ struct Loop : RingReader {
   // From one wgmma's 16 values of k to the next, in descriptor units.
   static constexpr int A_STEP = A_K_MAJOR ? 2 : 128, B_STEP = B_K_MAJOR ? 2 : 128;
 
-  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int parts, Epilogue& epilogue) {
-    if (TALL && parts == 1) multiply_parts<1>(total, k_blocks, epilogue);
-    else multiply_parts<PARTS>(total, k_blocks, epilogue);
-  }
-
-  template <int COUNT, class Epilogue> DEVICE void multiply_parts(Accumulator& total, int k_blocks, Epilogue& epilogue) {
-    auto& sums = reinterpret_cast<float(&)[PARTS][WIDTH / 2]>(total);
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, const Share&, Epilogue& epilogue) {
     int k = 0, previous_stage = 0;
     pin(total);
     ROLLED do {
       wait_until_full();
       wgmma_begin();
-      UNROLL for (int part = 0; part < COUNT; ++part)
-        UNROLL for (int i = 0; i < 4; ++i)
-          wgmma(sums[part], operands.a + part * PART_DOWN * 8 + i * A_STEP, operands.b + i * B_STEP, k > 0 || i > 0);
+      UNROLL for (int i = 0; i < 4; ++i) wgmma(total, operands.a + i * A_STEP, operands.b + i * B_STEP, k > 0 || i > 0);
       wgmma_commit();
       wgmma_wait<1>();
       if (k > 0) releaser.release(previous_stage);

@@ -8,7 +8,7 @@ struct Loop : RingReader {
   Accumulator even, odd;
   ThreadScales scales;  // of the last block that ended
 
-  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, const Share&, Epilogue& epilogue) {
     start_block(even);
     // The total still holds the previous tile, which leaves while the tensor core works.
     epilogue.continue_storing(total, 0);
@@ -31,7 +31,7 @@ struct Loop : RingReader {
 
   DEVICE void end_block(Accumulator& sum) {
     const int stage = ring.stage;
-    scales.load(ring.scales(), warp);
+    scales.load(ring.scales(), 16 * warp);
     advance_and_look_ahead();
     wgmma_wait<0>();
     pin(sum);

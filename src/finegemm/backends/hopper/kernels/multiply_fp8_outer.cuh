@@ -11,7 +11,7 @@ static_assert((ROWS + COLUMNS) * 16 <= SCALE_BYTES && PARTS == 1);
 
 template <bool IS_A> struct ScaleLoader {
   static constexpr int SLOTS = IS_A ? ROWS : COLUMNS, COPIES = (SLOTS + 31) / 32;
-  static constexpr int AT_ONCE = 4;  // K blocks that share one wait for memory
+  static constexpr int AHEAD = 4;  // K blocks whose scales are on their way
   const Scales& scales;
 
   DEVICE ScaleLoader(const GemmParams& p) : scales(IS_A ? p.a_scales : p.b_scales) {}
@@ -28,22 +28,24 @@ template <bool IS_A> struct ScaleLoader {
     const char* from[COPIES];
     UNROLL for (int i = 0; i < COPIES; ++i)
       from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + 32 * i + lane);
-    ROLLED for (int left = tile.k_blocks; left > 0; left -= AT_ONCE) {
-      float values[AT_ONCE][COPIES];
-      UNROLL for (int k = 0; k < AT_ONCE; ++k)
-        UNROLL for (int i = 0; i < COPIES; ++i) {
-          values[k][i] = load_number(from[i], FLOAT32, k < left);
-          from[i] += scales.at.column_stride;
-        }
-      UNROLL for (int k = 0; k < AT_ONCE; ++k) {
+    float values[AHEAD][COPIES];
+    const auto fetch = [&](int k, bool exists) {
+      UNROLL for (int i = 0; i < COPIES; ++i) {
+        if (exists) values[k][i] = *reinterpret_cast<const float*>(from[i]);
+        from[i] += scales.at.column_stride;
+      }
+    };
+    UNROLL for (int k = 0; k < AHEAD; ++k) fetch(k, k < tile.k_blocks);
+    ROLLED for (int left = tile.k_blocks; left > 0; left -= AHEAD) {
+      UNROLL for (int k = 0; k < AHEAD; ++k) {
         if (k >= left) break;
         ring.wait_until_empty();
         UNROLL for (int i = 0; i < COPIES; ++i)
           if (32 * i + lane < SLOTS) store_terms(ring.scales() + ((IS_A ? 0 : ROWS) + 32 * i + lane) * 16, values[k][i]);
-        fence_async_units();
         __syncwarp();  // every lane has written its share
         if (lane == 0) barrier_arrive(ring.full());
         ring.advance();
+        fetch(k, k + AHEAD < left);
       }
     }
   }
@@ -60,7 +62,7 @@ template <bool IS_A> struct ScaleLoader {
 struct Loop : RingReader {
   Accumulator sum, factors;
 
-  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, const Share&, Epilogue& epilogue) {
     start_block();
     // The total still holds the previous tile, which leaves while the tensor core works.
     epilogue.continue_storing(total, 0);

@@ -6,27 +6,35 @@
 struct Loop : RingReader {
   float sum[WIDTH / 2];  // of one part of one K block
 
-  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, int parts, Epilogue& epilogue) {
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, const Share& share, Epilogue& epilogue) {
+    static_assert(!RAGGED_ROWS || SCALE_SPAN == WIDTH, "a folded tile's part must have one column scale");
+    if (share.is_folded()) add_blocks<1>(total, k_blocks, share.row, share.column, epilogue);
+    else add_blocks<PARTS>(total, k_blocks, 16 * warp, 0, epilogue);
+  }
+
+  template <int COUNT, class Epilogue>
+  DEVICE void add_blocks(Accumulator& total, int k_blocks, int row, int column, Epilogue& epilogue) {
     int k = 0;
     // The inner loop runs on while the stages are known to be full, with no wait before its wgmmas.
     ROLLED do {
       wait_until_full();
-      ROLLED while (add_block(total, k == 0, parts, epilogue) & (++k < k_blocks)) {}
+      ROLLED do add_block<COUNT>(total, k == 0, row, column, epilogue);
+      while (next_is_full & (++k < k_blocks));
     } while (k < k_blocks);
   }
 
-  // Returns whether the next stage is full already.
-  template <class Epilogue> DEVICE bool add_block(Accumulator& total, bool first, int parts, Epilogue& epilogue) {
+  // Of COUNT parts, from the warp's `row` and `column` of the tile on.
+  template <int COUNT, class Epilogue>
+  DEVICE void add_block(Accumulator& total, bool first, int row, int column, Epilogue& epilogue) {
     const Ring stage = ring;
-    const Descriptors at = operands;
+    const u32 a = operands.a + (row - 16 * warp) * 8, b = operands.b + column * 8;
     const auto start_part = [&](int part) {
       wgmma_begin();
-      UNROLL for (int i = 0; i < 4; ++i)
-        wgmma(sum, at.a + part * PART_DOWN * 8 + 2 * i, at.b + part * PART_ACROSS * 8 + 2 * i, i > 0);
+      UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, a + 2 * i, b + part * WIDTH * 8 + 2 * i, i > 0);
       wgmma_commit();
       // The total still holds the previous tile, which leaves while the tensor core works.
       if (UNLIKELY(first)) {
-        epilogue.continue_storing(total, part);
+        UNROLL for (int step = part; step < PARTS; step += COUNT) epilogue.continue_storing(total, step);
         UNROLL for (int i = 0; i < WIDTH / 2; ++i) clear(total[part * WIDTH / 2 + i]);
       }
     };
@@ -35,27 +43,23 @@ struct Loop : RingReader {
     // between the wgmmas, or to after them: the one in start_part, and a wait that passes at once.
     start_part(0);
     ThreadScales scales;
-    scales.load(stage.scales(), warp);
-    float factors[FACTORS];
-    UNROLL for (int i = 0; i < FACTORS; ++i) factors[i] = scales.factor(i);
+    scales.load(stage.scales(), row);
+    if constexpr (COUNT < PARTS) scales.columns[0] = column ? scales.columns[1] : scales.columns[0];
+    float factors[FACTORS * COUNT / PARTS];
+    UNROLL for (int i = 0; i < FACTORS * COUNT / PARTS; ++i) factors[i] = scales.factor(i);
     pin(factors);
     advance_and_look_ahead();
     stage.wait_until_full();
 
-    UNROLL for (int part = 0; part < PARTS; ++part) {
-      if (TALL && part == parts) {
-        if (UNLIKELY(first)) epilogue.continue_storing(total, part);
-        break;
-      }
+    UNROLL for (int part = 0; part < COUNT; ++part) {
       if (part > 0) start_part(part);
       wgmma_wait<0>();
       pin(sum);
-      if (part == PARTS - 1 || (TALL && parts == 1)) releaser.release(stage.stage);
+      if (part == COUNT - 1) releaser.release(stage.stage);
       UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
-        const int index = part * WIDTH / 2 + i;
-        total[index] = fmaf(factors[factor_of_register(index)], sum[i], total[index]);
+        const int at = part * WIDTH / 2 + i;
+        total[at] = fmaf(factors[factor_of_register(at)], sum[i], total[at]);
       }
     }
-    return next_is_full;
   }
 };

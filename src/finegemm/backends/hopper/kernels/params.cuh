@@ -119,7 +119,7 @@ struct SortParams {
   char* token_of_row;
   char* row_of_slot;
   Divisor top_k;
-  int wide, experts, slots, slots_per_block, next_may_start;
+  int wide, experts, slots, next_may_start;
 };
 
 struct CombineParams {

@@ -6,17 +6,14 @@
 #include "params.cuh"
 #include "variant.cuh"
 
-// A warpgroup has PARTS parts of the tile, each 64 rows by WIDTH. They lie side by side or, if TALL, one above the other.
-constexpr int PART_DOWN = TALL ? 64 * WARPGROUPS : 0, PART_ACROSS = TALL ? 0 : WIDTH;
-constexpr int ROWS = 64 * WARPGROUPS + (PARTS - 1) * PART_DOWN, COLUMNS = WIDTH + (PARTS - 1) * PART_ACROSS;
-constexpr int MULTIPLYING_WARPS = 4 * WARPGROUPS;
+constexpr int ROWS = 64 * WARPGROUPS, COLUMNS = WIDTH * PARTS, MULTIPLYING_WARPS = 4 * WARPGROUPS;
 constexpr bool SCALED = OPERAND_TYPE == FLOAT8_E4M3FN;
 constexpr int BLOCK_K = 128 / size_of(OPERAND_TYPE);  // a K block is one 128-byte line of each row
 constexpr int A_BYTES = ROWS * 128, TILE_BYTES = (ROWS + COLUMNS) * 128;
 
 static_assert(MOST_STAGES * 16 + MULTIPLYING_WARPS * 8 <= QUEUE_AT && TILES_AT % 1024 == 0);
 
-using Accumulator = float[PARTS * WIDTH / 2];
+using Accumulator = float[COLUMNS / 2];
 
 // One block's piece of work. In a grouped product the batch is the group.
 struct Tile {
@@ -28,11 +25,22 @@ struct Tile {
 // An empty group's tile, or one of rows in no group.
 DEVICE bool is_empty(const Tile& tile) { return (RAGGED_ROWS || RAGGED_K) && tile.k_blocks == 0; }
 
-// How many of a warp's parts have rows of the tile.
-DEVICE int busy_parts(const Tile& tile, int warp) {
-  if (is_empty(tile)) return 0;
-  const int rows = tile.extent - warp / 4 * 64;
-  return !RAGGED_ROWS || rows > PART_DOWN ? PARTS : TALL && rows > 0;
+// A warp's share of a tile: 16 rows from `row` on, by `parts` times WIDTH columns from `column` on.
+struct Share {
+  int row, column, parts;
+
+  // A warpgroup alone takes as long over its two parts as both warpgroups take over four. So a tile with rows
+  // for only one is folded: each takes a part of those rows.
+  DEVICE Share(const Tile& tile, int warp) {
+    const bool folded = RAGGED_ROWS && PARTS == 2 && tile.extent <= 64;
+    row = 16 * (folded ? warp % 4 : warp), column = folded ? warp / 4 * WIDTH : 0, parts = folded ? 1 : PARTS;
+  }
+  DEVICE bool is_folded() const { return parts < PARTS; }
+};
+
+// Whether a warp's warpgroup has anything to multiply.
+DEVICE bool has_work(const Tile& tile, const Share& share) {
+  return !is_empty(tile) && (!RAGGED_ROWS || share.row / 64 * 64 < tile.extent);
 }
 
 // The address of a row's scale for a tile's first K block. Rows past the end repeat the last one.
@@ -124,10 +132,11 @@ struct RingReader {
   Descriptors operands{ring, warp};
   bool next_is_full = false;
 
-  // Gathered rows arrive by ordinary copies, and the tensor cores need a fence to be sure of seeing them.
+  // Where threads fill part of a stage, the tensor cores need a fence to be sure of seeing it. Here it costs
+  // nothing; in the loader it would wait for the loads in flight.
   DEVICE void wait_until_full() const {
     ring.wait_until_full();
-    if (GATHERS) fence_async_units();
+    if (THREADS_FILL_STAGES) fence_async_units();
   }
   DEVICE void advance() {
     ring.advance();
@@ -137,7 +146,7 @@ struct RingReader {
   DEVICE void advance_and_look_ahead() {
     advance();
     next_is_full = barrier_passed(ring.full(), ring.phase);
-    if (GATHERS) fence_async_units();
+    if (THREADS_FILL_STAGES) fence_async_units();
   }
   // Lets a tile's stages go by unread.
   DEVICE void skip(int k_blocks) {

@@ -88,8 +88,16 @@ DEVICE void send4(u32 remote, const float* v, u32 remote_barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                ::"r"(remote), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(remote_barrier) : "memory");
 }
+DEVICE int load_from_block(u32 remote) {
+  int value;
+  asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(value) : "r"(remote) : "memory");
+  return value;
+}
 DEVICE void block_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
+DEVICE void pair_sync(int barrier) { asm volatile("bar.sync %0, 64;" ::"r"(barrier) : "memory"); }  // of two warps
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+// As cluster_arrive, and those who wait see this thread's writes.
+DEVICE void cluster_release() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // ---- Overlapped launch. Both do nothing in an ordinary launch.

@@ -66,23 +66,20 @@ template <bool IS_A> struct ScaleLoader {
   }
 };
 
-// A thread has a factor for each of its rows in each of its column slots.
-constexpr int THREAD_ROWS = TALL ? 2 * PARTS : 2, THREAD_COLUMN_SLOTS = SCALE_SPAN == 1 ? COLUMNS / 4 : COLUMN_SLOTS;
-constexpr int FACTORS = THREAD_ROWS * THREAD_COLUMN_SLOTS;
-static_assert(!TALL || COLUMN_SLOTS == 1);
+// A thread has a factor for each of its two rows in each of its column slots.
+constexpr int THREAD_COLUMN_SLOTS = SCALE_SPAN == 1 ? COLUMNS / 4 : COLUMN_SLOTS, FACTORS = 2 * THREAD_COLUMN_SLOTS;
 DEVICE constexpr int factor_of_register(int i) {
   return 2 * (SCALE_SPAN == 1 ? i / 4 * 2 + i % 2 : i / 4 * 8 / SCALE_SPAN) + i / 2 % 2;
 }
 
 // The scales that one thread needs for one K block.
 struct ThreadScales {
-  float rows[THREAD_ROWS];
+  float rows[2];
   alignas(16) float columns[(THREAD_COLUMN_SLOTS + 3) / 4 * 4];
 
-  DEVICE void load(u32 slots, int warp) {
+  DEVICE void load(u32 slots, int warp_row) {
     const int lane = lane_index();
-    UNROLL for (int i = 0; i < THREAD_ROWS; ++i)
-      rows[i] = load_shared(slots + (i / 2 * PART_DOWN + warp * 16 + i % 2 * 8 + lane / 4) * 4);
+    UNROLL for (int i = 0; i < 2; ++i) rows[i] = load_shared(slots + (warp_row + lane / 4) * 4 + 32 * i);
     UNROLL for (int i = 0; i < THREAD_COLUMN_SLOTS; i += SCALE_SPAN == 1 ? 2 : 4) {
       if (SCALE_SPAN == 1) reinterpret_cast<float2&>(columns[i]) = load_shared2(slots + (ROWS + 4 * i + lane % 4 * 2) * 4);
       else reinterpret_cast<float4&>(columns[i]) = load_shared4(slots + (ROWS + i) * 4);
@@ -90,5 +87,5 @@ struct ThreadScales {
   }
 
   // It is the same product whichever operand takes the rows, so a result's bits do not depend on the tile.
-  DEVICE float factor(int index) const { return rows[index % THREAD_ROWS] * columns[index / THREAD_ROWS]; }
+  DEVICE float factor(int index) const { return rows[index % 2] * columns[index / 2]; }
 };

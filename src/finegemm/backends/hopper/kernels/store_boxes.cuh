@@ -16,6 +16,7 @@ struct Epilogue : BoxWriter {
   // engine. Where the buffers hold all of it, its boxes leave one by one all through the next tile.
   static constexpr bool PACED = LOOP_KEEPS_PACE && OUT_TYPE == FLOAT32 && BUFFERS == BOXES;
 
+  int parts = PARTS;
   int unsent = 0, interval, countdown;  // of paced boxes; the last two count K blocks
   Words copy[COPIES ? BOXES : 1];
 
@@ -26,29 +27,31 @@ struct Epilogue : BoxWriter {
   DEVICE void start_storing(const Accumulator& total, const Tile& tile) {
     if (PACED) send_the_rest();
     interval = max((tile.k_blocks - 2) / BOXES, 1), countdown = 1 + warp * interval / MULTIPLYING_WARPS;
-    aim(tile);
+    const Share share(tile, warp);
+    aim(tile, share);
+    parts = share.parts;
     UNROLL for (int box = 0; box < BOXES; ++box) {
-      if (COPIES) pack(copy[box], values_of(total, box));
-      if (STEPS == 0 && has_rows(box)) store(values_of(total, box), down(box), across(box));
+      if (COPIES) pack(copy[box], total + first_column(box) / 2);
+      if (STEPS == 0 && exists(box)) store(total + first_column(box) / 2, first_column(box));
     }
   }
 
   DEVICE void continue_storing(const Accumulator& total, int step) {
-    if (!has_rows(0)) return;
+    if (!exists(0)) return;
     if constexpr (PACED) {
       wait_for_buffers<0>();
       UNROLL for (int box = 0; box < BOXES; ++box) {
         Words words;
-        pack(words, values_of(total, box));
+        pack(words, total + first_column(box) / 2);
         stage(words, box);
       }
       publish();
       unsent = BOXES;
     } else if constexpr (STEPS > 0) {
       UNROLL for (int box = 0; box < BOXES; ++box) {
-        if (box * STEPS / BOXES != step || !has_rows(box)) continue;
-        if (COPIES) stage_and_send(copy[box], down(box), across(box));
-        else store(values_of(total, box), down(box), across(box));
+        if (box * STEPS / BOXES != step || !exists(box)) continue;
+        if (COPIES) stage_and_send(copy[box], first_column(box));
+        else store(total + first_column(box) / 2, first_column(box));
       }
     }
   }
@@ -68,20 +71,15 @@ struct Epilogue : BoxWriter {
 
   // A part's last box ends with the part, so it may store some columns of the box before it again.
   static_assert(OUT_TYPE != FLOAT32 || WIDTH % BOX_COLUMNS == 0, "no column may be added twice");
-  DEVICE static constexpr int column_in_part(int box) {
-    const int column = box % BOXES_PER_PART * BOX_COLUMNS;
-    return column < WIDTH - BOX_COLUMNS ? column : WIDTH - BOX_COLUMNS;
+  DEVICE static constexpr int first_column(int box) {
+    const int in_part = box % BOXES_PER_PART * BOX_COLUMNS;
+    return box / BOXES_PER_PART * WIDTH + (in_part < WIDTH - BOX_COLUMNS ? in_part : WIDTH - BOX_COLUMNS);
   }
-  DEVICE static constexpr int down(int box) { return box / BOXES_PER_PART * PART_DOWN; }
-  DEVICE static constexpr int across(int box) { return box / BOXES_PER_PART * PART_ACROSS + column_in_part(box); }
-  DEVICE static const float* values_of(const Accumulator& total, int box) {
-    return total + (box / BOXES_PER_PART * WIDTH + column_in_part(box)) / 2;
-  }
-  DEVICE bool has_rows(int box) const { return rows_left > down(box); }
+  DEVICE bool exists(int box) const { return rows_left > 0 && (box < BOXES_PER_PART || parts > 1); }
 
   DEVICE void send_one() {
     --unsent;
-    send(unsent, 0, across(unsent));
+    send(unsent, first_column(unsent));
     __syncwarp();  // the whole warp: tells the compiler that the main loop goes on undivided
   }
 

@@ -22,9 +22,14 @@ struct Epilogue : BoxWriter {
   DEVICE void expect(const Tile&) const {}
 
   DEVICE void start_storing(Accumulator& total, const Tile& tile) {
-    aim(tile);
+    const Share share(tile, warp);
+    aim(tile, share);
     if (rows_left <= 0) return;
     float *const gate = total, *const up = total + RESULTS;
+    if (share.is_folded()) {
+      unfold(total);
+      if (share.column) return;
+    }
     if (gated.has_limit) {
       UNROLL for (int i = 0; i < RESULTS; ++i)
         gate[i] = smaller(gate[i], gated.limit), up[i] = larger(smaller(up[i], gated.limit), -gated.limit);
@@ -32,7 +37,23 @@ struct Epilogue : BoxWriter {
     float results[RESULTS];
     UNROLL for (int i = 0; i < RESULTS; ++i) results[i] = silu(gate[i]) * up[i];
     if (SCALED) divide_by_scales(results);
-    UNROLL for (int column = 0; column < 128; column += BOX_COLUMNS) store(results + column / 2, 0, column);
+    UNROLL for (int column = 0; column < 128; column += BOX_COLUMNS) store(results + column / 2, column);
+  }
+
+  // The second warpgroup has the up values. Each of its warps hands them to its twin, through both their buffers.
+  DEVICE void unfold(Accumulator& total) const {
+    static_assert(!SCALED || 2 * BUFFERS * BOX_BYTES >= 32 * RESULTS * 4);
+    const u32 distance = 4 * p.shared.warp_buffer_bytes, first = buffers - warp / 4 * distance + lane * 16;
+    const auto place = [&](int i) { return first + i / 32 * distance + i % 32 * 128; };
+    wait_for_buffers<0>();
+    pair_sync(1 + warp % 4);  // both warps: the copy engine has read their buffers
+    if (warp >= 4) UNROLL for (int i = 0; i < RESULTS; i += 4) store_shared4(place(i), total + i);
+    pair_sync(1 + warp % 4);  // both warps: the values are written
+    UNROLL for (int i = 0; i < RESULTS; i += 4) {
+      const float4 v = load_shared4(place(i));
+      total[RESULTS + i] = v.x, total[RESULTS + i + 1] = v.y, total[RESULTS + i + 2] = v.z, total[RESULTS + i + 3] = v.w;
+    }
+    pair_sync(1 + warp % 4);  // both warps: the values are read
   }
 
   DEVICE void divide_by_scales(float (&results)[RESULTS]) const {
