@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from finegemm.backends import plain
 from finegemm.bench import grouped, results, run
-from finegemm.bench.suites import GROUPED_KINDS, SUITES, Case, Case
+from finegemm.bench.suites import GROUPED_KINDS, SUITES, Case
 from finegemm.cli import app
 from finegemm.ops import matmul
 

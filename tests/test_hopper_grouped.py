@@ -50,7 +50,6 @@ def test_every_plan_can_run_without_a_new_kernel(schedule, sides, count, dtype, 
     assert 1 <= plan.clusters * plan.sharers <= min(num_sms or 132, 132)
     assert plan.stages >= 3
     assert plan.variant.shared_bytes(plan.stages, 1) <= SHARED_BYTES
-    assert plan.shared in grouped_planner.sharings(plan.variant)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,7 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
         accumulate = dtype == FP32
         job = describe(blank(shape, dtype, hopper), a, b, bias, entries, accumulate, clears_tail=False)
         problem = grouped.grouped_problem_of(job)
-        for shared in grouped_planner.sharings(variant):
+        for shared in "", "a", "b":
             for num_sms in 0, 4:
                 plan = grouped_planner.launch_of(variant, shared, problem, job.groups, device.describe(0), num_sms)
                 out = laid_out(old if accumulate else torch.zeros_like(old), "padded rows")

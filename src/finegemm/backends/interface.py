@@ -64,7 +64,7 @@ class GroupedProduct(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """A Mixture-of-Experts layer, with weights in blocks of 128 rows.
+    """A Mixture-of-Experts layer, with weights in blocks of 128 rows. With FP8 weights, a float x is quantised.
 
     Its `run` takes the data and the scales of x, gate, up and down, then ids, weights and out.
     """
@@ -77,7 +77,7 @@ class Mixture(NamedTuple):
     weights: Layout
     out: Layout
     limit: float | None
-    power_of_two: bool  # of the activation's scales
+    power_of_two: bool  # of the scales of a float x and of the activation
     device: torch.device
 
 

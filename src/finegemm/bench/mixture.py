@@ -18,6 +18,8 @@ from finegemm.bench.suites import Case
 from finegemm.bench.timing import Call
 from finegemm.bench.workloads import bytes_of, cloned, copies_for, normal
 
+Pair = tuple[Tensor, Tensor]
+
 MASKED_TOKENS = 512  # up to here DeepGEMM's masked layout is its faster one
 
 
@@ -39,36 +41,55 @@ class MixtureWorkload:
         self.layers: list[list[Any]] = [layer, *([cloned(w) for w in layer] for _ in range(self.copies - 1))]
 
 
-# The glue touches real rows only. A slot's row is buffer[batch, row], and scales are stored [batch, block, row].
+# Each step of the glue has the fastest of the forms that were tried. A slot's row is buffer[batch, row], where the
+# contiguous layout has one batch. Scales are stored [batch, block, row], and FP8 data moves as 8-byte words.
 
 
-def _store_quantized(values: Tensor, batch: Tensor, row: Tensor, data: Tensor, scales: Tensor) -> None:
+def _quantized(values: Tensor) -> tuple[Tensor, Tensor]:
     blocks = values.float().unflatten(-1, (-1, 128))
-    block_scales = blocks.abs().amax(-1).clamp(min=1e-4) * (1 / 448)
-    data[batch, row] = (blocks * (1 / block_scales)[..., None]).to(FP8).flatten(-2).view(torch.uint8)
-    scales[batch, :, row] = block_scales
+    scales = blocks.abs().amax(-1).clamp(min=1e-4) * (1 / 448)
+    return (blocks * (1 / scales)[..., None]).to(FP8).flatten(-2).view(torch.int64), scales
 
 
-def _dispatch(x: Tensor, ids: Tensor, experts: int, data: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Also gives DeepGEMM's counts for a batch of buffers, or its padded ends for one."""
-    chosen = (ids == torch.arange(experts, device=x.device)[:, None, None]).any(-1)
-    ranks = chosen.cumsum(1, dtype=torch.int32)
-    batch, row, layout = ids, ranks[ids, torch.arange(len(x), device=x.device)[:, None]] - 1, ranks[:, -1].clone()
-    if len(data) == 1:
-        padded = (layout + PADDING - 1) // PADDING * PADDING
-        starts = padded.cumsum(0, dtype=torch.int32) - padded
-        batch, row, layout = torch.zeros_like(ids), row + starts[ids], starts + layout
-    _store_quantized(x[:, None], batch, row, data, scales)
-    return batch, row, layout
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, -1)
+    return reference.swiglu(gate, up, None)
 
 
-def _activate(gate_up: Tensor, batch: Tensor, row: Tensor, data: Tensor, scales: Tensor) -> None:
-    gate, up = gate_up[batch, row].float().chunk(2, -1)
-    _store_quantized(reference.swiglu(gate, up, None), batch, row, data, scales)
+def _ranks(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Each slot's rank among its expert's, and each expert's count."""
+    totals = (ids == torch.arange(experts, device=ids.device)[:, None, None]).any(-1).cumsum(1, dtype=torch.int32)
+    return totals[ids, torch.arange(len(ids), device=ids.device)[:, None]] - 1, totals[:, -1].clone()
 
 
-def _combine(results: Tensor, batch: Tensor, row: Tensor, weights: Tensor) -> Tensor:
-    return (results[batch, row] * weights[..., None]).sum(1).to(results.dtype)
+def _dispatch_masked(x: Tensor, ids: Tensor, experts: int, buffers: Pair) -> tuple[Pair, Pair, Tensor]:
+    (row, counts), (data, scales) = _ranks(ids, experts), _quantized(x)
+    buffers[0][ids, row], buffers[1][ids, :, row] = data[:, None], scales[:, None]
+    return buffers, (ids, row), counts
+
+
+def _dispatch_contiguous(x: Tensor, ids: Tensor, experts: int, buffers: Pair) -> tuple[Pair, Pair, Tensor]:
+    (rank, counts), (data, scales) = _ranks(ids, experts), _quantized(x)
+    padded = (counts + PADDING - 1) // PADDING * PADDING
+    starts = padded.cumsum(0, dtype=torch.int32) - padded
+    row, tokens = rank + starts[ids], ids.new_zeros(buffers[0].shape[1])
+    tokens[row] = torch.arange(len(x), device=x.device)[:, None]
+    return (data[None, tokens], scales.mT[None, :, tokens].contiguous()), (torch.zeros_like(ids), row), starts + counts
+
+
+def _activate_masked(gate_up: Tensor, places: Pair, buffers: Pair) -> Pair:
+    buffers[0][places], buffers[1][places[0], :, places[1]] = _quantized(_swiglu(gate_up[places]))
+    return buffers
+
+
+def _activate_contiguous(gate_up: Tensor, places: Pair, buffers: Pair) -> Pair:
+    data, scales = _quantized(_swiglu(gate_up))
+    return data, scales.mT.contiguous()
+
+
+def _combine(results: Tensor, places: Pair, weights: Tensor) -> Tensor:
+    terms = [results[places[0][:, j], places[1][:, j]] * weights[:, j, None] for j in range(weights.shape[1])]
+    return sum(terms[1:], terms[0]).to(results.dtype)
 
 
 def _compiled(glue: Any) -> Any:
@@ -78,23 +99,25 @@ def _compiled(glue: Any) -> Any:
 class Pipeline:
     """DeepGEMM's two products, with glue from torch.compile. Like `moe`, it never reads the routing on the host."""
 
-    def __init__(self, work: MixtureWorkload, masked: bool | None = None) -> None:
+    def __init__(self, work: MixtureWorkload) -> None:
         self.work, self.peer = work, importlib.import_module("deep_gemm")
         (tokens, top_k), (self.experts, hidden, inner) = work.ids.shape, work.layers[0][1].shape
-        self.masked = tokens <= MASKED_TOKENS if masked is None else masked
+        self.masked = tokens <= MASKED_TOKENS
         self.mean_rows = max(tokens * top_k // self.experts, 1)
         slots = tokens * top_k + min(tokens * top_k, self.experts) * (PADDING - 1)
         batch, rows = (self.experts, round_up(tokens, PADDING)) if self.masked else (1, round_up(slots, PADDING))
-        self.inputs, self.activation = (
-            (work.x.new_zeros(batch, rows, k, dtype=torch.uint8), work.weights.new_zeros(batch, k // 128, rows))
+        self.input_buffers, self.activation_buffers = (
+            (work.ids.new_zeros(batch, rows, k // 8), work.weights.new_zeros(batch, k // 128, rows))
             for k in (hidden, inner)
         )
         self.gate_up, self.results = (work.x.new_zeros(batch, rows, n) for n in (2 * inner, hidden))
         torch.compiler.reset()
-        self.dispatch, self.activate, self.combine = map(_compiled, (_dispatch, _activate, _combine))
-        *self.places, self.layout = self.dispatch(work.x, work.ids, self.experts, *self.inputs)
+        glue = (_dispatch_masked, _activate_masked) if self.masked else (_dispatch_contiguous, _activate_contiguous)
+        self.dispatch, self.activate, self.combine = map(_compiled, (*glue, _combine))
+        self.inputs, self.places, self.layout = self.dispatch(work.x, work.ids, self.experts, self.input_buffers)
+        self.activation = self.activation_buffers
 
-    def _multiply(self, a: tuple[Tensor, Tensor], w: fg.Quantized, out: Tensor, layout: Tensor) -> None:
+    def _multiply(self, a: Pair, w: fg.Quantized, out: Tensor, layout: Tensor) -> None:
         data, scales, b = a[0].view(FP8), a[1].mT, (w.data, w.scales)
         if self.masked:
             self.peer.fp8_m_grouped_gemm_nt_masked((data, scales), b, out, layout, self.mean_rows)
@@ -103,11 +126,10 @@ class Pipeline:
 
     def whole(self, i: int) -> Tensor:
         work, (gate_up, down) = self.work, self.work.layers[i % self.work.copies]
-        *places, layout = self.dispatch(work.x, work.ids, self.experts, *self.inputs)
-        self._multiply(self.inputs, gate_up, self.gate_up, layout)
-        self.activate(self.gate_up, *places, *self.activation)
-        self._multiply(self.activation, down, self.results, layout)
-        return self.combine(self.results, *places, work.weights)
+        inputs, places, layout = self.dispatch(work.x, work.ids, self.experts, self.input_buffers)
+        self._multiply(inputs, gate_up, self.gate_up, layout)
+        self._multiply(self.activate(self.gate_up, places, self.activation_buffers), down, self.results, layout)
+        return self.combine(self.results, places, work.weights)
 
     def products(self, i: int) -> None:
         gate_up, down = self.work.layers[i % self.work.copies]
@@ -115,12 +137,12 @@ class Pipeline:
         self._multiply(self.activation, down, self.results, self.layout)
 
     def through_products(self) -> Tensor:
-        """The layer, from the calls that `products` times."""
-        self.gate_up.fill_(torch.nan)
+        """The layer, from the calls that `products` times. It leaves them a real activation."""
         self.products(0)
-        self.activate(self.gate_up, *self.places, *self.activation)
+        self.activation = self.activate(self.gate_up, self.places, self.activation_buffers)
+        self.results.fill_(torch.nan)
         self.products(0)
-        return self.combine(self.results, *self.places, self.work.weights)
+        return self.combine(self.results, self.places, self.work.weights)
 
 
 def contenders(work: MixtureWorkload) -> list[Contender]:

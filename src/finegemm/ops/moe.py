@@ -42,7 +42,7 @@ def moe(
 ) -> Tensor:
     """A Mixture-of-Experts layer: for each token, the weighted sum of down(silu(gate(x)) * up(x)) over its experts.
 
-    If any operand is Quantized, the others are quantised on the way.
+    If any operand is Quantized, the others are quantised on the way, with power-of-two scales if any has those.
 
     Args:
         x: [T, H], float or Quantized.
@@ -105,6 +105,11 @@ def _halves(gate_up: Any) -> tuple[Any, Any]:
     return gate, unchecked(data[:, inner:], scales[:, blocks:], gate_up.block, gate_up.power_of_two)
 
 
+def _power_of_two(arguments: tuple[Any, ...]) -> bool:
+    """For all that is quantised on the way."""
+    return any(isinstance(value, Quantized) and value.power_of_two for value in arguments)
+
+
 def _find_fill(
     out: Tensor, arguments: tuple[Any, ...], result: Result, limit: float | None, settings: Settings
 ) -> Fill:
@@ -115,10 +120,12 @@ def _find_fill(
     if len(weights) == 2:
         rest = _find_fill(out, (*arguments[:3], *_halves(weights[0]), weights[1]), result, limit, settings)
         return lambda out, ids, factors, x, gate_up, down: rest(out, ids, factors, x, *_halves(gate_up), down)
-    floats = [i for i in range(2, 6) if result.fp8 and isinstance(arguments[i], Tensor)]
-    if floats:
-        at, power_of_two = floats[-1], any(isinstance(w, Quantized) and w.power_of_two for w in (x, *weights))
-        quantize_one, blank = quantizer(arguments[at], (1 if at == 2 else 128, 128), power_of_two, settings, True)
+    # Back ends quantise x themselves, unless it is FP64.
+    floats = [i for i, value in enumerate(arguments) if i >= 2 and result.fp8 and isinstance(value, Tensor)]
+    if floats and (floats[-1] > 2 or x.dtype == torch.float64):
+        at = floats[-1]
+        block = (1, 128) if at == 2 else (128, 128)
+        quantize_one, blank = quantizer(arguments[at], block, _power_of_two(arguments), settings, row_major=True)
         rest = _find_fill(out, (*arguments[:at], blank, *arguments[at + 1 :]), result, limit, settings)
         return lambda out, *given: rest(out, *given[:at], quantize_one(given[at]), *given[at + 1 :])
 
@@ -134,7 +141,7 @@ def _find_fill(
 
 def describe(out: Tensor, arguments: tuple[Any, ...], limit: float | None) -> Mixture:
     ids, factors, x, gate, up, down = map(matrices_of, arguments)
-    power_of_two = isinstance(arguments[-1], Quantized) and arguments[-1].power_of_two
+    power_of_two = _power_of_two(arguments)
     return Mixture(x, gate, up, down, ids.data, factors.data, matrices_of(out).data, limit, power_of_two, out.device)
 
 
@@ -155,7 +162,12 @@ def _rows_of(x: Operand, tokens: Tensor) -> Operand:
 
 def _composed(arguments: tuple[Any, ...], result: Result, limit: float | None, settings: dict[str, Any]) -> Tensor:
     """The layer from grouped products and plain torch, with the fused kernels' roundings. It has gradients."""
-    ids, factors, x, *weights, down = arguments
+    ids, factors, x, *given = arguments
+    down: Any
+    power_of_two = _power_of_two(arguments)
+    *weights, down = (
+        unchecked(w.data, w.scales, w.block, power_of_two) if isinstance(w, Quantized) else w for w in given
+    )
     gate, up = weights if len(weights) == 2 else _halves(weights[0])
     experts, (tokens, top_k) = down.shape[0], ids.shape
     routed = (ids >= 0) & (ids < experts)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 
@@ -34,6 +35,11 @@ def _buffers(columns: int, outer: bool) -> int:
     return columns // 32 if outer else ceil_div(columns, 64) if columns <= 192 else 2
 
 
+def _has_boxes(dtype: torch.dtype, box_dtype: torch.dtype | None) -> bool:
+    """From one 16-bit type to the other is too rare for kernels of its own."""
+    return box_dtype is not None and (dtype in (FP8, box_dtype) or box_dtype == torch.float32)
+
+
 @functools.cache
 def family(
     dtype: torch.dtype, box_dtype: torch.dtype | None, column_scales: bool, a_k_major: bool, b_k_major: bool
@@ -43,7 +49,7 @@ def family(
     boxed = _BOXED if common and box_dtype != torch.float32 else _FEW_BOXED
     if column_scales:  # three accumulators
         boxed = [tile for tile in boxed if tile[1] <= 128]
-    if box_dtype is None or (dtype not in (FP8, box_dtype) and box_dtype != torch.float32):
+    if not _has_boxes(dtype, box_dtype):
         boxed = []
 
     base = Variant(dtype, 0, 0, column_scales=column_scales, a_k_major=a_k_major, b_k_major=b_k_major)
@@ -55,20 +61,18 @@ def family(
     )
 
 
-@functools.cache
-def grouped_family(
+def grouped_variant(
     schedule: Schedule, dtype: torch.dtype, box_dtype: torch.dtype | None, column_scales: bool, b_k_major: bool
-) -> tuple[Variant, ...]:
-    """The variants for one kind of grouped product. The first can run any such product."""
+) -> Variant:
+    """One serves each kind of grouped product, since its tiles fit themselves to the groups."""
     a_k_major = schedule != "k" or dtype == FP8
     square = Variant(dtype, 128, 128, None, 0, False, column_scales, a_k_major, b_k_major, schedule)
     if schedule == "gated":
-        return (square._replace(columns=256, box_dtype=dtype, buffers=2),)
-    if box_dtype is None or (dtype not in (FP8, box_dtype) and box_dtype != torch.float32):
-        return (square,)
-    if column_scales:
-        return (square._replace(box_dtype=box_dtype, buffers=_buffers(128, outer=True)),)
-    return (square._replace(columns=256, box_dtype=box_dtype, buffers=2),)
+        box_dtype = dtype
+    elif not _has_boxes(dtype, box_dtype):
+        return square
+    columns = 128 if column_scales else 256
+    return square._replace(columns=columns, box_dtype=box_dtype, buffers=_buffers(columns, column_scales))
 
 
 _SWITCH, _HALVES = (False, True), (torch.bfloat16, torch.float16)
@@ -83,12 +87,12 @@ def dense_variants() -> list[Variant]:
 
 
 def grouped_variants() -> list[Variant]:
-    kinds = [("rows", FP8, False, True), ("rows", FP8, True, True), ("k", FP8, True, True)]
+    kinds: list[tuple[Any, ...]] = [("rows", FP8, False, True), ("rows", FP8, True, True), ("k", FP8, True, True)]
     kinds += itertools.product(["rows"], _HALVES, [False], _SWITCH)
     kinds += itertools.product(["k"], _HALVES, [False], [False])
     kinds += itertools.product(["gated"], (FP8, *_HALVES), [False], [True])
-    families = (grouped_family(form, dtype, out, *rest) for form, dtype, *rest in kinds for out in (None, *_RESULTS))
-    return list(dict.fromkeys(itertools.chain(*families)))
+    found = (grouped_variant(form, dtype, out, *rest) for form, dtype, *rest in kinds for out in (None, *_RESULTS))
+    return list(dict.fromkeys(found))
 
 
 def every_program() -> list[Program]:

@@ -1,4 +1,4 @@
-"""Runs a Mixture-of-Experts layer as four kernels: sort, gather with gate, up and SwiGLU, down, and combine."""
+"""Runs a Mixture-of-Experts layer in five kernels: sort, quantise, gather with gate, up and SwiGLU, down, combine."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegemm.backends.hopper import device, grouped, grouped_planner, launch, routing, tensor_maps
-from finegemm.backends.hopper.detours import readable
+from finegemm.backends.hopper import device, grouped, grouped_planner, launch, quantize, routing, tensor_maps
+from finegemm.backends.hopper.detours import Repack, readable
 from finegemm.backends.hopper.gemm import problem_of
 from finegemm.backends.hopper.plan import Plan
 from finegemm.backends.hopper.sources import matrices, structs
-from finegemm.backends.interface import GroupedProduct, Groups, Mixture, Operand, Prepared, Product
+from finegemm.backends.hopper.variants import LINE_BYTES
+from finegemm.backends.interface import GroupedProduct, Groups, Mixture, Operand, Prepared, Product, Quantization
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.layout import ALIGNMENT, Layout
 from finegemm.base.options import Settings
@@ -24,6 +25,8 @@ class Workspace(NamedTuple):
     ends: Layout
     token_of_row: Layout
     row_of_slot: Layout
+    x: Layout  # empty unless it is quantised here
+    x_scales: Layout
     activation: Layout
     activation_scales: Layout
     results: Layout
@@ -34,17 +37,24 @@ class Workspace(NamedTuple):
         return [0, *itertools.accumulate(round_up(part.bytes, 256) for part in self)]
 
 
+def _quantizes(job: Mixture) -> bool:
+    return bool(job.down.scales) and not job.x.scales
+
+
 def workspace_of(job: Mixture) -> Workspace:
     def padded(rows: int, columns: int, dtype: torch.dtype) -> Layout:
         pitch = round_up(columns, ALIGNMENT // dtype.itemsize)
         return Layout((1, rows, pitch), (0, pitch, 1), dtype)
 
-    (experts, hidden, inner), dtype = job.down.data.shape, job.down.data.dtype
-    rows, blocks = job.ids.shape[1] * job.ids.shape[2], ceil_div(inner, 128) if job.down.scales else 0
-    ends, indices = (Layout((1, 1, count), (0, 0, 1), torch.int32) for count in (experts, rows))
-    activation, scales = padded(rows, inner, dtype), padded(blocks, rows, torch.float32).mT
-    results = padded(rows, hidden, torch.bfloat16 if job.down.scales else dtype)
-    return Workspace(ends, indices, indices, activation, scales, results)
+    def with_scales(rows: int, columns: int) -> tuple[Layout, Layout]:
+        blocks = ceil_div(columns, 128) if job.down.scales else 0
+        return padded(rows, columns, dtype), padded(blocks, rows, torch.float32).mT
+
+    (experts, hidden, inner), dtype, (_, tokens, top_k) = job.down.data.shape, job.down.data.dtype, job.ids.shape
+    ends, indices = (padded(1, count, torch.int32) for count in (experts, tokens * top_k))
+    x, activation = with_scales(tokens * _quantizes(job), hidden), with_scales(tokens * top_k, inner)
+    results = padded(tokens * top_k, hidden, torch.bfloat16 if job.down.scales else dtype)
+    return Workspace(ends._replace(shape=(1, 1, experts)), indices, indices, *x, *activation, results)
 
 
 def _products(job: Mixture, space: Workspace) -> tuple[GroupedProduct, GroupedProduct]:
@@ -52,7 +62,8 @@ def _products(job: Mixture, space: Workspace) -> tuple[GroupedProduct, GroupedPr
     unpadded = space.activation._replace(shape=(1, rows, inner))
     activation = Operand(unpadded, space.activation_scales if job.down.scales else None)
     groups = Groups(space.ends, cumulative=True, length=rows)
-    first = Product(job.x, job.gate, space.activation, None, False, job.device)
+    x = Operand(space.x._replace(shape=job.x.data.shape), space.x_scales) if _quantizes(job) else job.x
+    first = Product(x, job.gate, space.activation, None, False, job.device)
     second = Product(activation, job.down, space.results, None, False, job.device)
     return GroupedProduct(first, groups, False, False), GroupedProduct(second, groups, False, False)
 
@@ -60,7 +71,9 @@ def _products(job: Mixture, space: Workspace) -> tuple[GroupedProduct, GroupedPr
 def _gated_launcher(job: Mixture, first: GroupedProduct, space: Workspace, plan: Plan, settings: Settings) -> Launcher:
     blank = grouped.template(structs().GatedParams, first, problem_of(first.product), plan, settings)
     blank.walk.column_step = 128
-    blank.input_stride, blank.row_bytes = job.x.data.byte_strides[1], job.x.data.shape[2] * job.x.data.dtype.itemsize
+    x = first.product.a.data
+    blank.input_stride, blank.row_bytes = x.byte_strides[1], x.shape[2] * x.dtype.itemsize
+    blank.line_bytes = LINE_BYTES
     blank.up_batched, blank.up_scales = job.up.data.strides[0] != 0, launch.scales(job.up)
     blank.has_limit, blank.limit = job.limit is not None, job.limit or 0
     blank.out_scales, blank.power_of_two = matrices(space.activation_scales), job.power_of_two
@@ -77,10 +90,16 @@ def _gated_launcher(job: Mixture, first: GroupedProduct, space: Workspace, plan:
     return launch.start(plan, job.device.index, settings.overlap, parameter)
 
 
+def _made_readable(job: Mixture) -> tuple[Mixture, dict[int, Repack]]:
+    """And what copies which of `run`'s arguments."""
+    x = (job.x, None) if _quantizes(job) else readable("moe", "x", job.x, k_major=True)
+    steps = [x, *(readable("moe", name, getattr(job, name), k_major=True) for name in ("gate", "up", "down"))]
+    repacks = {2 * i: repack for i, (_, repack) in enumerate(steps) if repack}
+    return job._replace(x=steps[0][0], gate=steps[1][0], up=steps[2][0], down=steps[3][0]), repacks
+
+
 def prepare_mixture(job: Mixture, settings: Settings) -> Prepared:
-    names = "x", "gate", "up", "down"
-    operands, repacks = zip(*(readable("moe", name, getattr(job, name), k_major=True) for name in names), strict=True)
-    job = job._replace(**dict(zip(names, operands, strict=True)))
+    job, repacks = _made_readable(job)
     space, index = workspace_of(job), job.device.index
     first, second = _products(job, space)
     gpu, down_problem = device.describe(index), problem_of(second.product)
@@ -89,20 +108,24 @@ def prepare_mixture(job: Mixture, settings: Settings) -> Prepared:
     sort, combine = routing.sorter(job, settings), routing.combiner(job, space.results, settings)
     activate = _gated_launcher(job, first, space, gated_plan, settings)
     project_down = grouped.launcher(second, down_problem, down_plan, settings)
+    quantize_x = None
+    if _quantizes(job):
+        step = Quantization(job.x.data, first.product.a.data, space.x_scales, (1, 128), job.power_of_two, job.device)
+        _, quantize_x = quantize.launcher(step, settings, runs_beside=True)
     *offsets, size = space.offsets
-    copies = [(2 * i, repack) for i, repack in enumerate(repacks) if repack]
 
     def run(*arguments: Tensor) -> None:
-        tensors = list(arguments)
-        for i, repack in copies:
-            tensors[i] = repack(tensors[i])
-        *inputs, down, down_scales, ids, weights, out = map(address, tensors)
+        tensors = [repacks[i](tensor) if i in repacks else tensor for i, tensor in enumerate(arguments)]
+        x, x_scales, *gate_and_up, down, down_scales, ids, weights, out = map(address, tensors)
         memory = torch.empty(size, dtype=torch.uint8, device=job.device)
         start, counter = memory.data_ptr(), grouped.counter_for(index)
-        ends, token_of_row, row_of_slot, activation, scales, results = [start + offset for offset in offsets]
+        ends, token_of_row, row_of_slot, *quantized, activation, scales, results = [start + at for at in offsets]
         sort(ids, ends, token_of_row, row_of_slot)
-        activate(*inputs, ends, token_of_row, activation, scales, counter)
+        if quantize_x:
+            quantize_x(x, *quantized, 0)
+            x, x_scales = quantized
+        activate(x, x_scales, *gate_and_up, ends, token_of_row, activation, scales, counter)
         project_down(activation, scales, down, down_scales, results, 0, ends, counter)
         combine(results, row_of_slot, weights, out)
 
-    return Prepared(f"{gated_plan.name}, {down_plan.name}" + " after a copy" * bool(copies), run)
+    return Prepared(f"{gated_plan.name}, {down_plan.name}" + " after a copy" * bool(repacks), run)

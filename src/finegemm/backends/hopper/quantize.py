@@ -52,7 +52,8 @@ def program(quantizer: Quantizer) -> Program:
     return sources.program(name, "quantize.cu", "QuantizeParams", constants)
 
 
-def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
+def launcher(job: Quantization, settings: Settings, runs_beside: bool = False) -> tuple[str, Launcher]:
+    """The kernel's name, and what to call with the addresses of x, data, scales and the groups' entries."""
     x, data, scales, block = job.x, job.data, job.scales, job.block
     if x.strides[1] == 1 and x.strides[2] != 1:  # the kernel reads along rows
         if not job.groups:
@@ -76,6 +77,7 @@ def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
         data_vectors=(data.mT if transposes else data).has_aligned_rows(8),
         power_of_two=job.power_of_two,
         next_may_start=settings.next_may_start,
+        runs_beside=runs_beside,
     )
 
     def parameter(*addresses: int) -> Any:
@@ -84,11 +86,14 @@ def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
         return p
 
     kernel = program(Quantizer(x.dtype, block, transposes, bool(job.groups)))
-    launch = Launcher(
-        kernel, job.device.index, Geometry((batch * tiles, 1, 1), THREADS, overlap=settings.overlap), parameter
-    )
+    geometry = Geometry((batch * tiles, 1, 1), THREADS, overlap=settings.overlap)
+    return kernel.name, Launcher(kernel, job.device.index, geometry, parameter)
+
+
+def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
+    name, launch = launcher(job, settings)
 
     def run(x: Tensor, data: Tensor, scales: Tensor, entries: Tensor | None) -> None:
         launch(x.data_ptr(), data.data_ptr(), scales.data_ptr(), address(entries))
 
-    return Prepared(kernel.name, run)
+    return Prepared(name, run)

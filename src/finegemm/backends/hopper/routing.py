@@ -21,7 +21,8 @@ COMBINE_THREADS = 128
 
 @functools.cache
 def sort_program() -> Program:
-    return sources.program("moe_sort", "sort.cu", "SortParams", {"THREADS": MOST_GROUPS, "MOST_BLOCKS": LARGEST_CLUSTER})
+    constants = {"THREADS": MOST_GROUPS, "MOST_BLOCKS": LARGEST_CLUSTER}
+    return sources.program("moe_sort", "sort.cu", "SortParams", constants)
 
 
 @functools.cache

@@ -20,9 +20,12 @@ _TYPE_NAMES = {
 
 
 def can_map(layout: Layout) -> bool:
-    """Whether the copy engine can walk the layout's rows. Rows that overlap, as expanded ones do, are left out."""
+    """Whether the copy engine can walk the layout's rows.
+
+    Rows that overlap, as expanded ones do, are left out. So are rows 4 GiB apart, which the gather cannot step over.
+    """
     _, rows, columns = layout.shape
-    return layout.has_aligned_rows() and (rows == 1 or layout.strides[1] >= columns)
+    return layout.has_aligned_rows() and (rows == 1 or columns <= layout.strides[1] < 2**32 // layout.dtype.itemsize)
 
 
 Encoder = Callable[[int], Any]  # from an address to the map there; needs a current context

@@ -144,6 +144,8 @@ class Variant(NamedTuple):
     @property
     def register_split(self) -> tuple[int, int]:
         """Registers of a loading and of a multiplying thread, where an even share would be too few."""
+        if self.schedule == "gated":
+            return 56, 224
         if self.rows == 192:
             return 32, 160
         return (40, 232) if self.rows == 128 and self.registers > 160 else (0, 0)

@@ -19,8 +19,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
     uint4 results[AT_ONCE] = {};
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       rows[i] = first + i < p.top_k ? reinterpret_cast<const int*>(p.row_of_slot)[token * p.top_k + first + i] : -1;
+    // Streaming loads leave in L2 the results that are still to be read.
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
-      if (rows[i] >= 0) results[i] = *reinterpret_cast<const uint4*>(element(p.results, 0, rows[i], column));
+      if (rows[i] >= 0) results[i] = __ldcs(reinterpret_cast<const uint4*>(element(p.results, 0, rows[i], column)));
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       weights[i] = load_number(element(p.weights, 0, token, first + i), p.weight_type, rows[i] >= 0);
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {

@@ -31,30 +31,55 @@ struct GateAndUp {
   }
 };
 
-// A warp gathers 64 rows and their scales. Eight lanes copy a line, and swizzle it as the copy engine would.
-DEVICE void gather_tile(const GatedParams& p, const Tile& tile, Ring& ring, int top) {
-  const int lane = lane_index(), piece = lane % 8, line = lane / 8, rows = tile.extent - top;
-  const u32* const first_token = reinterpret_cast<const u32*>(p.tokens) + tile.row + top;
-  // Rows come 16 at a time, and the spare ones repeat token 0.
-  u32 tokens[16], scale_rows[2];
-  UNROLL for (int i = 0; i < 16; ++i) tokens[i] = line < rows - 4 * i ? first_token[line + 4 * i] : 0;
-  UNROLL for (int i = 0; i < 2 * SCALED; ++i)
-    scale_rows[i] = lane < rows - 32 * i ? first_token[lane + 32 * i] >> p.a_scales.row_shift : 0;
-
-  ROLLED for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
-    const int offset = 128 * k + 16 * piece, bytes = max(min(p.row_bytes - offset, 16), 0);
-    const char* const from = p.inputs + (bytes ? offset : 0);
-    const u32 to = ring.tiles() + (top + line) * 128 + (piece ^ line) * 16;
-    ring.wait_until_empty();
-    UNROLL for (int i = 0; i < 16; ++i) {
-      if (i % 4 == 0 && 4 * i >= rows) break;
-      copy_vector((to ^ i % 2 * 64) + i * 4 * 128, from, tokens[i], p.input_stride, bytes);
-    }
-    UNROLL for (int i = 0; i < 2 * SCALED; ++i)
-      if (lane < rows - 32 * i) copy_float(ring.scales() + (top + 32 * i + lane) * 4, element(p.a_scales.at, 0, scale_rows[i], k));
-    arrive_after_copies(ring.full());
-  }
+// at + count * stride in one instruction. In plain C++, or with a constant stride, the pointers below come apart
+// into halves, and spill.
+DEVICE const char* stepped(const char* at, u32 count, u32 stride) {
+  asm volatile("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
+               " madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}" : "+l"(at) : "r"(count), "r"(stride));
+  return at;
 }
+
+// Two warps gather the rows and their scales. Eight lanes copy a line, and swizzle it as the copy engine would.
+// Each instruction here delays a multiplying warp, so a lane keeps a pointer for each of its rows, and seldom moves it.
+struct Gatherer {
+  static constexpr int SCALE_COPIES = SCALED ? 2 : 0, UNROLLED = 4;
+  const GatedParams& p;
+  const int rows, thread = threadIdx.x % 64, piece = thread % 8, line = thread / 8;
+  const char *from[16], *scales[2];
+
+  // Rows come 32 at a time, and the spare ones repeat token 0.
+  DEVICE Gatherer(const GatedParams& p, const Tile& tile) : p(p), rows(tile.extent) {
+    const u32* const tokens = reinterpret_cast<const u32*>(p.tokens) + tile.row;
+    const auto token_of = [&](int first, int row) { return row < rows - first ? tokens[row + first] : 0; };
+    UNROLL for (int i = 0; i < 16; ++i) from[i] = stepped(p.inputs + 16 * piece, token_of(8 * i, line), p.input_stride);
+    UNROLL for (int i = 0; i < SCALE_COPIES; ++i) scales[i] = first_scale(p.a_scales, tile, token_of(64 * i, thread));
+  }
+
+  DEVICE void run(Ring& ring) {
+    int left = p.row_bytes;
+    ROLLED for (; left >= 128 * UNROLLED; left -= 128 * UNROLLED, move_on(UNROLLED))
+      UNROLL for (int k = 0; k < UNROLLED; ++k) fill(ring, [&](u32 to, const char* at) { copy_vector(to, at + 128 * k); });
+    ROLLED for (; left > 0; left -= 128, move_on(1))
+      fill(ring, [&](u32 to, const char* at) { copy_bytes(to, at, max(min(left - 16 * piece, 16), 0)); });
+  }
+
+  template <class Copy> DEVICE void fill(Ring& ring, Copy copy) {
+    const u32 to = ring.tiles() + line * 128 + (piece ^ line) * 16;
+    ring.wait_until_empty();
+    UNROLL for (int i = 0; i < 16; ++i)
+      if (i / 4 * 32 < rows) copy(to + 8 * i * 128, from[i]);
+    UNROLL for (int i = 0; i < SCALE_COPIES; ++i) {
+      if (thread < rows - 64 * i) copy_float(ring.scales() + thread * 4 + 64 * i * 4, scales[i]);
+      scales[i] += p.a_scales.at.column_stride;
+    }
+    arrive_after_copies(ring.full());
+    ring.advance();
+  }
+
+  DEVICE void move_on(int k_blocks) {
+    UNROLL for (const char*& at : from) at = stepped(at, k_blocks, p.line_bytes);
+  }
+};
 
 struct Loaders {
   static constexpr int READERS = 3;
@@ -67,7 +92,7 @@ struct Loaders {
     if (loader == 1) return load_queued_tiles<GateAndUp>(p, schedule, ring);
     wait_for_barriers(true);
     wait_for_previous_kernel();
-    schedule.for_each_tile<32>([&](const Tile& tile) { gather_tile(p, tile, ring, 64 * (loader - 2)); });
+    schedule.for_each_tile<32>([&](const Tile& tile) { Gatherer(p, tile).run(ring); });
     wait_for_copies();
   }
 };

@@ -7,6 +7,7 @@
 #include "pipeline.cuh"
 
 // A stage holds 16 bytes for each row, then for each column: the four terms of (high + low)(high + low).
+// Neighbouring columns change places, which puts a sum and its factor into different banks of registers.
 static_assert((ROWS + COLUMNS) * 16 <= SCALE_BYTES && PARTS == 1);
 
 template <bool IS_A> struct ScaleLoader {
@@ -41,7 +42,7 @@ template <bool IS_A> struct ScaleLoader {
         if (k >= left) break;
         ring.wait_until_empty();
         UNROLL for (int i = 0; i < COPIES; ++i)
-          if (32 * i + lane < SLOTS) store_terms(ring.scales() + ((IS_A ? 0 : ROWS) + 32 * i + lane) * 16, values[k][i]);
+          if (32 * i + lane < SLOTS) store_terms(ring.scales() + (32 * i + (IS_A ? lane : ROWS + (lane ^ 1))) * 16, values[k][i]);
         __syncwarp();  // every lane has written its share
         if (lane == 0) barrier_arrive(ring.full());
         ring.advance();
@@ -86,7 +87,7 @@ struct Loop : RingReader {
     wgmma_wait<0>();
     pin(sum), pin(factors);
     releaser.release(stage);
-    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) total[i] = fmaf(factors[i], sum[i], total[i]);
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) total[i] = fmaf(factors[i ^ 1], sum[i], total[i]);
   }
 
   // Unswizzled, and with no distance from the first 16 bytes of k to the second.

@@ -105,6 +105,7 @@ struct GatedParams : GroupedParams {
   char* inputs;
   char* tokens;
   u32 input_stride;
+  u32 line_bytes;  // always 128: see stepped()
   int row_bytes, up_batched, power_of_two, has_limit;
   float limit;
   Scales up_scales;
@@ -136,6 +137,7 @@ struct QuantizeParams {
   Divisor tiles_per_batch, tiles_per_row;
   int x_vectors, data_vectors;  // 1: runs along the contiguous axis are aligned vectors
   int power_of_two, next_may_start;
+  int runs_beside;  // 1: the previous kernel shares no memory with this one, and lets it start only after its own wait
 };
 
 // n / d for 0 <= n < 2^31.

@@ -141,11 +141,12 @@ DEVICE bool barrier_passed(u32 barrier, int phase) {
 DEVICE void copy_float(u32 to, const char* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
-// Reads `bytes` of 16 at from + row * stride, and fills up with zeros. Left to the compiler, the products
-// would be hoisted out of the loop, and spill.
-DEVICE void copy_vector(u32 to, const char* from, u32 row, u32 stride, int bytes) {
-  asm volatile("{.reg .b64 at; mad.wide.u32 at, %2, %3, %1; cp.async.cg.shared.global [%0], [at], 16, %4;}"
-               ::"r"(to), "l"(from), "r"(row), "r"(stride), "r"(bytes) : "memory");
+DEVICE void copy_vector(u32 to, const char* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+// Zeros fill up the vector's 16 bytes.
+DEVICE void copy_bytes(u32 to, const char* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

@@ -71,7 +71,7 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
   constexpr int ROW_STEP = TRANSPOSES ? 1 : 16;
   const int row = top + (TRANSPOSES ? 8 * down : down), column = left + 8 * across;
 
-  wait_for_previous_kernel();
+  if (!p.runs_beside) wait_for_previous_kernel();
   if (p.next_may_start) let_next_kernel_start();
 
   const Rows rows = rows_of(p, batch, top);
@@ -145,4 +145,5 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
       if (row + i * ROW_STEP < rows.stored)
         store_bytes(p, to + i * ROW_STEP * p.data.row_stride, p.data.column_stride, quantize_line(i), p.columns - column);
   }
+  if (p.runs_beside && blockIdx.x == 0) wait_for_previous_kernel();  // the next kernel waits only for this one
 }
