@@ -22,7 +22,7 @@ def invoke(*arguments, status=0):
 @pytest.fixture
 def broken_backend(monkeypatch):
     monkeypatch.setattr(matmul, "_routes", {})
-    monkeypatch.setattr(plain, "_add_scaled", lambda *arguments: None)
+    monkeypatch.setattr(plain.product, "_add_scaled", lambda *arguments: None)
 
 
 def test_doctor():
@@ -38,8 +38,8 @@ def test_doctor_fails_on_a_wrong_result():
 def test_compile_then_show_then_clear(tmp_path, monkeypatch):
     monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path))
     (tmp_path / "notes.kernel").write_text("not ours")
-    assert "2 were compiled now" in invoke("compile", "--match", "quantize_fp16_1x128")
-    assert "0 were compiled now" in invoke("compile", "--match", "quantize_fp16_1x128")
+    assert "2 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
+    assert "0 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
     assert "quantize_fp16_1x128_transposing-" in invoke("cache", "--list")
     assert invoke("cache").startswith("2 kernels")
     assert invoke("cache", "--clear").startswith("0 kernels")

@@ -26,7 +26,7 @@ def compile_all(
     """Compile every kernel ahead of time. Needs no GPU."""
     start, programs = time.perf_counter(), [program for program in every_program() if match in program.name]
     if not programs:
-        fail(f"no kernel's name contains {match!r}; they start with gemm_fp8, gemm_bf16, gemm_fp16 or quantize")
+        fail(f"no kernel's name contains {match!r}; they start with gemm_fp8, gemm_bf16, gemm_fp16, quantize or moe")
     # NVRTC runs without Python's lock, so threads are enough.
     pool = ThreadPoolExecutor(jobs or usable_cores())
     try:
