@@ -40,7 +40,7 @@ def test_compile_then_show_then_clear(tmp_path, monkeypatch):
     (tmp_path / "notes.kernel").write_text("not ours")
     assert "2 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
     assert "0 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
-    assert "quantize_fp16_1x128_transposing-" in invoke("cache", "--list")
+    assert "quantize_fp16_128x128_transposing-" in invoke("cache", "--list")
     assert invoke("cache").startswith("2 kernels")
     assert invoke("cache", "--clear").startswith("0 kernels")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.kernel"]

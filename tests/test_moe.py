@@ -189,6 +189,27 @@ def test_200_repeats_give_the_same_bits(hopper, kind, tokens):
     assert differences == 0
 
 
+def test_overlapped_layers_see_what_the_one_before_wrote(hopper):
+    x, *rest = layer_case("fp8", 300, 4, 8, 1024, 256, hopper)
+    rest[-1] *= 6  # or the values would die away
+
+    def chain():
+        buffers = [x.clone(), torch.empty_like(x)]
+        for i in range(20):
+            fg.moe(buffers[i % 2], *rest, out=buffers[1 - i % 2], swiglu_limit=1)
+        return buffers[0]
+
+    with fg.settings(overlap=False):
+        expected = chain()
+    assert expected.abs().mean() > 1e-3
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain()
+    for _ in range(10):
+        graph.replay()
+        assert same_bits(result, expected)
+
+
 def test_memory_is_the_quantised_activation_and_the_experts_results(hopper):
     tokens, top_k, hidden, inner = 40960, 8, 7168, 2048
     x, pair, down, ids, weights = layer_case("fp8", tokens, top_k, 8, hidden, inner, hopper)

@@ -64,6 +64,7 @@ def device_seconds(calls: Mapping[Key, Call], count: int) -> dict[Key, float]:
     def measure(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
         return lambda: replay_seconds(graph) / count
 
+    torch.cuda.empty_cache()  # a capture cannot free what earlier cases and their graphs have left cached
     return _in_turns({key: measure(capture(call, count)) for key, call in calls.items()})
 
 

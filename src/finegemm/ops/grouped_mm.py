@@ -133,24 +133,16 @@ def _find_route(
     return into_new
 
 
-def _in_a_group(a: Operand, b: Operand, sizes: Tensor) -> Tensor:
-    """Whether each row of the result is, broadcasting to its shape."""
-    if a.ndim == 3:
-        return counted_rows(sizes, a.shape[1])
-    if b.ndim == 2:
-        return sizes.new_ones((), dtype=torch.bool)
-    return spans(sizes, a.shape[0]).group_of_rows()[:, None] < len(sizes)
-
-
 def _without_sum(how: _Options, out: Tensor, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor) -> None:
+    if out.ndim == 2:
+        owners = spans(sizes, len(out)).group_of_rows()
+    else:
+        owners = torch.arange(len(sizes), device=out.device)[:, None]
     total = out.float() if how.accumulate else torch.zeros_like(out, dtype=torch.float32)
     if bias is not None and len(sizes):
-        biases = bias.expand(len(sizes), -1)
-        last = len(sizes) - 1
-        total = total + (
-            biases[:, None] if out.ndim == 3 else biases[spans(sizes, len(out)).group_of_rows().clamp(max=last)]
-        )
-    out.copy_(torch.where(_in_a_group(a, b, sizes), total.to(out.dtype), 0 if how.clears_tail else out))
+        total = total + bias.expand(len(sizes), -1)[owners.clamp(max=len(sizes) - 1)]
+    owned = counted_rows(sizes, a.shape[1]) if a.ndim == 3 else owners[..., None] < len(sizes)
+    out.copy_(torch.where(owned, total.to(out.dtype), 0 if how.clears_tail else out))
 
 
 def _find_fill(

@@ -19,6 +19,9 @@ from finegemm.jit.driver import Launcher, address, current_queue
 
 BAND = 8  # steps down a group before the walk moves right
 LEAD = 3  # K blocks in which the dealer can fetch and work out the next tile
+# Weights that one step reads are evict-first. That costs 3% once the other operand fills L2, and counts, which
+# bound nothing, could mean that.
+MASKED_STREAMING_ROWS = 32
 
 _counters: dict[tuple[int, int, int], int] = {}
 _unused_counters = itertools.count()
@@ -37,6 +40,7 @@ def template(struct: Any, job: GroupedProduct, problem: Problem, plan: Plan, set
     """A GroupedParams, or a struct derived from it, without addresses."""
     p = launch.template(struct, job.product, plan, settings)
     p.groups, p.streaming_policy, p.lead = sources.groups(job.groups), launch.EVICT_FIRST, LEAD
+    p.streaming_rows = plan.step[0] if job.groups.cumulative else MASKED_STREAMING_ROWS
     p.down, p.across = ceil_div(problem.m, plan.step[0]), grouped_planner.steps_across(plan, problem)
     p.walk, p.row_step = launch.walk(problem, plan), divisor(plan.step[0])
     p.walk.band_height, p.walk.per_band = divisor(BAND), divisor(BAND * p.across)

@@ -94,7 +94,7 @@ struct Dealer {
       const int top = step_down * least + min(step_down, larger_steps) << unit_shift;
       const int first = top + (walk.sharer_rows ? sharer * 64 * own_units : 0);
       return {group, span.start + first, column, 0, group < p.groups.count ? p.k_blocks : 0,
-              max(min(span.size - first, 64 * own_units), 0), down == 1};
+              max(min(span.size - first, 64 * own_units), 0), span.size <= p.streaming_rows};
     }
   }
 };

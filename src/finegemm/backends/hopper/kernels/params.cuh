@@ -90,7 +90,8 @@ struct Groups {
 // Each group has a walk of its own. Of `walk`, only the steps' sizes and the bands' apply.
 struct GroupedParams : GemmParams {
   Groups groups;
-  u64 streaming_policy;  // for weights that only one step reads
+  u64 streaming_policy;  // for the weights of a group of up to streaming_rows
+  int streaming_rows;
   Divisor row_step;
   int down, across;  // steps of a group; `down` only if the groups cut K
   int clears;        // 1: what belongs to no group, or to an empty one, is stored too

@@ -19,7 +19,7 @@ using Accumulator = float[COLUMNS / 2];
 struct Tile {
   int batch, row, column, first_k, k_blocks;
   int extent;   // how many of its rows (RAGGED_ROWS) or values of k (RAGGED_K) are the group's
-  int streams;  // 1: no other tile reads these weights
+  int streams;  // 1: its weights need not stay in L2
 };
 
 // An empty group's tile, or one of rows in no group.
