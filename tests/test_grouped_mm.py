@@ -177,6 +177,15 @@ def test_gradients(device, form, fp8):
         assert (gradient - expected).abs().max() < (0.3 if fp8 else 0.03) * typical
 
 
+def test_the_gradient_of_a_bias_keeps_its_groups_apart(device):
+    a, b, sizes, shape = grouped_case("rows", "bf16", [3, 4], 8, 16, device, spare=0)
+    bias, upstream = torch.zeros(2, 8, device=device, requires_grad=True), torch.randn(shape, device=device)
+    upstream[5] = torch.nan
+    fg.grouped_mm(a, b, **sizes, bias=bias, out_dtype=FP32).backward(upstream)
+    torch.testing.assert_close(bias.grad[0], upstream[:3].sum(0), rtol=0, atol=1e-4)
+    assert bias.grad[1].isnan().all()
+
+
 @pytest.mark.slow
 def test_torch_compile(device):
     def step(x, wq, offs, batch, counts, total):

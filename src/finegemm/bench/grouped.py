@@ -97,7 +97,7 @@ def _deepgemm_contiguous(work: GroupedWorkload, peer: Any) -> Entry:
     places, groups = _padded_layout(work.sizes, work.out.device)
 
     def padded(x: Tensor) -> Tensor:
-        lines = x.contiguous().view(torch.uint8)
+        lines = x.view(torch.uint8) if x.itemsize == 1 else x
         return lines.new_zeros(len(groups), lines.shape[1]).index_copy_(0, places, lines).view(x.dtype)
 
     out = padded(work.out)

@@ -242,17 +242,19 @@ class _Differentiable(torch.autograd.Function):
         elif ctx.needs_input_grad[1]:
             for_b = product(b, a.mT, operand)
         if ctx.needs_input_grad[2]:
-            for_bias = _sum_of_rows(gradient, sizes).sum_to_size(ctx.bias_shape)
+            for_bias = _sum_of_rows(gradient, sizes, ctx.settings).sum_to_size(ctx.bias_shape)
         return for_a, for_b, for_bias, None, None, None
 
 
-def _sum_of_rows(gradient: Tensor, sizes: Tensor) -> Tensor:
-    """[G, N], in a fixed order."""
+def _sum_of_rows(gradient: Tensor, sizes: Tensor, settings: dict[str, Any]) -> Tensor:
+    """[G, N], in a fixed order: as a product with ones. FP32 goes as two BF16 terms."""
     if gradient.ndim == 3:
         return gradient.sum(1, dtype=torch.float32)
-    owners = spans(sizes, len(gradient)).group_of_rows()
-    members = owners == torch.arange(len(sizes), device=sizes.device)[:, None]
-    return members.double() @ torch.where(owners[:, None] < len(sizes), gradient, 0).double()
+    if gradient.dtype not in HALVES:
+        high = gradient.bfloat16()
+        return _sum_of_rows(high, sizes, settings) + _sum_of_rows((gradient - high).bfloat16(), sizes, settings)
+    ones = gradient.new_ones(len(gradient), 8).mT  # one would leave its rows unaligned
+    return grouped_mm(ones, gradient, offs=sizes, out_dtype=torch.float32, **settings)[:, 0]
 
 
 def _traced(

@@ -42,7 +42,7 @@ DEVICE const char* stepped(const char* at, u32 count, u32 stride) {
 // Two warps gather the rows and their scales. Eight lanes copy a line, and swizzle it as the copy engine would.
 // Each instruction here delays a multiplying warp, so a lane keeps a pointer for each of its rows, and seldom moves it.
 struct Gatherer {
-  static constexpr int SCALE_COPIES = SCALED ? 2 : 0, UNROLLED = 4;
+  static constexpr int SCALE_COPIES = SCALED ? 2 : 0, UNROLLED = 8;
   const GatedParams& p;
   const int rows, thread = threadIdx.x % 64, piece = thread % 8, line = thread / 8;
   const char *from[16], *scales[2];

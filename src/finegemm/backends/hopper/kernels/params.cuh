@@ -138,7 +138,7 @@ struct QuantizeParams {
   Divisor tiles_per_batch, tiles_per_row;
   int x_vectors, data_vectors;  // 1: runs along the contiguous axis are aligned vectors
   int power_of_two, next_may_start;
-  int runs_beside;  // 1: the previous kernel shares no memory with this one, and lets it start only after its own wait
+  int runs_beside;  // 1: the previous kernel shares no memory with this one
 };
 
 // n / d for 0 <= n < 2^31.

@@ -100,9 +100,11 @@ DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.alig
 DEVICE void cluster_release() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// ---- Overlapped launch. Both do nothing in an ordinary launch.
+// ---- Overlapped launch. An ordinary launch needs none of these.
 
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// For a kernel that needs only what came before the previous one, which must let it start only after its own wait.
+DEVICE void see_earlier_kernels() { __threadfence(); }  // drops stale lines from L1
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // ---- Barriers in shared memory

@@ -71,8 +71,7 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
   constexpr int ROW_STEP = TRANSPOSES ? 1 : 16;
   const int row = top + (TRANSPOSES ? 8 * down : down), column = left + 8 * across;
 
-  if (p.runs_beside) __threadfence();  // drops what earlier kernels left of x in L1
-  else wait_for_previous_kernel();
+  p.runs_beside ? see_earlier_kernels() : wait_for_previous_kernel();
   if (p.next_may_start) let_next_kernel_start();
 
   const Rows rows = rows_of(p, batch, top);
