@@ -43,6 +43,7 @@ def test_ragged_gradient_tiles(device, kind, m, n, sizes):
 
 
 @pytest.mark.parametrize("kind", ["fp8", "bf16"])
+@pytest.mark.memcheck
 def test_an_empty_group_and_an_unused_tail_give_zeros_in_dirty_memory(device, kind):
     for form, zeros in ("rows", slice(300, None)), ("summed", 1):
         a, b, sizes, shape = grouped_case(form, kind, [100, 0, 200], 256, 256, device, spare=212)
@@ -55,6 +56,7 @@ def test_an_empty_group_and_an_unused_tail_give_zeros_in_dirty_memory(device, ki
 
 @pytest.mark.parametrize("kind", ["fp8", "bf16"])
 @pytest.mark.parametrize("room", [8, 16, 33])
+@pytest.mark.memcheck
 def test_small_capacity(device, kind, room):
     a, b, sizes, shape = grouped_case("masked", kind, [room, 0, 1, room], 264, 256, device, spare=0)
     out = torch.full(shape, 7, dtype=BF16, device=device)
@@ -82,6 +84,7 @@ def test_nan_in_one_group_reaches_no_other(device, kind):
     ids=str,
 )
 @pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.memcheck
 def test_bad_offsets_and_counts_are_clamped(device, fp8, entries, dtype):
     entries = torch.tensor(entries, device=device, dtype=dtype)
     if dtype == torch.int64:

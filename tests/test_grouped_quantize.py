@@ -49,6 +49,15 @@ def test_only_the_counted_rows_are_quantised(device, sizes, columns, dtype, layo
         assert torch.equal(bits(getattr(out, part)), torch.where(counted[..., None], right, before))
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_groups_that_end_with_the_tensor(device, dtype):
+    x, sizes = operand((2, 131, 203), dtype, device), torch.tensor([131, 262], device=device)
+    assert same_bits(fg.quantize(x, counts=sizes).dequantize(), reference.quantize(x).dequantize())
+    in_groups = fg.quantize(x.flatten(0, 1), (128, 1), offs=sizes)
+    assert same_bits(in_groups.dequantize(), reference.quantize(x, (128, 1)).dequantize().flatten(0, 1))
+
+
 def test_out_takes_on_the_new_offsets(device):
     x, offs = operand((300, 40), BF16, device), ends_of([100, 200], device)
     xq = fg.quantize(x, (128, 1), offs=offs)

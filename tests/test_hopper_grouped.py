@@ -55,6 +55,7 @@ def test_every_plan_can_run_without_a_new_kernel(schedule, sides, count, dtype, 
 @pytest.mark.parametrize(
     "variant", [v for v in catalogue.grouped_variants() if v.schedule != "gated"], ids=lambda variant: variant.name
 )
+@pytest.mark.memcheck
 def test_runs_in_every_kind_of_launch(hopper, variant):
     kind = "wgrad" if variant.column_scales else {FP8: "fp8", BF16: "bf16", FP16: "fp16"}[variant.dtype]
     for form in ["summed"] if variant.schedule == "k" else ["rows", "masked"]:

@@ -70,6 +70,7 @@ def case_for(variant, gpu):
 
 
 @pytest.mark.parametrize("variant", catalogue.dense_variants(), ids=lambda variant: variant.name)
+@pytest.mark.memcheck
 def test_runs_in_every_kind_of_launch(hopper, variant):
     a, b, bias, dtype = case_for(variant, hopper)
     shape, unsplit = (a.shape[0], b.shape[1]), None

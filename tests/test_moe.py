@@ -41,6 +41,7 @@ def assert_layer_right(result, x, gate_and_up, down, ids, weights, limit=None):
 @pytest.mark.parametrize("limit", [None, 0.5])
 @pytest.mark.parametrize("tokens", [1, 37, 700])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.memcheck
 def test_the_layer(device, kind, tokens, limit):
     x, pair, *rest = layer_case(kind, tokens, 3, 6, 384, 256, device)
     result = fg.moe(x, fused(*pair), *rest, swiglu_limit=limit)
@@ -85,6 +86,7 @@ def test_random_layers(device, kind, tokens, top_k, experts, hidden, inner, dtyp
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.memcheck
 def test_any_strides(device, kind, layout):
     x, pair, down, ids, weights = layer_case(kind, 50, 2, 3, 136, 72, device)
     expected, out = fg.moe(x, pair, down, ids, weights.to(BF16)), blank(x.shape, BF16, device, layout)
@@ -109,6 +111,7 @@ def test_float_weights_are_quantised_on_the_way(device):
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.memcheck
 def test_ids_of_no_expert_contribute_nothing(device, kind):
     *operands, ids, weights = layer_case(kind, 40, 4, 5, 128, 128, device)
     expected = fg.moe(*operands, ids[:, ::3], weights[:, ::3])

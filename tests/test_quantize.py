@@ -32,6 +32,7 @@ def blank_result(shape, block, device, layout, power_of_two=False):
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 @pytest.mark.parametrize("layout", ["padded rows", "padded columns"])
+@pytest.mark.memcheck
 def test_every_kernel(device, block, dtype, layout):
     x, out = (
         laid_out(varied((2, 261, 397), dtype, device), "padded rows"),

@@ -45,6 +45,7 @@ struct Dealer {
     float words[Queue::TILE_WORDS];
     Queue::encode(tile, words);
     barrier_wait(queue.empty(), queue.phase() ^ 1);
+    __syncwarp();  // the whole warp: no lane is still waiting when the slot's next phase ends
     if (lane_index() == 0) {
       store_shared4(queue.tile(), words), store_shared4(queue.tile() + 16, words + 4);
       barrier_arrive(in_block(queue.full(), 0));

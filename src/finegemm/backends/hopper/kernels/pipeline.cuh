@@ -152,6 +152,7 @@ struct RingReader {
   DEVICE void skip(int k_blocks) {
     ROLLED for (int k = 0; k < k_blocks; ++k, advance()) {
       ring.wait_until_full();
+      __syncwarp();  // the whole warp: no lane is still waiting when the stage is filled again
       releaser.release(ring.stage);
     }
     next_is_full = false;
