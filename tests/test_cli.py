@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from finegemm.backends import plain
-from finegemm.bench import grouped, results, run
+from finegemm.bench import grouped, results, run, workloads
 from finegemm.bench.suites import GROUPED_KINDS, SUITES, Case
 from finegemm.cli import app
 from finegemm.ops import matmul
@@ -62,7 +62,8 @@ def test_bench_measures_saves_and_plots(device, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", [*GROUPED_KINDS, "moe"])
-def test_bench_checks_and_times_each_grouped_kind(device, kind):
+def test_bench_checks_and_times_each_grouped_kind(device, kind, monkeypatch):
+    monkeypatch.setattr(workloads, "MOST_COPIES", 2)
     shape = (5, 2, 4, 256, 128) if kind == "moe" else (4, 20, 256, 128)
     result = run.measure(Case("custom", kind, shape), device)
     assert result.ours() > 0

@@ -96,6 +96,15 @@ def test_any_strides(device, kind, layout):
     assert_surroundings_untouched(out)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_a_last_row_that_ends_inside_a_vector(device, kind):
+    x, *rest = layer_case(kind, 50, 2, 3, 131, 72, device)
+    tight = torch.empty_strided(x.shape, (136, 1), dtype=x.dtype, device=device).copy_(x)  # no padding after it
+    for given_x in (tight, fg.quantize(x)) if kind == "fp8" else (tight,):
+        assert_layer_right(fg.moe(given_x, *rest), x, *rest)
+
+
 def test_x_in_blocks_of_128_rows(device):
     x, *rest = layer_case("fp8", 300, 2, 3, 256, 128, device)
     xq = fg.quantize(x * torch.arange(1, 301, device=device)[:, None] / 100, (128, 128))

@@ -35,15 +35,30 @@ def readable(operation: str, name: str, operand: Operand, k_major: bool | None =
             f"{operation} copies {name} on every call; give {need[k_major]} stride 1, "
             "and align its other strides and its start to 16 bytes"
         )
+    packed, repack = _packed(source)
+    return operand._replace(data=packed.mT if k_major is False else packed), repack
+
+
+def gatherable(name: str, operand: Operand) -> tuple[Operand, Repack | None]:
+    """As `readable`, for `moe`'s gather. It reads whole vectors, which must not reach past the tensor's end."""
+    if operand.data.shape[2] * operand.data.dtype.itemsize % ALIGNMENT == 0:
+        return readable("moe", name, operand, k_major=True)
+    if is_noticeable(operand.data):
+        warn_once(f"moe copies {name} on every call, because its rows are no multiple of 16 bytes long")
+    packed, repack = _packed(operand.data)
+    return operand._replace(data=packed), repack
+
+
+def _packed(source: Layout) -> tuple[Layout, Repack]:
+    """Row-major, with every row padded to whole vectors."""
     distinct = source._replace(shape=(source.shape[0] if source.strides[0] else 1, *source.shape[1:]))
     strides = padded_strides(distinct.shape, source.dtype)
-    packed = Layout(source.shape, (strides[0] if source.strides[0] else 0, strides[1], 1), source.dtype)
 
     def repack(tensor: Tensor) -> Tensor:
-        copy = torch.empty_strided(distinct.shape, strides, dtype=source.dtype, device=tensor.device)
-        return copy.copy_(distinct.view(tensor))
+        padded = torch.empty((*distinct.shape[:2], strides[1]), dtype=source.dtype, device=tensor.device)
+        return padded[..., : source.shape[2]].copy_(distinct.view(tensor))
 
-    return operand._replace(data=packed.mT if k_major is False else packed), repack
+    return Layout(source.shape, (strides[0] if source.strides[0] else 0, strides[1], 1), source.dtype), repack
 
 
 def can_store_boxes(operation: str, job: Product) -> bool:

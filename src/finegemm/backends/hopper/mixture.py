@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finegemm.backends.hopper import device, grouped, grouped_planner, launch, quantize, routing, tensor_maps
-from finegemm.backends.hopper.detours import Repack, readable
+from finegemm.backends.hopper.detours import Repack, gatherable, readable
 from finegemm.backends.hopper.gemm import problem_of
 from finegemm.backends.hopper.plan import Plan
 from finegemm.backends.hopper.sources import matrices, structs
@@ -92,7 +92,7 @@ def _gated_launcher(job: Mixture, first: GroupedProduct, space: Workspace, plan:
 
 def _made_readable(job: Mixture) -> tuple[Mixture, dict[int, Repack]]:
     """And what copies which of `run`'s arguments."""
-    x = (job.x, None) if _quantizes(job) else readable("moe", "x", job.x, k_major=True)
+    x = (job.x, None) if _quantizes(job) else gatherable("x", job.x)
     steps = [x, *(readable("moe", name, getattr(job, name), k_major=True) for name in ("gate", "up", "down"))]
     repacks = {2 * i: repack for i, (_, repack) in enumerate(steps) if repack}
     return job._replace(x=steps[0][0], gate=steps[1][0], up=steps[2][0], down=steps[3][0]), repacks
