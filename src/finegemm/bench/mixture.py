@@ -20,7 +20,7 @@ from finegemm.bench.workloads import bytes_of, cloned, copies_for, normal
 
 Pair = tuple[Tensor, Tensor]
 
-MASKED_TOKENS = 512  # up to here DeepGEMM's masked layout is its faster one
+MASKED_TOKENS = 512  # up to here, padding each group to 128 rows would be much of DeepGEMM's traffic
 
 
 class MixtureWorkload:
