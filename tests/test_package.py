@@ -18,6 +18,8 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert (tmp_path / "site" / "finegemm" / "py.typed").exists()
+    assert (tmp_path / "site" / "finegemm" / "compat" / "shim" / "deep_gemm.py").exists()
+    assert not list((tmp_path / "site").glob("deep_gemm*"))
     code = """
         import finegemm.cli
         print(finegemm.__file__)
@@ -30,7 +32,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     assert " kernels are in " in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/moe.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/moe.md", "docs/deepgemm.md"])
 def test_the_documented_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples

@@ -1,5 +1,6 @@
 """Matrix multiplication on low-precision tensor cores, with fine-grained scaling."""
 
+from finegemm import compat
 from finegemm.base.monitoring import monitor
 from finegemm.base.notices import SlowPathWarning
 from finegemm.base.options import settings
@@ -14,6 +15,7 @@ __all__ = [
     "Quantized",
     "SlowPathWarning",
     "__version__",
+    "compat",
     "grouped_mm",
     "matmul",
     "moe",

@@ -154,7 +154,7 @@ def _work(job: Mixture, backend: str) -> Work:
     return Work("moe", shape, dtype_name(job.down.data.dtype), backend, "", flops, traffic)
 
 
-def _rows_of(x: Operand, tokens: Tensor) -> Operand:
+def rows_of(x: Operand, tokens: Tensor) -> Operand:
     if isinstance(x, Tensor):
         return x[tokens]
     return unchecked(x.data[tokens], x.scales[tokens // x.block[0]], (1, 128), x.power_of_two)
@@ -175,7 +175,7 @@ def _composed(arguments: tuple[Any, ...], result: Result, limit: float | None, s
     ends = torch.searchsorted(keys, torch.arange(experts, device=ids.device, dtype=keys.dtype), right=True)
     named = {"offs": ends, "fp8": result.fp8, **settings}
 
-    rows = _rows_of(x, slot_of_row // max(top_k, 1))
+    rows = rows_of(x, slot_of_row // max(top_k, 1))
     gates, ups = (grouped_mm(rows, w.mT, out_dtype=torch.float32, **named) for w in (gate, up))
     if settings.get("batch_invariant"):  # on a CPU, exp rounds the last few values of a tensor in another way
         gates, ups = gates.double(), ups.double()

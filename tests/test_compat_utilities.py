@@ -1,0 +1,116 @@
+"""DeepGEMM's casts, layouts, switches and test helpers."""
+
+import os
+import socket
+
+import pytest
+import torch
+from support import BF16, FP8, output_of, same_bits, start_python
+
+from finegemm.compat import deep_gemm as dg
+
+
+@pytest.mark.parametrize("use_ue8m0", [False, True])
+@pytest.mark.parametrize(
+    ("name", "height", "width"), [("token", 1, 128), ("block", 128, 128), ("channel", 128, 1), ("token", 1, 32)]
+)
+def test_casts(name, height, width, use_ue8m0):
+    x = torch.randn(130, 140).mul(torch.logspace(-7, 3, 130)[:, None]).to(BF16)
+    data, scales = getattr(dg, f"per_{name}_cast_to_fp8")(x, use_ue8m0, max(height, width))
+    assert (data.is_contiguous(), scales.shape) == (True, (dg.ceil_div(130, height), dg.ceil_div(140, width)))
+    for i, j in (0, 0), (len(scales) - 1, 0), (len(scales) - 1, scales.shape[1] - 1):
+        block = slice(i * height, (i + 1) * height), slice(j * width, (j + 1) * width)
+        scale = x[block].float().abs().max().clamp(min=1e-4) / 448
+        scale = scale.double().log2().ceil().exp2().float() if use_ue8m0 else scale
+        assert scales[i, j] == scale
+        assert same_bits(data[block], (x[block].float() * (1 / scale)).to(FP8))
+
+
+def test_a_cast_with_a_scale_for_each_index_of_some_axes():
+    x = torch.randn(3, 4, 5)
+    data, scales = dg.utils.per_custom_dims_cast_to_fp8(x, (0, -1), False)
+    assert torch.equal(scales, x.abs().amax(1) / 448)
+    torch.testing.assert_close(data.float() * scales[:, None], x, rtol=2**-4, atol=1e-3)
+
+
+def test_powers_of_two():
+    powers = dg.ceil_to_ue8m0(torch.tensor([[0, -3, 4, 4.001, 3e38]]))
+    assert powers.tolist() == [[2.0**-126, 4, 4, 8, 2.0**127]]
+    packed = dg.pack_ue8m0_to_int(powers)
+    assert packed.view(torch.uint8).tolist() == [[1, 129, 129, 130, 254, 0, 0, 0]]
+    assert torch.equal(dg.unpack_ue8m0_from_int(packed)[:, :5], powers)
+
+
+@pytest.mark.parametrize(("shape", "strides"), [((5, 3), (1, 8)), ((2, 8, 3), (24, 1, 8)), ((1, 1), (1, 4))])
+def test_scales_in_aligned_columns(shape, strides):
+    sf = torch.rand(shape)
+    aligned = dg.utils.layout.get_mn_major_tma_aligned_tensor(sf)
+    assert (aligned.stride(), aligned.tolist()) == (strides, sf.tolist())
+    assert dg.get_mn_major_tma_aligned_tensor(aligned) is aligned
+
+
+def test_the_transform():
+    transform, rows, blocks = dg.transform_sf_into_required_layout, torch.rand(2, 130, 3), torch.rand(2, 3)
+    assert transform(rows, 130, 300, (1, 128, 128), 2, True).stride() == (396, 1, 132)
+    assert transform(rows[0], 130, 300, (1, 128)).stride() == (1, 132)
+    assert transform(sf=blocks, mn=130, k=300, recipe=(1, 128, 128), is_sfa=False, disable_ue8m0_cast=True) is blocks
+    with pytest.raises(RuntimeError, match=r"expected \(130, 3\)"):
+        transform(blocks, 130, 300, (1, 128, 128), is_sfa=True)
+
+
+def test_switches(monkeypatch):
+    monkeypatch.setattr(dg._knobs, "_device_sms", lambda: 132)
+    try:
+        assert (dg.get_num_sms(), dg.get_pdl(), dg.get_tc_util(), dg._knobs.settings) == (132, False, 100, {})
+        dg.set_num_sms(100), dg.set_pdl(True), dg.set_tc_util(50)
+        assert (dg.get_num_sms(), dg.get_pdl(), dg.get_tc_util()) == (100, True, 50)
+        assert dg._knobs.settings == {"num_sms": 100, "overlap": True}
+        for everything in 0, 132:
+            dg.set_num_sms(everything)
+            assert (dg.get_num_sms(), dg._knobs.settings["num_sms"]) == (132, None)
+        with pytest.raises(RuntimeError, match="expected 0 to 132"):
+            dg.set_num_sms(133)
+    finally:
+        dg._knobs.settings.clear(), dg.set_tc_util(0)
+
+
+def test_comparisons():
+    x, testing = torch.tensor([3.0, 4.0]), dg.testing
+    assert (testing.calc_diff(x, x), testing.calc_diff(x, -x), testing.calc_diff(0 * x, 0 * x)) == (0, 2, 0)
+    assert testing.count_bytes(x, None, (x, [x.to(BF16)])) == 20
+    testing.assert_bitwise_equal(x * torch.nan, x * torch.nan)
+    with pytest.raises(AssertionError, match="signs: 2 of 2"):
+        testing.assert_bitwise_equal(0 * x, -0.0 * x, "signs")
+
+
+def test_decorators(monkeypatch):
+    monkeypatch.setenv("SOME_FLAG", "1")
+    for holds, flag, result in (True, None, 5), (False, "1", None):
+        assert dg.testing.ignore_env("SOME_FLAG", lambda holds=holds: holds)(os.getenv)("SOME_FLAG") == flag
+        assert dg.testing.test_filter(lambda holds=holds: holds)(abs)(-5) == result
+        assert os.environ["SOME_FLAG"] == "1"
+
+
+def test_timers_count_calls_and_find_kernels_by_name():
+    x, calls = torch.ones(64, 64, device="cuda" if torch.cuda.is_available() else "cpu", dtype=BF16), []
+    assert dg.testing.bench(lambda: calls.append(x + 1), 2, 3) > 0
+    assert len(calls) == 5
+    names = ("gemm_" if x.is_cuda else "baddbmm", "no such kernel")
+    found, missing = dg.testing.bench_kineto(lambda: dg.bf16_gemm_nt(x, x, torch.empty_like(x)), names, 3)
+    assert (found > 0, missing) == (True, 0)
+
+
+@pytest.mark.slow
+def test_two_processes_gather_uneven_parts():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        unused_port = server.getsockname()[1]
+    code = """
+        import os, torch
+        from finegemm.compat.deep_gemm import utils
+        rank, ranks, group = utils.init_dist(int(os.environ["LOCAL"]), 2)
+        print(ranks, utils.uneven_all_gather(torch.full((1, 1 + rank), rank), 1, group).tolist())
+        torch.distributed.destroy_process_group()
+    """
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": unused_port, "CUDA_VISIBLE_DEVICES": ""}
+    for process in [start_python(code, LOCAL=rank, **shared) for rank in range(2)]:
+        assert output_of(process).endswith("2 [[0, 1, 1]]")
