@@ -1,4 +1,4 @@
-"""The "torch" back end: any device, by plain torch operations on pieces of bounded size."""
+"""The "torch" back end: any device, by plain torch operations."""
 
 import torch
 
