@@ -45,6 +45,12 @@ def spans(offs: Tensor, length: int) -> Spans:
     return Spans(torch.cat((ends.new_zeros(1), ends))[:-1], ends, length)
 
 
+def sorted_by_group(groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The stable order that sorts rows by their groups, and the groups' ends. Rows of no group come last."""
+    keys, order = torch.where(groups < 0, count, groups.clamp(max=count)).sort(stable=True)
+    return order, torch.searchsorted(keys, torch.arange(count, device=keys.device, dtype=keys.dtype), right=True)
+
+
 def room_for_blocks(length: int, count: int) -> int:
     return ceil_div(length, 128) + count
 

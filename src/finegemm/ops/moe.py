@@ -9,6 +9,7 @@ from torch import Tensor
 from finegemm import backends, reference
 from finegemm.backends.interface import Mixture
 from finegemm.base import options
+from finegemm.base.groups import sorted_by_group
 from finegemm.base.integers import ceil_div
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
@@ -171,8 +172,7 @@ def _composed(arguments: tuple[Any, ...], result: Result, limit: float | None, s
     gate, up = weights if len(weights) == 2 else _halves(weights[0])
     experts, (tokens, top_k) = down.shape[0], ids.shape
     routed = (ids >= 0) & (ids < experts)
-    keys, slot_of_row = torch.where(routed, ids, experts).flatten().sort(stable=True)
-    ends = torch.searchsorted(keys, torch.arange(experts, device=ids.device, dtype=keys.dtype), right=True)
+    slot_of_row, ends = sorted_by_group(ids.flatten(), experts)
     named = {"offs": ends, "fp8": result.fp8, **settings}
 
     rows = rows_of(x, slot_of_row // max(top_k, 1))

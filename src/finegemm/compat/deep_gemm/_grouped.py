@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from finegemm.base.groups import sorted_by_group
 from finegemm.base.notices import warn_once
 from finegemm.base.quantized import Quantized
 from finegemm.compat.deep_gemm._arguments import (
@@ -52,9 +52,7 @@ def _contiguous(a: Operand, b: Operand, d: Tensor, layout: Tensor, prefix_sums: 
     if d.is_cuda:
         warn_once("the contiguous layout is copied to sort its groups; use_psum_layout=True is not")
     # A run's first entry decides for all of it, and the runs may come in any order.
-    groups = layout[::alignment].repeat_interleave(alignment)[:rows]
-    groups, order = torch.where(groups < 0, count, groups).sort(stable=True)
-    ends = torch.searchsorted(groups, torch.arange(count, device=d.device, dtype=groups.dtype), right=True)
+    order, ends = sorted_by_group(layout[::alignment].repeat_interleave(alignment)[:rows], count)
     check_grouped_mm(a, b, ends, None, d, None, None, False, False)
     d.index_copy_(0, order, grouped_mm(rows_of(a, order), b, offs=ends, out_dtype=d.dtype, **settings))
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from finegemm.base import integers
 from finegemm.base.quantized import FP8
 
 __all__ = [
@@ -25,12 +26,15 @@ __all__ = [
 ]
 
 
+# Callers may name the arguments, so these keep DeepGEMM's.
+
+
 def ceil_div(x: int, y: int) -> int:
-    return (x + y - 1) // y
+    return integers.ceil_div(x, y)
 
 
 def align(x: int, y: int) -> int:
-    return ceil_div(x, y) * y
+    return integers.round_up(x, y)
 
 
 def ceil_to_ue8m0(x: Tensor) -> Tensor:
