@@ -239,7 +239,6 @@ def test_loading_peaks_at_the_fp8_model_and_one_shard(tmp_path):
         before, model = memory("VmRSS"), fg.load("large", device="cpu")
         print(memory("VmHWM") - before, sum(x.nbytes for x in (*model.parameters(), *model.buffers())))
     """
-    # Otherwise glibc keeps a varying number of freed blocks.
-    peak, size = map(int, output_of(start_python(code, FOLDER=tmp_path, MALLOC_MMAP_THRESHOLD_=65536)).split())
+    peak, size = map(int, output_of(start_python(code, FOLDER=tmp_path)).split())
     assert size < 0.51 * sum(file.stat().st_size for file in (tmp_path / "large").glob("*.safetensors"))
     assert peak < size + 60e6

@@ -8,7 +8,9 @@ from finegemm.base.integers import ceil_div
 PIECE_ELEMENTS = 1 << 20  # of one temporary; a few are alive at a time
 
 
-def pieces(shape: tuple[int, int, int], least_side: int) -> Iterator[tuple[slice, slice, slice]]:
+def pieces(
+    shape: tuple[int, int, int], least_side: int, elements: int = PIECE_ELEMENTS
+) -> Iterator[tuple[slice, slice, slice]]:
     """Cuts [batch, rows, columns] at multiples of 128, so that no piece splits a block.
 
     A piece is small enough even if its rows, or its columns, are widened to `least_side`.
@@ -16,8 +18,8 @@ def pieces(shape: tuple[int, int, int], least_side: int) -> Iterator[tuple[slice
     batch, rows, columns = shape
     row_step = min(ceil_div(rows, 128) * 128, 1024)
     height = max(min(rows, row_step), least_side)
-    column_step = PIECE_ELEMENTS // height // 128 * 128
-    batch_step = max(PIECE_ELEMENTS // (height * max(min(columns, column_step), least_side)), 1)
+    column_step = elements // height // 128 * 128
+    batch_step = max(elements // (height * max(min(columns, column_step), least_side)), 1)
     for i, row, column in itertools.product(
         range(0, batch, batch_step), range(0, rows, row_step), range(0, columns, column_step)
     ):

@@ -5,12 +5,17 @@ from torch import Tensor
 
 from finegemm import reference
 from finegemm.backends.interface import Prepared, Quantization
-from finegemm.backends.plain.pieces import blocks, pieces
+from finegemm.backends.plain.pieces import PIECE_ELEMENTS, blocks, pieces
 from finegemm.base.groups import counted_rows, spans
 from finegemm.base.options import Settings
 
+# On a CPU, small temporaries stay in the cache, and malloc keeps few of them once they are freed.
+CPU_PIECE_ELEMENTS = 1 << 17
+
 
 def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
+    elements = CPU_PIECE_ELEMENTS if job.device.type == "cpu" else PIECE_ELEMENTS
+
     @torch.no_grad()
     def run(x: Tensor, data: Tensor, scales: Tensor, entries: Tensor | None) -> None:
         x, data, scales = job.x.view(x), job.data.view(data).view(torch.uint8), job.scales.view(scales)
@@ -21,7 +26,7 @@ def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
             else:
                 counted = counted_rows(entries, job.groups.length)
 
-        for batch, rows, columns in pieces(job.data.shape, least_side=128):
+        for batch, rows, columns in pieces(job.data.shape, 128, elements):
             if sources is None:
                 values = x[batch, rows, columns]
             else:
