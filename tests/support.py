@@ -12,7 +12,7 @@ from finegemm import reference
 from finegemm.backends.hopper.device import Device
 from finegemm.base.quantized import scales_shape
 
-FP8, BF16, FP16, FP32 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32
+FP8, BF16, FP16, FP32, FP64 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.float64
 H100 = Device((132, 66, 39, 30, 22, 17, 15, 15), 3352320.0)
 # How the operands of a product are held: their blocks in FP8, or their dtype.
 KINDS = {
@@ -89,7 +89,7 @@ def blank(shape, dtype, device, layout="padded rows"):
 
 
 def bits(x):
-    return x.contiguous().view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.itemsize])
+    return x.contiguous().view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[min(x.itemsize, 4)])
 
 
 def same_bits(x, y):
@@ -191,3 +191,27 @@ def output_of(process):
     output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors
     return output.strip()
+
+
+def spread_out(shape, phi, dtype, device):
+    """Magnitudes that vary the more, the larger phi is."""
+    x = (torch.rand(shape, dtype=FP64) - 0.5) * torch.exp(phi * torch.randn(shape, dtype=FP64))
+    return x.to(device, dtype)
+
+
+def routed(call):
+    """The call's result, and the monitor's rows."""
+    with fg.monitor() as report:
+        result = call()
+    return result, report.rows
+
+
+def emulated(a, b, **keywords):
+    """The product under emulate="always", and the monitor's one row."""
+    result, (row,) = routed(lambda: fg.matmul(a, b, emulate="always", **keywords))
+    return result, row
+
+
+def assert_promised(result, a, b):
+    assert result.shape == (len(a), b.shape[1])
+    assert reference.roundings(result, a, b) <= len(b) ** 0.5 + 1

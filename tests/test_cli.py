@@ -5,12 +5,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import finegemm as fg
 from finegemm.backends import plain
-from finegemm.bench import grouped, model, results, run, workloads
-from finegemm.bench.suites import GROUPED_KINDS, SUITES, Case
+from finegemm.bench import grouped, model, results, run, timing, workloads
+from finegemm.bench.suites import GROUPED_KINDS, SUITES, WIDE_KINDS, Case
 from finegemm.cli import app
 from finegemm.ops import matmul
 from finegemm.ops.calls import Routes
+from finegemm.ops.emulation import guard
 
 SAVED = Path(__file__).parent / "data" / "bench-format-1.json"
 
@@ -70,6 +72,18 @@ def test_bench_checks_and_times_each_grouped_kind(device, kind, monkeypatch):
     result = run.measure(Case("custom", kind, shape), device)
     assert result.ours() > 0
     assert "finegemm" not in result.left_out
+
+
+@pytest.mark.parametrize("kind", WIDE_KINDS)
+def test_bench_checks_and_times_emulated_products(device, kind, monkeypatch):
+    monkeypatch.setattr(timing, "SUSTAINED_SECONDS", 0.01)
+    case = Case("custom", kind, (20, 30, 400))
+    with fg.settings(emulate="always"):
+        result = run.measure(case, device)
+        assert result.speedup("torch", "plain") > 0
+        assert "moduli" in result.kernel or "scattered" in kind
+        monkeypatch.setattr(guard, "recipe_for", lambda *_: guard.even_recipe(5))
+        assert "wrong" in run.measure(case, device).left_out["finegemm"]
 
 
 @pytest.mark.parametrize("case", SUITES["drop_in_host"], ids=str)

@@ -125,7 +125,7 @@ def test_out_may_share_a_buffer_with_an_operand_if_they_do_not_meet(device):
 
 
 @pytest.mark.parametrize("dtype", [FP32, torch.float64])
-def test_fp32_and_fp64_are_torchs_own(device, dtype):
+def test_small_fp32_and_fp64_are_torchs_own(device, dtype):
     a, b, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in ((3, 20, 30), (30, 40), (40,)))
     expected = a @ b + bias
     with torch.autocast(device.type):

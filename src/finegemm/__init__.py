@@ -9,6 +9,7 @@ from finegemm.base.version import __version__
 from finegemm.checkpoints.load import load
 from finegemm.checkpoints.save import save
 from finegemm.nn.conversion import convert
+from finegemm.ops.accelerate import accelerate
 from finegemm.ops.grouped_mm import grouped_mm
 from finegemm.ops.matmul import matmul
 from finegemm.ops.moe import moe
@@ -18,6 +19,7 @@ __all__ = [
     "Quantized",
     "SlowPathWarning",
     "__version__",
+    "accelerate",
     "compat",
     "convert",
     "grouped_mm",

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
+from finegemm.backends import emulator
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 from finegemm.base.quantized import SMALLEST_AMAX, Block
@@ -202,5 +203,8 @@ class Backend(Protocol):
 
     def prepare_special(self, job: Special, settings: Settings) -> Prepared | None:
         """None leaves the job to be composed of products."""
+
+    @property
+    def Emulator(self) -> Callable[[torch.device, Settings], emulator.Emulator]: ...  # noqa: N802
 
     def prepare_quantization(self, job: Quantization, settings: Settings) -> Prepared: ...

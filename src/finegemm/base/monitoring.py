@@ -21,6 +21,14 @@ class Work(NamedTuple):
     kernel: str
     flops: int
     bytes: int
+    moduli: int = 0
+
+
+@dataclass
+class Call:
+    """One that is being timed. Its route may show only as it runs."""
+
+    work: Work
 
 
 @dataclass
@@ -34,6 +42,7 @@ class Row:
     kernel: str
     flops: int  # of one call
     bytes: int  # of one call
+    moduli: int = 0  # of an emulated product
     calls: int = 0
     captured: int = 0  # calls recorded into a CUDA graph, which have no time
     seconds: float = 0.0
@@ -113,26 +122,26 @@ def note_compilation(work: Work, seconds: float) -> None:
 
 
 @contextmanager
-def timed(work: Work, device: torch.device) -> Iterator[None]:
+def timed(work: Work, device: torch.device) -> Iterator[Call]:
     """Adds one call to every active report."""
-    captured, events, seconds = False, None, 0.0
+    call, captured, events, seconds = Call(work), False, None, 0.0
     if device.type == "cuda":
         with torch.cuda.device(device):
             captured = torch.cuda.is_current_stream_capturing()
             if captured:
-                yield
+                yield call
             else:
                 events = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
                 events[0].record()
-                yield
+                yield call
                 events[1].record()
     else:
         start = time.perf_counter()
-        yield
+        yield call
         seconds = time.perf_counter() - start
     for report in list(active):
         with report._lock:
-            row = report._row(work)
+            row = report._row(call.work)
             row.calls += 1
             row.captured += captured
             row.seconds += seconds

@@ -15,6 +15,8 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     num_sms: int = 0  # 0: all of them
     overlap: bool = True
+    emulate: str = "auto"
+    workspace_bytes: int = -1  # -1: a fifth of the device's memory
 
     @property
     def next_may_start(self) -> bool:
@@ -36,6 +38,8 @@ _RULES = {
     "batch_invariant": _SWITCH,
     "num_sms": _Rule(int, "a positive integer, or 0 for all", int, lambda count: count >= 0),
     "overlap": _SWITCH,
+    "emulate": _Rule(str, "one of auto, always, never", str, lambda name: name in ("auto", "always", "never")),
+    "workspace_bytes": _Rule(int, "a number of bytes, or -1 for a fifth of the memory", int, lambda size: size >= -1),
 }
 
 _context: ContextVar[Settings | None] = ContextVar("finegemm_settings", default=None)
@@ -80,6 +84,9 @@ def settings(**changes: Any) -> Iterator[Settings]:
         batch_invariant: make each row's bits independent of the other rows.
         num_sms: the most multiprocessors that a product may occupy; 0 for all.
         overlap: let a kernel start while the one before it ends.
+        emulate: whether FP32 and FP64 products run on integer tensor cores: "auto" where that is faster, "always"
+            wherever it is accurate, or "never".
+        workspace_bytes: the most memory that such a product may take; -1 for a fifth of the device's.
     """
     chosen = current(changes)
     token = _context.set(chosen)

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 import finegemm as fg
-from finegemm.bench import contenders, grouped, layers, mixture, model, specials, timing
+from finegemm.bench import contenders, grouped, layers, mixture, model, specials, timing, wide
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import DROP_IN, OURS, Result, Run
-from finegemm.bench.suites import GROUPED_KINDS, Case
+from finegemm.bench.suites import GROUPED_KINDS, PRODUCT_KINDS, WIDE_KINDS, Case
 from finegemm.bench.workloads import GRAPH_SECONDS, H100, Ceilings, ProductWorkload, QuantizeWorkload
 
 HOST_CALLS = 300  # fewer than the launch queue holds, so the host never waits
@@ -84,6 +84,8 @@ def _workload(case: Case, device: torch.device, seconds: float) -> tuple[Any, Ca
         return work, lambda work: _through_the_interface(work, make_entrants(work), device)
     if case.kind in specials.KINDS:
         return specials.SpecialWorkload(case, device, seconds), specials.contenders
+    if case.kind in WIDE_KINDS:
+        return wide.WideWorkload(case, device), wide.contenders
     if case.kind.startswith("train"):
         return layers.LayerWorkload(case, device), layers.contenders
     if case.kind == "qwen3-8b":
@@ -110,11 +112,8 @@ def _compile_deepgemm(case: Case, device: torch.device) -> None:
 
 def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> None:
     """DeepGEMM takes seconds to compile each shape, so several processes fill its cache side by side."""
-    products = [
-        case
-        for case in reversed(cases)
-        if case.suite not in ("host", "training", "model") and "quantize" not in case.kind
-    ]
+    kinds = *PRODUCT_KINDS, *GROUPED_KINDS, *specials.KINDS, "moe"
+    products = [case for case in reversed(cases) if case.kind.removeprefix("host ") in kinds]
     if contenders.has_deepgemm(device) and min(jobs, len(products)) > 1:
         with ProcessPoolExecutor(min(jobs, len(products)), multiprocessing.get_context("spawn")) as pool:
             list(pool.map(_compile_deepgemm, products, [device] * len(products)))
@@ -127,11 +126,12 @@ def measure(case: Case, device: torch.device) -> Result:
         entrants[0].call(0)
     left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
     calls = {(entrant.name, entrant.mode): entrant.call for entrant in entrants if entrant.name not in left_out}
-    seconds = (
-        timing.host_seconds(calls, HOST_CALLS, device)
-        if case.kind.startswith("host")
-        else _seconds(calls, work.copies, device)
-    )
+    if case.kind in WIDE_KINDS:  # in a CUDA graph nothing is emulated
+        seconds = {key: timing.sustained_seconds(call, device) for key, call in calls.items()}
+    elif case.kind.startswith("host"):
+        seconds = timing.host_seconds(calls, HOST_CALLS, device)
+    else:
+        seconds = _seconds(calls, work.copies, device)
     us: dict[str, dict[str, float]] = {}
     for (name, mode), time in seconds.items():
         us.setdefault(name, {})[mode] = round(time * 1e6, 3)

@@ -6,15 +6,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 PRODUCT_KINDS = ("fp8", "bf16", "wgrad")
+WIDE_KINDS = ("fp32", "fp64", "fp32 scaled", "fp64 scaled", "fp32 scattered", "fp64 scattered")
 GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16", "contiguous psum")
 
 
 class Case(NamedTuple):
     """A `kind` with its shape.
 
-    One of PRODUCT_KINDS, or "host": M, N, K. "quantize RxC": rows, columns. "moe": tokens, top_k, experts, H, I.
-    One of GROUPED_KINDS: groups, their mean size, and the other two sides. The other kinds have
-    theirs in specials.py, layers.py and model.py.
+    One of PRODUCT_KINDS or WIDE_KINDS, or "host": M, N, K. "quantize RxC": rows, columns.
+    "moe": tokens, top_k, experts, H, I. One of GROUPED_KINDS: groups, their mean size, and the other two sides.
+    The other kinds have theirs in specials.py, layers.py and model.py.
     "host KIND" is the host's time for that kind of call through DeepGEMM's interface.
     """
 
@@ -90,6 +91,20 @@ _SMALL_CALLS = {
     "prenorm": (16, 24, 512, 1),
 }
 
+
+def _cubes(*sides: int) -> list[tuple[int, ...]]:
+    return [(side, side, side) for side in sides]
+
+
+_SKINNY = [(1, 8192, 8192), (16384, 64, 16384), (16384, 16384, 256), (512, 512, 262144), (262144, 1024, 1024)]
+_AUTO = [
+    *(case for kind in ("fp32", "fp64") for case in _suite("auto", kind, _cubes(16, 256, 2048, 5120) + _SKINNY)),
+    *_suite("auto", "fp32 scaled", _cubes(4096, 16384)),
+    *_suite("auto", "fp32 scattered", _cubes(4096, 5120, 12288)),
+    *_suite("auto", "fp64 scaled", _cubes(8192, 16384)),
+    *_suite("auto", "fp64 scattered", _cubes(6144, 16384)),
+]
+
 SUITES = {
     "dense": _suite("dense", "fp8", [(m, n, k) for m in (1, 16, 64, 128, 512, 4096) for n, k in _WEIGHTS]),
     "unseen": _suite("unseen", "fp8", _unseen()),
@@ -113,6 +128,11 @@ SUITES = {
         Case("training", "train experts", (32, 1024, 7168, 2048)),
     ],
     "model": _suite("model", "qwen3-8b", [(1, 1, 1023), (16, 1, 1023), (1, 4096, 0)]),
+    "emulated": [
+        *_suite("emulated", "fp32", _cubes(4096, 8192, 16384)),
+        *_suite("emulated", "fp64", _cubes(8192, 16384, 32768)),
+    ],
+    "auto": _AUTO,
     "quantize": [Case("quantize", f"quantize {block}", (8192, 7168)) for block in ("1x128", "128x128", "128x1")],
     "host": _suite("host", "host", [(16, 512, 512)]),
     "drop_in_host": [Case("drop_in_host", f"host {kind}", shape) for kind, shape in _SMALL_CALLS.items()],

@@ -1,6 +1,7 @@
 """How calls are timed."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -13,6 +14,7 @@ Call = Callable[[int], object]  # takes the number of the call, which picks a co
 
 REPLAYS = 7
 REST_SECONDS = 0.01
+SUSTAINED_SECONDS = 1.0
 
 
 _side_stream = functools.cache(torch.cuda.Stream)
@@ -83,3 +85,22 @@ def host_seconds(calls: Mapping[Key, Call], count: int, device: torch.device) ->
         return once
 
     return _in_turns({key: measure(call) for key, call in calls.items()})
+
+
+def sustained_seconds(call: Call, device: torch.device) -> float:
+    """Per call, by the host's clock, once the device's clock has settled under the load. It may wait for the device."""
+
+    def run(count: int) -> float:
+        wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+        wait(device)
+        start = time.perf_counter()
+        for i in range(count):
+            call(i)
+        wait(device)
+        return time.perf_counter() - start
+
+    count = 1
+    while (seconds := run(count)) < SUSTAINED_SECONDS / 8:
+        count *= 2
+    count = math.ceil(count * SUSTAINED_SECONDS / seconds)
+    return run(count) / count

@@ -11,11 +11,12 @@ from rich.console import Console
 from rich.progress import track
 
 from finegemm.bench import plot, report, results, run
-from finegemm.bench.suites import PRODUCT_KINDS, SUITES, Case, short_suite
+from finegemm.bench.suites import PRODUCT_KINDS, SUITES, WIDE_KINDS, Case, short_suite
 from finegemm.cli.console import chosen_device, fail, show
 from finegemm.jit.cache import usable_cores
 
 _SUITE_NAMES = ", ".join(["short", *SUITES, "all"])
+_KINDS = *PRODUCT_KINDS, *WIDE_KINDS
 
 
 def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device) -> list[Case]:
@@ -24,8 +25,8 @@ def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device
         **SUITES,
         "all": [case for cases in SUITES.values() for case in cases],
     }
-    if kind not in PRODUCT_KINDS:
-        fail(f"--kind is {kind!r}; expected one of {', '.join(PRODUCT_KINDS)}")
+    if kind not in _KINDS:
+        fail(f"--kind is {kind!r}; expected one of {', '.join(_KINDS)}")
     cases = []
     for name in suites or ["short"] * (not shapes):
         if name not in known:
@@ -97,7 +98,7 @@ def bench(
         list[str] | None, typer.Option(help=f"One of {_SUITE_NAMES}. May be repeated.", show_default="short")
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, as MxNxK. May be repeated.")] = None,
-    kind: Annotated[str, typer.Option(help=f"The product for --shape: {', '.join(PRODUCT_KINDS)}.")] = "fp8",
+    kind: Annotated[str, typer.Option(help=f"The product for --shape: {', '.join(_KINDS)}.")] = "fp8",
     device: Annotated[
         str | None, typer.Option(help="cuda:N or cpu.", show_default="the first GPU, else the CPU")
     ] = None,

@@ -60,6 +60,8 @@ def _self_check(device: torch.device, backend: str) -> tuple[bool, list[str]]:
             (x, w.mT),
         ]
         right += [reference.matmul(a, b).worst_error(fg.matmul(a, b)) <= 1 for a, b in pairs]
+        a, b = x[:5].double().sin(), w[:7].double().sin().mT
+        right.append(reference.roundings(fg.matmul(a, b, emulate="always"), a, b) <= len(b) ** 0.5 + 1)
     return all(right), sorted({row.kernel for row in report.rows})
 
 

@@ -12,6 +12,7 @@ from finegemm.base.quantized_groups import QuantizedGroups
 HALVES = (torch.bfloat16, torch.float16)
 RESULT_TYPES = (*HALVES, torch.float32)
 FLOATS = (*RESULT_TYPES, torch.float64)
+WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 INDEX_TYPES = (torch.int32, torch.int64)
 LONGEST_AXIS = 2**30
 
@@ -145,10 +146,12 @@ def product_shape(a: torch.Size, b: torch.Size) -> tuple[int, ...]:
     return (*(right if left == 1 else left for left, right in pairs), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def check_operands(a: Tensor | Quantized, b: Tensor | Quantized, in_groups: bool = False) -> None:
+def check_operands(
+    a: Tensor | Quantized, b: Tensor | Quantized, in_groups: bool = False, dtypes: tuple[torch.dtype, ...] = FLOATS
+) -> None:
     for name, operand, k_side, blocks in (("a", a, 1, "(1, 128)"), ("b", b, 0, "(128, 1)")):
         if not isinstance(operand, Quantized):
-            check_tensor(name, operand, FLOATS, also=", or a finegemm.Quantized")
+            check_tensor(name, operand, dtypes, also=", or a finegemm.Quantized")
         else:
             check_quantized(name, operand, in_groups)
             if operand.block[k_side] != 128:
@@ -225,7 +228,9 @@ def check_matmul(
     accumulate: bool,
     fp8: bool,
 ) -> Result:
-    check_operands(a, b)
+    check_switch("fp8", fp8)
+    in_fp8 = fp8 or isinstance(a, Quantized) or isinstance(b, Quantized)
+    check_operands(a, b, dtypes=FLOATS if in_fp8 else (*HALVES, *WIDE))
     shape = product_shape(a.shape, b.shape)
     return check_result(a, b, shape, out, out_dtype, bias, [(b.shape[-1] if b.ndim > 1 else 1,)], accumulate, fp8)
 

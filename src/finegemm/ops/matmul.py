@@ -12,7 +12,7 @@ from finegemm.base import options
 from finegemm.base.layout import contiguous_strides
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
-from finegemm.ops import library, product
+from finegemm.ops import library, product, wide
 from finegemm.ops.aliasing import guarded
 from finegemm.ops.calls import Routes, signature
 from finegemm.ops.checks import HALVES, Result, check_matmul, check_plain, needs_gradient
@@ -39,6 +39,8 @@ def matmul(
     **settings: Any,
 ) -> Tensor:
     """a @ b + bias, summed in FP32 or better and rounded once. Shapes broadcast as in torch.matmul.
+
+    FP32, FP64 and complex products are emulated on integer tensor cores, or torch's own: see the setting `emulate`.
 
     Args:
         a: [..., M, K], float or Quantized in blocks of (1, 128) or (128, 128).
@@ -68,7 +70,7 @@ def matmul(
     return route(a, b, out, bias)
 
 
-def _is_native(a: Operand, result: Result) -> bool:
+def _is_wide(a: Operand, result: Result) -> bool:
     return not result.fp8 and isinstance(a, Tensor) and a.dtype not in HALVES
 
 
@@ -86,26 +88,26 @@ def _find_route(
     shape = result.shape
     allocate = partial(torch.empty_strided, shape, contiguous_strides(shape), dtype=result.dtype, device=a.device)
 
-    fill: Fill
-    if _is_native(a, result):
-        assert isinstance(a, Tensor) and isinstance(b, Tensor)
-        fill = product.natively(a, b, shape, accumulate)
-        if out is None:
-            return fill
-    elif needs_gradient(a, b, bias):
-        return lambda a, b, _, bias: _Differentiable.apply(a, b, bias, result, settings._asdict())
-    else:
-        fill = _find_fill(a, b, allocate() if out is None else out, bias, accumulate, result.fp8, settings)
+    def differentiable(a: Operand, b: Operand, _: None, bias: Tensor | None) -> Tensor:
+        return _Differentiable.apply(a, b, bias, result, settings._asdict())
 
-    def into_new(a: Operand, b: Operand, _: None, bias: Tensor | None) -> Tensor:
-        out = allocate()
+    def into_result(a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None) -> Tensor:
+        out = allocate() if out is None else out
         fill(a, b, out, bias)
         return out
 
+    fill: Fill
+    route: Route = differentiable if needs_gradient(a, b, bias) else into_result
+    if _is_wide(a, result):
+        assert isinstance(a, Tensor) and isinstance(b, Tensor)
+        fill = partial(wide.fill, accumulate=accumulate, settings=settings)
+        route = wide.route(a, b, shape, accumulate, settings, emulated=route)
+    elif route is into_result:
+        fill = _find_fill(a, b, allocate() if out is None else out, bias, accumulate, result.fp8, settings)
     if out is None:
-        return into_new
+        return route
 
-    into_out = guarded(lambda out, a, b, bias: fill(a, b, out, bias), out, a=a, b=b, bias=bias)
+    into_out = guarded(lambda out, a, b, bias: route(a, b, out, bias), out, a=a, b=b, bias=bias)
     return lambda a, b, out, bias: into_out(out, a, b, bias)
 
 
@@ -178,23 +180,23 @@ class _Differentiable(torch.autograd.Function):
         if b.ndim == 2:
             a, gradient = a.flatten(0, -2), gradient.flatten(0, -2)
 
+        summed = torch.promote_types(gradient.dtype, torch.float32)
+
         def product_for(target: Tensor, left: Operand, right: Operand) -> Tensor:
             # A broadcast operand's gradient is a sum over the batch, which must not be rounded on the way.
-            dtype = (
-                target.dtype if target.dtype in HALVES and target.shape[:-2] == gradient.shape[:-2] else torch.float32
-            )
+            dtype = target.dtype if target.dtype in HALVES and target.shape[:-2] == gradient.shape[:-2] else summed
             return matmul(left, right, out_dtype=dtype, fp8=ctx.fp8, **settings).sum_to_size(target.shape)
 
         for_a = for_b = for_bias = None
-        operand = gradient if ctx.fp8 else gradient.to(a.dtype)
+        operand = gradient if ctx.fp8 else gradient.to(a.dtype).resolve_neg()
         if ctx.needs_input_grad[0]:
-            for_a = product_for(a, operand, b.mT).reshape(a_shape)
+            for_a = product_for(a, operand, b.mH).reshape(a_shape)
         if ctx.needs_input_grad[1]:
-            for_b = product_for(b, a.mT, quantize(operand, (128, 1), **settings) if ctx.fp8 else operand).reshape(
+            for_b = product_for(b, a.mH, quantize(operand, (128, 1), **settings) if ctx.fp8 else operand).reshape(
                 b_shape
             )
         if ctx.needs_input_grad[2]:
-            for_bias = gradient.flatten(0, -2).sum(0, dtype=torch.float32)
+            for_bias = gradient.flatten(0, -2).sum(0, dtype=summed)
         return for_a, for_b, for_bias, None, None
 
 
@@ -207,9 +209,6 @@ def _traced(
     result: Result,
     settings: dict[str, Any],
 ) -> Tensor:
-    if _is_native(a, result):
-        assert isinstance(a, Tensor) and isinstance(b, Tensor)
-        return product.torch_matmul(a, b, out, bias, accumulate)
     if needs_gradient(a, b, bias):
         return _Differentiable.apply(a, b, bias, result, settings)
     if out is None:

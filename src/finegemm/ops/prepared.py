@@ -52,6 +52,7 @@ def _without_sum(accumulate: bool) -> Run:
 
 def dense(a: Operand, b: Operand, out: Tensor, accumulate: bool, settings: Settings) -> Run:
     """Of matrices, or of batches of one size."""
+    check_operands(a, b)
     check_matmul(a, b, out, None, None, accumulate, False)
     if out.numel() == 0 or a.shape[-1] == 0:
         return _without_sum(accumulate)
@@ -60,7 +61,7 @@ def dense(a: Operand, b: Operand, out: Tensor, accumulate: bool, settings: Setti
         return product.run_of(job, settings)
 
     def natively(a: Tensor, _: None, b: Tensor, __: None, out: Tensor, bias: None) -> None:
-        matmul(job.a.data.view(a), job.b.data.view(b).mT, out=job.out.view(out), accumulate=accumulate)
+        matmul(job.a.data.view(a), job.b.data.view(b).mT, out=job.out.view(out), accumulate=accumulate, emulate="never")
 
     return natively
 

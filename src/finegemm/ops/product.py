@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.interface import Operand, Product
-from finegemm.base import monitoring
 from finegemm.base.layout import Layout, layout_of, plain_layout
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
@@ -69,28 +67,3 @@ def on_backend(job: Product, settings: Settings) -> Fill:
     if job.a.scales:
         return lambda a, b, out, bias: run(a._data, a._scales, b._data, b._scales, out, bias)
     return lambda a, b, out, bias: run(a, None, b, None, out, bias)
-
-
-def natively(a: Tensor, b: Tensor, shape: tuple[int, ...], accumulate: bool) -> Callable[..., Tensor]:
-    """FP32 and FP64 products are torch's own, gradients included."""
-    count, k = torch.Size(shape).numel(), a.shape[-1]
-    traffic = (a.numel() + b.numel() + count) * a.itemsize
-    work = Work("matmul", (*shape, k), dtype_name(a.dtype), "torch", "torch.matmul", 2 * count * k, traffic)
-
-    def route(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None) -> Tensor:
-        if not monitoring.active:
-            return torch_matmul(a, b, out, bias, accumulate)
-        with monitoring.timed(work, a.device):
-            return torch_matmul(a, b, out, bias, accumulate)
-
-    return route
-
-
-def torch_matmul(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, accumulate: bool) -> Tensor:
-    if torch.amp.is_autocast_available(a.device.type) and torch.is_autocast_enabled(a.device.type):
-        with torch.autocast(a.device.type, enabled=False):  # it would round the operands
-            return torch_matmul(a, b, out, bias, accumulate)
-    result = a @ b
-    if bias is not None:
-        result = result + (bias if b.ndim > 1 else bias[0])
-    return result if out is None else out.add_(result) if accumulate else out.copy_(result)

@@ -1,6 +1,7 @@
 """Each operation in a few lines of plain torch: its specification, and the oracle of the tests."""
 
 from finegemm.reference.contractions import batch_sum, prenorm, without_middles
+from finegemm.reference.exact import exact_product, roundings
 from finegemm.reference.grouped import grouped_mm
 from finegemm.reference.indexer import logits
 from finegemm.reference.matmul import Expected, matmul
@@ -10,12 +11,14 @@ from finegemm.reference.quantize import quantize
 __all__ = [
     "Expected",
     "batch_sum",
+    "exact_product",
     "grouped_mm",
     "logits",
     "matmul",
     "moe",
     "prenorm",
     "quantize",
+    "roundings",
     "swiglu",
     "swiglu_gradient",
     "without_middles",

@@ -3,6 +3,7 @@
 import torch
 
 from finegemm.backends.hopper import batch_sum, logits, prenorm
+from finegemm.backends.hopper.emulator import Emulator
 from finegemm.backends.hopper.gemm import prepare_gapped, prepare_product
 from finegemm.backends.hopper.grouped import prepare_grouped_product
 from finegemm.backends.hopper.mixture import prepare_mixture
@@ -13,6 +14,7 @@ from finegemm.jit import compiler
 
 __all__ = [
     "NAME",
+    "Emulator",
     "obstacle",
     "prepare_grouped_product",
     "prepare_mixture",

@@ -7,7 +7,7 @@ multiprocessors, cluster capacities and memory bandwidth.
 from typing import NamedTuple
 
 from finegemm.backends.hopper.device import Device
-from finegemm.backends.hopper.plan import BAND, Plan, Problem
+from finegemm.backends.hopper.plan import Plan, Problem
 from finegemm.base.integers import ceil_div, round_up
 
 
@@ -150,7 +150,7 @@ GROUP_SMS = 16  # multiprocessors that share a path to L2, on which simultaneous
 
 def _distinct_lines(problem: Problem, plan: Plan, a_lines: int, b_lines: int) -> float:
     """For each multiprocessor of a group, if the group's clusters are drawn at random from those in flight."""
-    down = min(plan.steps_down_and_across(problem)[0], BAND)
+    down = min(plan.steps_down_and_across(problem)[0], plan.band)
     clusters = GROUP_SMS / (plan.splits * plan.sharers)
     a_tiles, b_tiles = (
         choices * (1 - (1 - 1 / choices) ** clusters) for choices in (down, ceil_div(plan.clusters, down))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from finegemm.backends.hopper import tensor_maps, variants
-from finegemm.backends.hopper.plan import BAND, Plan, Problem
+from finegemm.backends.hopper.plan import Plan, Problem
 from finegemm.backends.hopper.sources import divisor, matrices, structs, type_code
 from finegemm.backends.hopper.variants import LINE_BYTES
 from finegemm.backends.interface import Operand, Product
@@ -21,7 +21,7 @@ WARM_UP_BYTES = 7 << 19  # what the memory delivers while a kernel starts
 
 def walk(problem: Problem, plan: Plan) -> Any:
     (row_step, column_step), (down, across) = plan.step, plan.steps_down_and_across(problem)
-    band = min(BAND, down)
+    band = min(plan.band, down)
     return structs().Walk(
         steps=plan.steps(problem),
         row_step=row_step,
@@ -41,7 +41,7 @@ def _warm_up(weights: Layout, problem: Problem, plan: Plan) -> Any:
     if weights.shape[0] > 1 or not problem.b_k_major:
         return structs().WarmUp()
     m_step, n_step = plan.step[::-1] if plan.variant.swapped else plan.step
-    rows = min(problem.n, ceil_div(plan.clusters, min(ceil_div(problem.m, m_step), BAND)) * n_step)
+    rows = min(problem.n, ceil_div(plan.clusters, min(ceil_div(problem.m, m_step), plan.band)) * n_step)
     lines = min(round(WARM_UP_BYTES / (rows * plan.splits * LINE_BYTES)), ceil_div(problem.k_blocks, plan.splits))
     # With many rows the tensor cores set the pace, and a long warm-up would only delay their first stage.
     lines = min(lines, 8 if problem.m <= STREAMING_ROWS else 2)
@@ -148,11 +148,12 @@ def start(plan: Plan, device: int, overlap: bool, parameter: Callable[..., Any])
 def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings, **fields: Any) -> Launcher:
     """Call it with the addresses of a, a's scales, b, b's scales, out and the bias; 0 for those that are absent.
 
-    `fields` are those of GemmParams that only some variants have.
+    `fields` are those of the parameter struct that only some variants have.
     """
     # Evict-first would drop a line that was fetched ahead before it is read.
     variant, streams = plan.variant, problem.m <= STREAMING_ROWS and plan.fetch == LINE_BYTES
-    blank = template(partial(structs().GemmParams, **fields), job, problem, plan, settings, streams)
+    struct = getattr(structs(), variant.parameter)
+    blank = template(partial(struct, **fields), job, problem, plan, settings, streams)
     blank.warm_up, blank.walk = _warm_up(job.b.data, problem, plan), walk(problem, plan)
     a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
     fill_a_maps = maps(a.data, blank.a.box_lines, variant.a_k_major, plan.fetch)

@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     stages: int = 0
     borrows: bool = False  # the epilogue's buffers lie in a stage that is no longer needed
     fetch: int = LINE_BYTES  # of an operand's row that L2 takes from memory at a time
+    band: int = BAND
 
     @property
     def sharers(self) -> int:

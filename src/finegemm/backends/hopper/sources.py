@@ -15,7 +15,14 @@ from finegemm.jit.compiler import Program
 from finegemm.jit.structs import parse_enum, parse_structs
 
 ARCHITECTURE = "sm_90a"
-SHORT_NAMES = {torch.float8_e4m3fn: "fp8", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+SHORT_NAMES = {
+    torch.uint8: "u8",
+    torch.float8_e4m3fn: "fp8",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
 # A wgmma descriptor's upper word holds the swizzle, and the distance from one group of 8 lines to the next.
 SWIZZLED, UNSWIZZLED = 1 << 30 | 1024 >> 4, 128 >> 4
 FP8_WGMMA = "k32.f32.e4m3.e4m3"
@@ -80,12 +87,13 @@ def wgmma(name: str, width: int, kind: str, upper_word: int = SWIZZLED, transpos
     """A wrapper for one wgmma instruction. PTX wants every register named, so no template can say this."""
     count = width // 2
     slots = ", ".join(f"%{i}" for i in range(count))
-    registers = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    number, constraint, signs = ("u32", "r", "") if ".s32." in kind else ("float", "f", ", 1, 1")
+    registers = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
     return (
-        f"DEVICE void {name}(float (&d)[{count}], u32 a, u32 b, int accumulate) {{ asm volatile("
+        f"DEVICE void {name}({number} (&d)[{count}], u32 a, u32 b, int accumulate) {{ asm volatile("
         f'"{{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count + 2}, 0; '
         f"mov.b64 a, {{%{count}, {upper_word}}}; mov.b64 b, {{%{count + 1}, {upper_word}}}; "
-        f'wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{slots}}}, a, b, p, 1, 1{transposes};}}" '
+        f'wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{slots}}}, a, b, p{signs}{transposes};}}" '
         f': {registers} : "r"(a), "r"(b), "r"(accumulate)); }}\n'
     )
 

@@ -12,6 +12,7 @@ from finegemm.jit import driver
 from finegemm.jit.structs import TensorMap
 
 _TYPE_NAMES = {
+    torch.uint8: "UINT8",
     torch.float8_e4m3fn: "UINT8",
     torch.bfloat16: "BFLOAT16",
     torch.float16: "FLOAT16",

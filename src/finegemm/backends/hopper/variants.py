@@ -48,10 +48,21 @@ class Variant(NamedTuple):
         return self.dtype == FP8
 
     @property
+    def residues(self) -> bool:
+        """Whether each matrix of the batch is multiplied modulo a number of its own."""
+        return self.dtype == torch.uint8
+
+    @property
+    def parameter(self) -> str:
+        """The kernel's struct."""
+        dense = "ResidueGemmParams" if self.residues else "GemmParams"
+        return {"dense": dense, "gated": "GatedParams"}.get(self.schedule, "GroupedParams")
+
+    @property
     def loop(self) -> str:
         """The main loop's header."""
         if not self.scaled:
-            return "multiply_16bit"
+            return "multiply_unscaled"
         if self.column_scales and not self.swapped:
             return "multiply_fp8_outer"
         return "multiply_fp8_narrow" if self.columns <= 128 and self.rows <= 128 else "multiply_fp8_wide"
@@ -59,6 +70,8 @@ class Variant(NamedTuple):
     @property
     def epilogue(self) -> str:
         """Its header."""
+        if self.residues:
+            return "store_residues"
         return "store_swiglu" if self.schedule == "gated" else "store_boxes" if self.box_dtype else "store_sums"
 
     @property
@@ -138,7 +151,7 @@ class Variant(NamedTuple):
         """About what a multiplying thread needs."""
         total = self.columns // 2
         beside_total = {
-            "multiply_16bit": total // 2 if self.box_dtype else 8,
+            "multiply_unscaled": total // 2 if self.box_dtype else 8,
             "multiply_fp8_narrow": 2 * total + (total // 2 if self.column_scales else 8),
             "multiply_fp8_outer": 2 * total,
             "multiply_fp8_wide": total // self.parts + 2 * self.columns // self.scale_span,
@@ -183,6 +196,8 @@ def _wgmmas(variant: Variant) -> str:
     if variant.scaled:
         outer = sources.wgmma("wgmma_outer", width, "k8.f32.tf32.tf32", sources.UNSWIZZLED)
         return sources.wgmma("wgmma", width, sources.FP8_WGMMA) + outer * (variant.loop == "multiply_fp8_outer")
+    if variant.residues:
+        return sources.wgmma("wgmma", width, "k32.s32.u8.u8")
     kind = "k16.f32.bf16.bf16" if variant.dtype == torch.bfloat16 else "k16.f32.f16.f16"
     return sources.wgmma(
         "wgmma", width, kind, transposes=f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}"
@@ -221,10 +236,9 @@ def program(variant: Variant) -> Program:
         "LOADING_REGISTERS": variant.register_split[0],
         "MULTIPLYING_REGISTERS": variant.register_split[1],
     }
-    loaders, parameter = {
-        "dense": ("loaders_dense", "GemmParams"),
-        "gated": ("loaders_gated", "GatedParams"),
-    }.get(variant.schedule, ("loaders_grouped", "GroupedParams"))
+    loaders = {"dense": "loaders_dense", "gated": "loaders_gated"}.get(variant.schedule, "loaders_grouped")
     parts = {"LOADERS": loaders, "LOOP": variant.loop, "EPILOGUE": variant.epilogue}
     headers = "".join(f'#define {part}_HEADER "{file}.cuh"\n' for part, file in parts.items())
-    return sources.program(variant.name, "gemm.cu", parameter, constants, headers + _wgmmas(variant))
+    epilogue = variant.epilogue.title().replace("_", "")
+    types = f"#define EPILOGUE {epilogue}\nusing Sum = {'u32' if variant.residues else 'float'};\n"
+    return sources.program(variant.name, "gemm.cu", variant.parameter, constants, headers + types + _wgmmas(variant))

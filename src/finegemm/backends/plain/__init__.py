@@ -3,6 +3,7 @@
 import torch
 
 from finegemm.backends.interface import Prepared, Special
+from finegemm.backends.plain.emulator import Emulator
 from finegemm.backends.plain.grouped import prepare_grouped_product
 from finegemm.backends.plain.product import prepare_product
 from finegemm.backends.plain.quantize import prepare_quantization
@@ -10,6 +11,7 @@ from finegemm.base.options import Settings
 
 __all__ = [
     "NAME",
+    "Emulator",
     "obstacle",
     "prepare_grouped_product",
     "prepare_mixture",

@@ -8,6 +8,7 @@ from torch import Tensor
 from finegemm.backends.interface import Operand, Prepared, Product
 from finegemm.backends.plain.pieces import blocks, pieces
 from finegemm.base.options import Settings
+from finegemm.base.shielding import shielded
 
 HALF_K_STEP = 512
 
@@ -54,6 +55,7 @@ def _add_unscaled(total: Tensor, a: Values, b: Values, in_order: bool) -> None:
             total.addcmul_(column, row)
 
 
+@shielded
 def multiply(a: Values, b: Values, out: Tensor, bias: Tensor | None, accumulate: bool, settings: Settings) -> None:
     """As a Product says, but the bias may differ between the matrices."""
     add = _add_unscaled if a.scales is None else _add_scaled

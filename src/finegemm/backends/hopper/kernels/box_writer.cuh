@@ -31,8 +31,12 @@ struct BoxWriter {
     }
   }
 
+  DEVICE static void pack(Words& words, const u32* v) {
+    UNROLL for (int i = 0; i < 16; ++i) words[i] = pack_bytes(v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]);
+  }
+
   // The box lies `across` columns from the corner.
-  DEVICE void store(const float* values, int across) {
+  DEVICE void store(const Sum* values, int across) {
     Words words;
     pack(words, values);
     stage_and_send(words, across);
@@ -59,7 +63,7 @@ struct BoxWriter {
   DEVICE void stage(const Words& words, int buffer) const {
     const u32 lines = buffers + buffer * BOX_BYTES;
     // Under the 128-byte swizzle, piece j of line r lies at j ^ (r % 8).
-    if constexpr (OUT_TYPE == FLOAT8_E4M3FN) {
+    if constexpr (size_of(OUT_TYPE) == 1) {
       UNROLL for (int j = 0; j < 16; ++j) {
         const u32 at = lines + lane / 4 * 128 + (j / 2 ^ lane / 4) * 16 + j % 2 * 8 + lane % 4 * 2;
         store_shared_pair(at, words[j]), store_shared_pair(at + 8 * 128, words[j] >> 16);

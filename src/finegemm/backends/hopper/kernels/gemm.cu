@@ -15,6 +15,7 @@
 #include LOOP_HEADER
 #include LOADERS_HEADER
 #include EPILOGUE_HEADER
+using Epilogue = EPILOGUE;
 
 DEVICE void multiply_tiles(const Params& p, const Ring& ring, int warp) {
   if (elect_one()) {
@@ -26,7 +27,7 @@ DEVICE void multiply_tiles(const Params& p, const Ring& ring, int warp) {
   Loop loop{{ring, warp}};
   Epilogue epilogue(p, ring, warp);
   Accumulator total = {};  // left undefined, it makes NVRTC before 12.9 serialise the wgmmas
-  const int adds_bias = early(p.out.bias && split_index() == 0);
+  const int adds_bias = !RESIDUES && early(p.out.bias && split_index() == 0);
   Schedule schedule(p, ring);
   wait_for_previous_kernel();
   schedule.for_each_tile<32>([&](const Tile& tile) {
@@ -38,7 +39,7 @@ DEVICE void multiply_tiles(const Params& p, const Ring& ring, int warp) {
       ROLLED for (int step = 0; step < Epilogue::STEPS; ++step) epilogue.continue_storing(total, step);
       loop.skip(tile.k_blocks);
     }
-    if (UNLIKELY(is_empty(tile))) UNROLL for (float& value : total) clear(value);
+    if (UNLIKELY(is_empty(tile))) UNROLL for (Sum& value : total) clear(value);
     if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, share);
     if (CAN_BORROW && p.shared.borrows) loop.ring.wait_until_empty();  // every warp has left the borrowed stage
     epilogue.start_storing(total, tile);

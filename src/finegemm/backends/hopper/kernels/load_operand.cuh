@@ -40,6 +40,7 @@ template <bool IS_A> struct OperandLoad {
 
   DEVICE Box box(int k, int i) const {
     if (SUMS_BATCH) return {remainder(k, p.batch_sum.k_blocks) * BLOCK_K, row + first_line, divide(k, p.batch_sum.k_blocks)};
+    if (RESIDUES) return {0, row + first_line, tile.batch * p.k_blocks + k};  // each K block is a matrix of its own
     if (K_MAJOR) return {k * BLOCK_K, row + first_line, z};
     if (!RAGGED_K) return {row + 64 * i, k * BLOCK_K + first_line, z};
     // The map has a window of 64 lines at every k. A group's last box starts above its window, so that

@@ -3,9 +3,9 @@
 #include "ptx.cuh"
 
 // Python reads these codes from here. The 16-bit types come before FLOAT32.
-enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN };
+enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, UINT8 };
 
-DEVICE constexpr int size_of(int type) { return type == FLOAT32 ? 4 : type == FLOAT8_E4M3FN ? 1 : 2; }
+DEVICE constexpr int size_of(int type) { return type == FLOAT32 ? 4 : type < FLOAT32 ? 2 : 1; }
 
 // A BF16 or FP16 value from its bits.
 DEVICE float widen(u16 bits, int type) {
@@ -41,6 +41,11 @@ DEVICE u32 pack_e4m3(float v0, float v1, float v2, float v3) {
   asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
       " mov.b32 %0, {low, high};}" : "=r"(four) : "f"(v0), "f"(v1), "f"(v2), "f"(v3));
   return four;
+}
+
+// The lowest byte of each.
+DEVICE u32 pack_bytes(u32 v0, u32 v1, u32 v2, u32 v3) {
+  return __byte_perm(__byte_perm(v0, v1, 0x40), __byte_perm(v2, v3, 0x40), 0x5410);
 }
 
 // Unlike fmaxf and fminf these keep a NaN, which must show in the result.

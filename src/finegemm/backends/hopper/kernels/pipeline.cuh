@@ -7,13 +7,13 @@
 #include "variant.cuh"
 
 constexpr int ROWS = 64 * WARPGROUPS, COLUMNS = WIDTH * PARTS, MULTIPLYING_WARPS = 4 * WARPGROUPS;
-constexpr bool SCALED = OPERAND_TYPE == FLOAT8_E4M3FN;
+constexpr bool SCALED = OPERAND_TYPE == FLOAT8_E4M3FN, RESIDUES = OPERAND_TYPE == UINT8;
 constexpr int BLOCK_K = 128 / size_of(OPERAND_TYPE);  // a K block is one 128-byte line of each row
 constexpr int A_BYTES = ROWS * 128, TILE_BYTES = (ROWS + COLUMNS) * 128;
 
 static_assert(MOST_STAGES * 16 + MULTIPLYING_WARPS * 8 <= QUEUE_AT && TILES_AT % 1024 == 0);
 
-using Accumulator = float[COLUMNS / 2];
+using Accumulator = Sum[COLUMNS / 2];
 
 // One block's piece of work. In a grouped product the batch is the group.
 struct Tile {

@@ -249,8 +249,12 @@ DEVICE u32 descriptor(u32 at) { return (at & 0x3FFFF) >> 4 | 512 << 16; }
 template <int N> DEVICE void pin(float (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
+template <int N> DEVICE void pin(u32 (&registers)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
 // A plain `= 0` is hoisted above the last use of the old value, which takes twice the registers.
 DEVICE void clear(float& value) { asm volatile("mov.b32 %0, 0;" : "+f"(value)::"memory"); }
+DEVICE void clear(u32& value) { asm volatile("mov.b32 %0, 0;" : "+r"(value)::"memory"); }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {

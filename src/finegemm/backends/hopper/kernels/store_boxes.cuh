@@ -5,9 +5,9 @@
 #pragma once
 #include "box_writer.cuh"
 
-struct Epilogue : BoxWriter {
+struct StoreBoxes : BoxWriter {
   static constexpr int BOXES_PER_PART = (WIDTH + BOX_COLUMNS - 1) / BOX_COLUMNS, BOXES = PARTS * BOXES_PER_PART;
-  // The FP8 loop leaves each part of the total alone until that part's step. The 16-bit loop overwrites
+  // The FP8 loop leaves each part of the total alone until that part's step. The unscaled loop overwrites
   // it at once, so the tile waits as a rounded copy; for a copy in FP32 there are no registers.
   static constexpr bool COPIES = !SCALED && OUT_TYPE != FLOAT32;
   static constexpr int STEPS = SCALED ? PARTS : COPIES ? BOXES : 0;

@@ -8,7 +8,7 @@
 
 using Quad = float[4];  // neighbours in a row of the result
 
-struct Epilogue {
+struct StoreSums {
   static constexpr int STEPS = 0;
   // A fragment is 16 rows by 8 columns, kept as the accumulator has it: 16 bytes a lane.
   static constexpr int FRAGMENT_BYTES = 512, FRAGMENTS = PIECE_COLUMNS / 8, PIECE_BYTES = FRAGMENTS * FRAGMENT_BYTES;
@@ -34,7 +34,7 @@ struct Epilogue {
   int rows_left, columns_left;
   bool has_rows;
 
-  DEVICE Epilogue(const GemmParams& p, const Ring& ring, int warp)
+  DEVICE StoreSums(const GemmParams& p, const Ring& ring, int warp)
       : p(p), inbox(ring.warp_buffer(warp)), barrier(ring.warp_barrier(warp)), warp(warp) {
     if (splits > 1 && lane == 0) barrier_arrive_expecting(barrier, owned * (splits - 1) * PIECE_BYTES);
   }

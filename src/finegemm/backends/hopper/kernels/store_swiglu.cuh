@@ -13,11 +13,11 @@ DEVICE float silu(float gate) {
   return gate * share;
 }
 
-struct Epilogue : BoxWriter {
+struct StoreSwiglu : BoxWriter {
   static constexpr int STEPS = 0, RESULTS = 64;
   const GatedParams& gated;
 
-  DEVICE Epilogue(const GatedParams& p, const Ring& ring, int warp) : BoxWriter(p, ring, warp), gated(p) {}
+  DEVICE StoreSwiglu(const GatedParams& p, const Ring& ring, int warp) : BoxWriter(p, ring, warp), gated(p) {}
 
   DEVICE void expect(const Tile&) const {}
 

@@ -1,5 +1,5 @@
-// The BF16 and FP16 main loop. The tensor core sums straight into the total, and one K block's wgmmas
-// stay in flight while the next are issued.
+// The main loop for BF16, FP16 and bytes. The tensor core sums straight into the total, and one K block's
+// wgmmas stay in flight while the next are issued.
 #pragma once
 #include "pipeline.cuh"
 
@@ -11,7 +11,7 @@ template <bool IS_A> struct ScaleLoader {
 };
 
 struct Loop : RingReader {
-  // From one wgmma's 16 values of k to the next, in descriptor units.
+  // From one wgmma's 32 bytes of k to the next, in descriptor units.
   static constexpr int A_STEP = A_K_MAJOR ? 2 : 128, B_STEP = B_K_MAJOR ? 2 : 128;
 
   template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, const Share&, Epilogue& epilogue) {
@@ -26,6 +26,7 @@ struct Loop : RingReader {
       if (k > 0) releaser.release(previous_stage);
       previous_stage = ring.stage;
       if (k < Epilogue::STEPS) epilogue.continue_storing(total, k);
+      if constexpr (RESIDUES) epilogue.keep_from_overflowing(total, k);
       advance();
     } while (++k < k_blocks);
     wgmma_wait<0>();

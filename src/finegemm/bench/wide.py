@@ -1,0 +1,59 @@
+"""FP32 and FP64 products as a user calls them, beside torch's own."""
+
+import torch
+from torch import Tensor
+
+import finegemm as fg
+from finegemm import reference
+from finegemm.bench.contenders import Contender
+from finegemm.bench.results import OURS
+from finegemm.bench.suites import Case
+
+DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
+SAMPLED = 8  # rows and columns, whose crossings are checked exactly
+CHECKED_ROWS = 4096  # at a time
+
+
+class WideWorkload:
+    """a @ b of normal entries. "scaled" spreads the summed axis over 2^±30, and "scattered" each entry over 2^±50."""
+
+    copies = 1
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        (m, n, k), (name, _, data) = case.shape, case.kind.partition(" ")
+        generator, dtype = torch.Generator(device).manual_seed(0), DTYPES[name]
+        self.a, self.b = (torch.randn(x, dtype=dtype, device=device, generator=generator) for x in ((m, k), (k, n)))
+
+        def powers(most: int, shape: tuple[int, ...]) -> Tensor:
+            return torch.randint(-most, most + 1, shape, dtype=dtype, device=device, generator=generator).exp2_()
+
+        if data == "scaled":
+            self.b /= (scales := powers(30, (k,)))[:, None]
+            self.a *= scales
+        elif data == "scattered":
+            self.a *= powers(50, (m, k))
+            self.b *= powers(50, (k, n))
+        self.flops, self.bytes = 2 * m * n * k, (m * k + k * n + m * n) * dtype.itemsize
+
+    def sampled_roundings(self, result: Tensor, count: int = SAMPLED) -> float:
+        rows, columns = (slice(0, None, -(-length // count)) for length in result.shape)
+        return reference.roundings(result[rows, columns], self.a[rows], self.b[:, columns])
+
+    def error(self) -> float:
+        """As a share of what is allowed. A sample must keep the promise, and every entry must be near torch's."""
+        with fg.monitor() as report:
+            result = fg.matmul(self.a, self.b)
+        allowed, b_sizes = len(self.b) ** 0.5 + 1, self.b.abs()
+        shares = [self.sampled_roundings(result) / allowed if report.rows[0].moduli else 0.0]
+        for a, ours in zip(self.a.split(CHECKED_ROWS), result.split(CHECKED_ROWS), strict=True):
+            roundings = (ours - a @ self.b).abs_() / (a.abs() @ b_sizes) / (torch.finfo(a.dtype).eps / 2)
+            shares.append(roundings.nan_to_num_(torch.inf).max().item() / (2 * allowed))
+        return max(shares)
+
+
+def contenders(work: WideWorkload) -> list[Contender]:
+    """torch is the yardstick, so it has no check."""
+    return [
+        Contender(OURS, "plain", lambda i: fg.matmul(work.a, work.b), work.error),
+        Contender("torch", "plain", lambda i: work.a @ work.b, lambda: 0.0),
+    ]

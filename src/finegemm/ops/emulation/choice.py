@@ -1,0 +1,133 @@
+"""Whether a product of two matrices is emulated, and how."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from finegemm import backends
+from finegemm.backends.emulator import PRECISIONS, Emulator, Survey
+from finegemm.base.notices import warn_once
+from finegemm.base.options import Settings
+from finegemm.ops.emulation import cost, devices, product
+from finegemm.ops.emulation.cost import Pieces, Rates, Shape
+from finegemm.ops.emulation.product import USUAL_MODULI, Operands, Refusal
+
+FEWEST_TERMS = 1 << 24  # no device gains on a smaller product
+GUARD_SHARE = 0.045  # of the native product's time: what "auto" may lose by asking in vain
+LEAST_GAIN = 1.03
+
+
+class Choice(NamedTuple):
+    """All that is known before the values are seen."""
+
+    steps: Emulator
+    shape: Shape
+    tolerance: float
+    room: int  # for the residues
+    rates: Rates
+    deadline: float  # emulation that takes longer is not wanted
+    may_balance: bool
+
+    def pieces(self, moduli: int) -> Pieces:
+        pieces = cost.pieces_within(self.room, self.shape, moduli, self.rates)
+        if pieces is None:
+            raise Refusal(f"workspace_bytes is too small for {moduli} moduli")
+        if cost.emulated_seconds(self.shape, moduli, pieces, self.rates) > self.deadline:
+            raise Refusal(f"faster than {moduli} moduli")
+        return pieces
+
+
+def may_emulate(m: int, n: int, k: int, device: torch.device, settings: Settings) -> bool:
+    """A quick first test, which touches no device."""
+    if settings.emulate == "never" or settings.batch_invariant or m * n * k == 0:
+        return False
+    return settings.emulate == "always" or (device.type == "cuda" and m * n * k >= FEWEST_TERMS)
+
+
+def weigh(
+    steps: Emulator, m: int, n: int, k: int, dtype: torch.dtype, workspace: int, rates: Rates, always: bool
+) -> Choice | str:
+    """The choice, or the reason to run natively whatever the values are."""
+    real, parts = dtype.to_real(), 1 + dtype.is_complex
+    shape = Shape(m, parts * n, parts * k, real.itemsize)
+    copies = (m + 2 * n) * k * dtype.itemsize * dtype.is_complex
+    surveys = 2 * 4 * len(Survey._fields) * (shape.m + shape.n + 2 * shape.k)
+    # The real and the imaginary part may each be off by the tolerance.
+    tolerance = math.sqrt(k / parts) * 2.0 ** -PRECISIONS[real]
+    choice = Choice(steps, shape, tolerance, workspace - copies - surveys, rates, math.inf, may_balance=True)
+    if choice.room <= 0:
+        return "workspace_bytes is too small"
+    if always:
+        return choice
+
+    native, one_pass = cost.native_seconds(shape, rates), cost.pass_seconds(shape, rates)
+    first_guard = parts * one_pass + cost.ROUND_TRIP_SECONDS
+    both_guards = first_guard + 2 * one_pass + 3 * cost.ROUND_TRIP_SECONDS
+    if first_guard > GUARD_SHARE * native:
+        return "too small to gain"
+    try:
+        choice._replace(deadline=native / LEAST_GAIN - first_guard).pieces(USUAL_MODULI[real][0])
+    except Refusal as refusal:
+        return str(refusal)
+    return choice._replace(deadline=native / LEAST_GAIN, may_balance=both_guards <= GUARD_SHARE * native)
+
+
+@functools.lru_cache(1024)
+def _choice(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
+    backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
+    steps = backend.Emulator(device, settings)
+    if not (always or steps.tuned):
+        return f"faster than the {backend.NAME} back end"
+    rates = devices.H100 if always else devices.rates_of(backend.NAME, device)  # "always" needs them only to cut pieces
+    return weigh(steps, m, n, k, dtype, devices.workspace_of(device, settings), rates, always)
+
+
+def choice_for(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
+    """As `weigh`, given the state that torch is in. Call it only if `may_emulate`."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "under forward-mode differentiation"
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                return "in a CUDA graph"
+        allows_tf32 = dtype.to_real() == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if allows_tf32 and settings.emulate == "auto":
+            return "TF32 is allowed"
+    try:
+        return _choice(m, n, k, dtype, device, settings)
+    except torch.OutOfMemoryError:  # while the rates were measured
+        return "out of memory"
+
+
+def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Real matrices whose product has the complex one's real and imaginary parts side by side."""
+    doubled = b.new_empty(b.shape[0], 2, b.shape[1])
+    torch.mul(doubled[:, 0].copy_(b), 1j, out=doubled[:, 1])
+    left = a if a.stride(1) == 1 and not a.is_conj() else a.new_empty(a.shape).copy_(a)
+    return torch.view_as_real(left).flatten(1), torch.view_as_real(doubled).view(2 * b.shape[0], -1)
+
+
+def _emulate_real(choice: Choice, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> Operands:
+    operands = product.guarded(choice.steps, a, b.mT, choice.tolerance, choice.may_balance)
+    product.multiply(choice.steps, operands, choice.pieces(operands.moduli), out, addend)
+    return operands
+
+
+def emulate(choice: Choice, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> Operands:
+    """out = a @ b + addend, or a Refusal. `addend` has the shape of `out`, and may be `out` itself."""
+    try:
+        if not a.is_complex():
+            return _emulate_real(choice, a, b, out, addend)
+        if out.stride(1) == 1 and not out.is_conj() and (addend is None or addend is out):
+            parts = torch.view_as_real(out).flatten(1)
+            return _emulate_real(choice, *as_real(a, b), parts, None if addend is None else parts)
+        result = out.new_empty(out.shape)
+        operands = emulate(choice._replace(room=choice.room - result.nbytes), a, b, result, None)
+        out.copy_(result if addend is None else result.add_(addend))
+        return operands
+    except torch.OutOfMemoryError:
+        warn_once("a product runs natively for lack of memory; a smaller workspace_bytes may let it be emulated")
+        raise Refusal("out of memory") from None

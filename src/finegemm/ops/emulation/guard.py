@@ -1,0 +1,52 @@
+"""From the operands' surveys to the number of moduli that keeps every entry's error within the promise."""
+
+import bisect
+import math
+from typing import NamedTuple
+
+from finegemm.backends.emulator import UNIT, WIDEST, Survey
+from finegemm.base.moduli import MOST_MODULI, period
+
+# The sum of both widths that each count of moduli holds. Rounding lengthens an operand by at most 2^-9 of that.
+CAPACITIES = [math.floor(math.log2(0.49 * period(count)) * UNIT) for count in range(1, MOST_MODULI + 1)]
+
+
+class Recipe(NamedTuple):
+    moduli: int
+    a_width: int
+    b_width: int
+
+
+def _needed_width(own: Survey, other: Survey, k: int, tolerance: float) -> int:
+    """Either no bit is lost, or rounding this operand takes at most 0.49 of the tolerance.
+
+    Every entry has at least `overlap` nonzero terms. A mean is at least the geometric mean, so |A||B| is at least
+    overlap * g(a) * g(b), where log g = log top - sag * k / overlap. Rounding costs half a step times b's 1-norm.
+    """
+    overlap = k - own.zeros - other.zeros
+    if overlap <= 0:
+        return own.exact
+    spread = own.two_norm + other.one_norm + (own.sag + other.sag) * (k / overlap - 1)
+    rounding = spread + (1 - math.log2(0.98 * tolerance * overlap)) * UNIT  # 1: a shift is rounded down to whole bits
+    return min(own.exact, math.ceil(max(rounding, (math.log2(k) / 2 + 8) * UNIT)))
+
+
+def recipe_for(a: Survey, b: Survey, k: int, tolerance: float) -> Recipe | None:
+    """Before its one rounding, each entry is then within tolerance * |A||B|. The surveys are the rows' maxima."""
+    a_width, b_width = _needed_width(a, b, k, tolerance), _needed_width(b, a, k, tolerance)
+    index = bisect.bisect_left(CAPACITIES, a_width + b_width)
+    if index == MOST_MODULI or max(a_width, b_width) > WIDEST:
+        return None
+    spare = CAPACITIES[index] - a_width - b_width
+    a_use, b_use = min(a.exact, WIDEST) - a_width, min(b.exact, WIDEST) - b_width
+
+    def share(use: int, others_use: int) -> int:
+        """Half of the spare bits, and any that the other operand has no use for."""
+        return min(max(spare // 2, spare - others_use), use)
+
+    return Recipe(index + 1, a_width + share(a_use, b_use), b_width + share(b_use, a_use))
+
+
+def even_recipe(moduli: int) -> Recipe:
+    """Without a guard. An entry's error then follows its row's and its column's norms, not |A||B|."""
+    return Recipe(moduli, CAPACITIES[moduli - 1] // 2, CAPACITIES[moduli - 1] // 2)

@@ -1,0 +1,128 @@
+"""`matmul` in FP32, FP64 and their complex types: each matrix is emulated, or left to torch."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from finegemm import backends
+from finegemm.base import monitoring
+from finegemm.base.layout import layout_of
+from finegemm.base.monitoring import Work
+from finegemm.base.options import Settings
+from finegemm.base.shielding import shielded
+from finegemm.jit.cache import seconds_compiling
+from finegemm.ops.calls import dtype_name
+from finegemm.ops.emulation import choice as emulation
+from finegemm.ops.emulation.choice import Choice
+from finegemm.ops.emulation.product import Refusal
+
+NATIVE = "torch.matmul"
+
+
+@shielded
+def torch_matmul(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, accumulate: bool) -> Tensor:
+    if torch.amp.is_autocast_available(a.device.type) and torch.is_autocast_enabled(a.device.type):
+        with torch.autocast(a.device.type, enabled=False):  # it would round the operands
+            return torch_matmul(a, b, out, bias, accumulate)
+    if a.ndim == b.ndim == 2 and not (accumulate and bias is not None):
+        addend = out if accumulate else bias
+        return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
+    if a.ndim == b.ndim > 2 and out is not None and out.is_contiguous() and bias is None and not accumulate:
+        return torch.matmul(a, b, out=out)
+    result = a @ b
+    if bias is not None:
+        result = result + (bias if b.ndim > 1 else bias[0])
+    return result if out is None else out.add_(result) if accumulate else out.copy_(result)
+
+
+def _work(a: Tensor, b: Tensor, shape: tuple[int, ...], kernel: str) -> Work:
+    count, k = torch.Size(shape).numel(), a.shape[-1]
+    flops, traffic = (8 if a.is_complex() else 2) * count * k, (a.numel() + b.numel() + count) * a.itemsize
+    return Work("matmul", (*shape, k), dtype_name(a.dtype), "torch", kernel, flops, traffic)
+
+
+def _stacks(a: Tensor, b: Tensor) -> bool:
+    """Against one matrix, a batch is best read as more rows."""
+    return a.ndim > 2 and b.shape[:-2].numel() == 1 and layout_of(a, a.ndim - 1) is not None
+
+
+def sides(a: Tensor, b: Tensor) -> tuple[int, int, int]:
+    """M, N and K of each product of matrices."""
+    m = a.shape[:-1].numel() if _stacks(a, b) else a.shape[-2:-1].numel()
+    return m, b.shape[-1] if b.ndim > 1 else 1, a.shape[-1]
+
+
+def _matrices(a: Tensor, b: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    if b.ndim == 1:
+        b, out = b[:, None], out[..., None]
+    if a.ndim == 1:
+        a, out = a[None], out[..., None, :]
+    if out.ndim == 2:
+        yield a, b, out
+    elif _stacks(a, b) and layout_of(out, out.ndim - 1):
+        yield a.flatten(0, -2), b.flatten(0, -2), out.flatten(0, -2)
+    else:
+        a, b = (x.expand(*out.shape[:-2], -1, -1) for x in (a, b))
+        for index in itertools.product(*map(range, out.shape[:-2])):
+            yield a[index], b[index], out[index]
+
+
+def _multiply(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, settings: Settings
+) -> tuple[str, int]:
+    """Of two matrices. Gives the route's name and its moduli."""
+    left, right, result = a, b, out
+    addend = out if accumulate else None if bias is None else bias.expand(out.shape)
+    if 1 == out.stride(0) < out.stride(1):  # the steps like their result's rows contiguous
+        left, right, result = b.mT, a.mT, out.mT
+        addend = result if accumulate else None if addend is None else addend.mT
+    choice = emulation.choice_for(len(left), right.shape[1], len(right), a.dtype, a.device, settings)
+    try:
+        if isinstance(choice, str):
+            raise Refusal(choice)
+        operands = emulation.emulate(choice, left, right, result, addend)
+    except Refusal as refusal:
+        reason = str(refusal)
+    else:
+        if accumulate and bias is not None:
+            out.add_(bias)
+        return f"emulated, {operands.moduli} moduli" + ", balanced" * (operands.a.balance is not None), operands.moduli
+    torch_matmul(a, b, out, bias, accumulate)  # only now has the refusal let go of the workspace
+    return f"{NATIVE} ({reason})", 0
+
+
+@shielded
+def fill(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, settings: Settings) -> None:
+    """Emulates each matrix that the guard allows."""
+    for left, right, result in _matrices(a, b, out):
+        if not monitoring.active:
+            _multiply(left, right, result, bias, accumulate, settings)
+            continue
+        work, before = _work(left, right, result.shape, ""), seconds_compiling()
+        with monitoring.timed(work, a.device) as call:
+            kernel, moduli = _multiply(left, right, result, bias, accumulate, settings)
+            backend = backends.choose(settings.backend, a.device).NAME if moduli else work.backend
+            call.work = work._replace(backend=backend, kernel=kernel, moduli=moduli)
+        monitoring.note_compilation(call.work, seconds_compiling() - before)
+
+
+def route(
+    a: Tensor, b: Tensor, shape: tuple[int, ...], accumulate: bool, settings: Settings, emulated: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """Takes a, b, out and bias, as `emulated` does, which it calls unless torch had better do it all."""
+    m, n, k = sides(a, b)
+    work, device = _work(a, b, shape, NATIVE), a.device
+
+    def natively(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, reason: str = "") -> Tensor:
+        if not monitoring.active:
+            return torch_matmul(a, b, out, bias, accumulate)
+        with monitoring.timed(work._replace(kernel=f"{NATIVE} ({reason})") if reason else work, device):
+            return torch_matmul(a, b, out, bias, accumulate)
+
+    def either(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None) -> Tensor:
+        choice = emulation.choice_for(m, n, k, a.dtype, device, settings)
+        return emulated(a, b, out, bias) if isinstance(choice, Choice) else natively(a, b, out, bias, choice)
+
+    return either if 0 not in shape and emulation.may_emulate(m, n, k, device, settings) else natively
