@@ -49,3 +49,11 @@ def _deep_gemm_knobs():
     yield
     deep_gemm._knobs.settings.clear()
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)
+
+
+@pytest.fixture
+def allow_tf32():
+    """Call it to allow TF32 for the rest of the test."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.backends.cuda.matmul.fp32_precision = before

@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 import finegemm as fg
 from finegemm.backends import plain
 from finegemm.bench import grouped, model, results, run, timing, workloads
-from finegemm.bench.suites import GROUPED_KINDS, SUITES, WIDE_KINDS, Case
+from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, SUITES, WIDE_KINDS, Case
 from finegemm.cli import app
+from finegemm.linalg.updates import Updates
 from finegemm.ops import matmul
 from finegemm.ops.calls import Routes
 from finegemm.ops.emulation import guard
@@ -84,6 +85,15 @@ def test_bench_checks_and_times_emulated_products(device, kind, monkeypatch):
         assert "moduli" in result.kernel or "scattered" in kind
         monkeypatch.setattr(guard, "recipe_for", lambda *_: guard.even_recipe(5))
         assert "wrong" in run.measure(case, device).left_out["finegemm"]
+
+
+@pytest.mark.parametrize("kind", FACTORIZATION_KINDS)
+def test_bench_checks_and_times_factorizations(device, kind, monkeypatch):
+    monkeypatch.setattr(timing, "SUSTAINED_SECONDS", 0.01)
+    assert run.measure(Case("custom", kind, (100, 1)), device).speedup("torch", "plain") > 0
+    assert run.measure(Case("custom", kind, (100, 2)), device).speedup("one part", "plain") > 0
+    monkeypatch.setattr(Updates, "_emulated", lambda *arguments: arguments[4])  # drops each subtraction
+    assert "wrong" in run.measure(Case("custom", kind, (100, 2)), device).left_out["finegemm"]
 
 
 @pytest.mark.parametrize("case", SUITES["drop_in_host"], ids=str)

@@ -109,7 +109,7 @@ def test_auto_emulates_a_large_product_with_the_same_bits_every_time(hopper, dty
     assert dtype.is_complex or same_bits(fg.matmul(b.mT, a.mT).mT, result)
 
 
-def test_tf32_and_graph_capture_mean_native(hopper, monkeypatch):
+def test_tf32_and_graph_capture_mean_native(hopper, allow_tf32):
     a, b = large(FP32, hopper)
     expected = a @ b
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -118,7 +118,7 @@ def test_tf32_and_graph_capture_mean_native(hopper, monkeypatch):
     assert (row.kernel, row.captured) == ("torch.matmul (in a CUDA graph)", 1)
     assert torch.allclose(result, expected, atol=1e-2)
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    allow_tf32()
     assert routed(lambda: fg.matmul(a, b))[1][0].kernel == "torch.matmul (TF32 is allowed)"
     assert emulated(a, b)[1].moduli == 7
 

@@ -1,6 +1,7 @@
 """Matrix multiplication on low-precision tensor cores, with fine-grained scaling."""
 
-from finegemm import compat, nn
+from finegemm import compat, linalg, nn
+from finegemm.acceleration import accelerate
 from finegemm.base.monitoring import monitor
 from finegemm.base.notices import SlowPathWarning
 from finegemm.base.options import settings
@@ -9,7 +10,6 @@ from finegemm.base.version import __version__
 from finegemm.checkpoints.load import load
 from finegemm.checkpoints.save import save
 from finegemm.nn.conversion import convert
-from finegemm.ops.accelerate import accelerate
 from finegemm.ops.grouped_mm import grouped_mm
 from finegemm.ops.matmul import matmul
 from finegemm.ops.moe import moe
@@ -23,6 +23,7 @@ __all__ = [
     "compat",
     "convert",
     "grouped_mm",
+    "linalg",
     "load",
     "matmul",
     "moe",

@@ -38,8 +38,11 @@ class Integers(NamedTuple):
     width: int
     balance: Tensor | None = None  # int32, contiguous, one for each column
 
-    def piece(self, rows: slice) -> "Integers":
-        return self._replace(values=self.values[rows], norms=self.norms[rows])
+    def piece(self, first: int, end: int) -> "Integers":
+        """Of its rows."""
+        if first == 0 and end >= self.norms.shape[0]:
+            return self
+        return Integers(self.values[first:end], self.norms[first:end], self.width, self.balance)
 
 
 def residue_bytes(count: int, rows: int, columns: int) -> int:
@@ -50,16 +53,16 @@ def residue_bytes(count: int, rows: int, columns: int) -> int:
 class Emulator(Protocol):
     """Residues lie in flat uint8 tensors. `count` is the number of moduli."""
 
-    tuned: bool  # fast enough for emulate="auto" to consider it
-
     def survey(self, values: Tensor, balance: Tensor | None) -> Tensor:
         """An int32 matrix with a row for each field of Survey, and a column for each row of values * 2^balance."""
 
     def split(self, operand: Integers, count: int, inverted: bool, residues: Tensor) -> None:
         """Writes the integers' residues. If `inverted`, they are first multiplied by moduli.inverses."""
 
-    def multiply(self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor) -> None:
-        """Writes the residues of a @ b.mT, of which exactly one is inverted. `shape` is M, N, K."""
+    def multiply(
+        self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor, skipped: int = 0
+    ) -> None:
+        """Writes the residues of a[skipped:] @ b.mT, of which exactly one is inverted. `shape` is M, N, K."""
 
     def recombine(
         self, products: Tensor, count: int, a: Integers, b: Integers, out: Tensor, addend: Tensor | None, negated: bool

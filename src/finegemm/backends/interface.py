@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
-from finegemm.backends import emulator
+from finegemm.backends import emulator, leaves
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 from finegemm.base.quantized import SMALLEST_AMAX, Block
@@ -189,6 +189,7 @@ class Prepared(NamedTuple):
 
 class Backend(Protocol):
     NAME: str
+    TUNED: bool  # its emulated products and its leaves can beat torch's own
 
     def obstacle(self, device: torch.device) -> str | None:
         """Why this back end cannot serve the device, if it cannot."""
@@ -206,5 +207,8 @@ class Backend(Protocol):
 
     @property
     def Emulator(self) -> Callable[[torch.device, Settings], emulator.Emulator]: ...  # noqa: N802
+
+    @property
+    def Leaves(self) -> Callable[[torch.dtype, torch.device, Settings], leaves.Leaves]: ...  # noqa: N802
 
     def prepare_quantization(self, job: Quantization, settings: Settings) -> Prepared: ...

@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     overlap: bool = True
     emulate: str = "auto"
     workspace_bytes: int = -1  # -1: a fifth of the device's memory
+    num_gpus: int = 1
 
     @property
     def next_may_start(self) -> bool:
@@ -38,6 +39,7 @@ _RULES = {
     "batch_invariant": _SWITCH,
     "num_sms": _Rule(int, "a positive integer, or 0 for all", int, lambda count: count >= 0),
     "overlap": _SWITCH,
+    "num_gpus": _Rule(int, "a positive integer", int, lambda count: count > 0),
     "emulate": _Rule(str, "one of auto, always, never", str, lambda name: name in ("auto", "always", "never")),
     "workspace_bytes": _Rule(int, "a number of bytes, or -1 for a fifth of the memory", int, lambda size: size >= -1),
 }
@@ -87,6 +89,7 @@ def settings(**changes: Any) -> Iterator[Settings]:
         emulate: whether FP32 and FP64 products run on integer tensor cores: "auto" where that is faster, "always"
             wherever it is accurate, or "never".
         workspace_bytes: the most memory that such a product may take; -1 for a fifth of the device's.
+        num_gpus: how many GPUs a large factorization is spread over.
     """
     chosen = current(changes)
     token = _context.set(chosen)

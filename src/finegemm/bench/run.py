@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 import finegemm as fg
-from finegemm.bench import contenders, grouped, layers, mixture, model, specials, timing, wide
+from finegemm.bench import contenders, factorizations, grouped, layers, mixture, model, specials, timing, wide
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import DROP_IN, OURS, Result, Run
-from finegemm.bench.suites import GROUPED_KINDS, PRODUCT_KINDS, WIDE_KINDS, Case
+from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, PRODUCT_KINDS, WIDE_KINDS, Case
 from finegemm.bench.workloads import GRAPH_SECONDS, H100, Ceilings, ProductWorkload, QuantizeWorkload
 
 HOST_CALLS = 300  # fewer than the launch queue holds, so the host never waits
@@ -86,6 +86,8 @@ def _workload(case: Case, device: torch.device, seconds: float) -> tuple[Any, Ca
         return specials.SpecialWorkload(case, device, seconds), specials.contenders
     if case.kind in WIDE_KINDS:
         return wide.WideWorkload(case, device), wide.contenders
+    if case.kind in FACTORIZATION_KINDS:
+        return factorizations.FactorizationWorkload(case, device), factorizations.contenders
     if case.kind.startswith("train"):
         return layers.LayerWorkload(case, device), layers.contenders
     if case.kind == "qwen3-8b":
@@ -126,7 +128,7 @@ def measure(case: Case, device: torch.device) -> Result:
         entrants[0].call(0)
     left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
     calls = {(entrant.name, entrant.mode): entrant.call for entrant in entrants if entrant.name not in left_out}
-    if case.kind in WIDE_KINDS:  # in a CUDA graph nothing is emulated
+    if case.kind in WIDE_KINDS + FACTORIZATION_KINDS:  # in a CUDA graph all of these are torch's own
         seconds = {key: timing.sustained_seconds(call, device) for key, call in calls.items()}
     elif case.kind.startswith("host"):
         seconds = timing.host_seconds(calls, HOST_CALLS, device)

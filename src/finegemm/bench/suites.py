@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 PRODUCT_KINDS = ("fp8", "bf16", "wgrad")
 WIDE_KINDS = ("fp32", "fp64", "fp32 scaled", "fp64 scaled", "fp32 scattered", "fp64 scattered")
+FACTORIZATION_KINDS = tuple(f"{name} {d}" for d in ("fp64", "fp32") for name in ("lu", "cholesky", "qr", "solve"))
 GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16", "contiguous psum")
 
 
@@ -15,7 +16,7 @@ class Case(NamedTuple):
 
     One of PRODUCT_KINDS or WIDE_KINDS, or "host": M, N, K. "quantize RxC": rows, columns.
     "moe": tokens, top_k, experts, H, I. One of GROUPED_KINDS: groups, their mean size, and the other two sides.
-    The other kinds have theirs in specials.py, layers.py and model.py.
+    The other kinds have theirs in specials.py, layers.py, model.py and factorizations.py.
     "host KIND" is the host's time for that kind of call through DeepGEMM's interface.
     """
 
@@ -105,6 +106,11 @@ _AUTO = [
     *_suite("auto", "fp64 scattered", _cubes(6144, 16384)),
 ]
 
+
+def _factorizations(suite: str, kinds: Iterable[str], sides: Iterable[int], parts: int = 1) -> list[Case]:
+    return [Case(suite, kind, (side, parts)) for kind, side in itertools.product(kinds, sides)]
+
+
 SUITES = {
     "dense": _suite("dense", "fp8", [(m, n, k) for m in (1, 16, 64, 128, 512, 4096) for n, k in _WEIGHTS]),
     "unseen": _suite("unseen", "fp8", _unseen()),
@@ -133,6 +139,10 @@ SUITES = {
         *_suite("emulated", "fp64", _cubes(8192, 16384, 32768)),
     ],
     "auto": _AUTO,
+    "linalg": _factorizations("linalg", FACTORIZATION_KINDS[:4], (8192, 16384, 32768)),
+    "linalg_fp32": _factorizations("linalg_fp32", FACTORIZATION_KINDS[4:7], (16384, 32768)),
+    "linalg_small": _factorizations("linalg_small", FACTORIZATION_KINDS[:4], (16, 512, 2048, 4096)),
+    "linalg_parts": _factorizations("linalg_parts", FACTORIZATION_KINDS[:3], [32768], parts=4),
     "quantize": [Case("quantize", f"quantize {block}", (8192, 7168)) for block in ("1x128", "128x128", "128x1")],
     "host": _suite("host", "host", [(16, 512, 512)]),
     "drop_in_host": [Case("drop_in_host", f"host {kind}", shape) for kind, shape in _SMALL_CALLS.items()],

@@ -24,7 +24,7 @@ class Ceilings(NamedTuple):
 
     def floor(self, kind: str, flops: int, traffic: int) -> float:
         """The least time, in seconds."""
-        flops *= {"fp32": 7, "fp64": 15}.get(kind[:4], 1)  # products of bytes, which run as fast as FP8
+        flops *= 7 if "fp32" in kind else 15 if "fp64" in kind else 1  # products of bytes, which run as fast as FP8
         return max(traffic / self.bytes, flops / (self.half_flops if "bf16" in kind else self.fp8_flops))
 
 

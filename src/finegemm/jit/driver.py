@@ -68,6 +68,7 @@ class Geometry(NamedTuple):
     shared_bytes: int = 0
     cluster: Triple = (1, 1, 1)
     overlap: bool = False  # start before the previous kernel in the stream has ended
+    together: bool = False  # all blocks run at once, so they may wait for each other
 
 
 @functools.lru_cache(1024)
@@ -77,6 +78,10 @@ def _configuration(geometry: Geometry, stream: int) -> Any:
         attributes.append(cuda.CUlaunchAttribute())
         attributes[-1].id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attributes[-1].value.programmaticStreamSerializationAllowed = 1
+    if geometry.together:
+        attributes.append(cuda.CUlaunchAttribute())
+        attributes[-1].id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attributes[-1].value.cooperative = 1
     if geometry.cluster != (1, 1, 1):
         attributes.append(cuda.CUlaunchAttribute())
         attributes[-1].id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION

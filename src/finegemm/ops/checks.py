@@ -248,3 +248,20 @@ def check_plain(**values: Tensor | Quantized | None) -> None:
                 )
             if tensor.is_neg():
                 raise ValueError(f"{name} is a lazily negated view; call resolve_neg() on it")
+
+
+def are_ordinary(*values: Any) -> bool:
+    """Whether these are plain tensors of one wide type on one device, and torch is in no special mode."""
+    first = values[0]
+    return (
+        all(
+            type(x) in (Tensor, torch.nn.Parameter)
+            and (x.dtype, x.device, x.layout) == (first.dtype, first.device, torch.strided)
+            and not (x.is_nested or x.is_neg())
+            for x in values
+        )
+        and first.dtype in WIDE
+        and first.device.type in ("cuda", "cpu")
+        and not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
+        and not torch._C._is_tracing()
+    )

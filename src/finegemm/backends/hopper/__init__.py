@@ -6,6 +6,7 @@ from finegemm.backends.hopper import batch_sum, logits, prenorm
 from finegemm.backends.hopper.emulator import Emulator
 from finegemm.backends.hopper.gemm import prepare_gapped, prepare_product
 from finegemm.backends.hopper.grouped import prepare_grouped_product
+from finegemm.backends.hopper.leaves import Leaves
 from finegemm.backends.hopper.mixture import prepare_mixture
 from finegemm.backends.hopper.quantize import prepare_quantization, prepare_two_ways
 from finegemm.backends.interface import BatchSum, GappedProduct, Prenorm, Prepared, Special, TwoWays
@@ -14,7 +15,9 @@ from finegemm.jit import compiler
 
 __all__ = [
     "NAME",
+    "TUNED",
     "Emulator",
+    "Leaves",
     "obstacle",
     "prepare_grouped_product",
     "prepare_mixture",
@@ -23,7 +26,7 @@ __all__ = [
     "prepare_special",
 ]
 
-NAME = "hopper"
+NAME, TUNED = "hopper", True
 
 
 def prepare_special(job: Special, settings: Settings) -> Prepared | None:

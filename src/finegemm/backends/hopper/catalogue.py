@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from finegemm.backends.hopper import device, emulation, logits, prenorm, quantize, routing, slabs, variants
+from finegemm.backends.hopper import device, emulation, leaves, logits, prenorm, quantize, routing, slabs, variants
 from finegemm.backends.hopper.variants import Schedule, Variant
 from finegemm.base.integers import ceil_div
 from finegemm.base.quantized import FP8
@@ -116,5 +116,6 @@ def every_program() -> list[Program]:
         routing.sort_program(),
         *map(routing.combine_program, _HALVES),
         *emulation.every_program(),
+        *leaves.every_program(),
         device.probe(),
     ]

@@ -68,15 +68,15 @@ def _products(count: int, m: int, n: int) -> Layout:
 
 
 @_kept
-def _multiplier(count: int, m: int, n: int, k: int, gpu: torch.device, settings: Settings) -> Launcher:
-    problem = Problem(count, m, n, k, torch.uint8, torch.uint8)
+def _multiplier(count: int, m: int, n: int, k: int, skipped: int, gpu: torch.device, settings: Settings) -> Launcher:
+    problem = Problem(count, m - skipped, n, k, torch.uint8, torch.uint8)
 
-    def operand(rows: int) -> Operand:
+    def operand(rows: int, wanted: int) -> Operand:
         """Every box is then one run in memory."""
-        shape = count * problem.k_blocks, rows, LINE_BYTES
+        shape = count * problem.k_blocks, wanted, LINE_BYTES
         return Operand(Layout(shape, (rows * LINE_BYTES, LINE_BYTES, 1), torch.uint8))
 
-    job = Product(operand(m), operand(n), _products(count, m, n), None, False, gpu)
+    job = Product(operand(m, problem.m), operand(n, n), _products(count, problem.m, n), None, False, gpu)
     plan = emulation.plan(problem, device.describe(gpu.index), settings.num_sms)
     return launch.launcher(job, problem, plan, settings, moduli=emulation.moduli_table(count, 1, False))
 
@@ -101,8 +101,6 @@ def _recombiner(count: int, out: Layout, addend: Layout | None, negated: bool, g
 
 
 class Emulator:
-    tuned = True
-
     def __init__(self, device: torch.device, settings: Settings) -> None:
         self._device, self._settings = device, settings
 
@@ -117,9 +115,11 @@ class Emulator:
         start = _splitter(plain_layout(values), count, emulation.operand_words(width), inverted, self._device.index)
         start(values.data_ptr(), norms.data_ptr(), address(balance), width, residues.data_ptr())
 
-    def multiply(self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor) -> None:
-        start = _multiplier(count, *shape, self._device, self._settings)
-        start(a.data_ptr(), 0, b.data_ptr(), 0, products.data_ptr(), 0)
+    def multiply(
+        self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor, skipped: int = 0
+    ) -> None:
+        start = _multiplier(count, *shape, skipped, self._device, self._settings)
+        start(a.data_ptr() + skipped * LINE_BYTES, 0, b.data_ptr(), 0, products.data_ptr(), 0)
 
     def recombine(
         self, products: Tensor, count: int, a: Integers, b: Integers, out: Tensor, addend: Tensor | None, negated: bool

@@ -5,13 +5,16 @@ import torch
 from finegemm.backends.interface import Prepared, Special
 from finegemm.backends.plain.emulator import Emulator
 from finegemm.backends.plain.grouped import prepare_grouped_product
+from finegemm.backends.plain.leaves import Leaves
 from finegemm.backends.plain.product import prepare_product
 from finegemm.backends.plain.quantize import prepare_quantization
 from finegemm.base.options import Settings
 
 __all__ = [
     "NAME",
+    "TUNED",
     "Emulator",
+    "Leaves",
     "obstacle",
     "prepare_grouped_product",
     "prepare_mixture",
@@ -20,7 +23,7 @@ __all__ = [
     "prepare_special",
 ]
 
-NAME = "torch"
+NAME, TUNED = "torch", False
 prepare_mixture = None
 
 

@@ -94,8 +94,6 @@ def _rounded(digits: Tensor, exponents: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Emulator:
-    tuned = False
-
     def __init__(self, device: torch.device, settings: Settings) -> None:
         pass
 
@@ -107,7 +105,7 @@ class Emulator:
         powers = [[(factor << i) % p for i in range(96)] for factor, p in zip(factors, MODULI, strict=False)]
         tables = torch.tensor(powers, device=residues.device)
         for rows in _runs(*operand.values.shape):
-            piece = operand.piece(rows)
+            piece = operand.piece(rows.start, rows.stop)
             mantissas, exponents = _decoded(piece.values, piece.balance)
             exponents += _shifts(piece)[:, None]
             kept = (mantissas.double() / (1 << (-exponents).clamp(0, 62))).round().long()
@@ -117,11 +115,15 @@ class Emulator:
             ):
                 matrix[rows] = signed % p * table[raised] % p
 
-    def multiply(self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor) -> None:
+    def multiply(
+        self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor, skipped: int = 0
+    ) -> None:
         m, n, k = shape
-        matrices = _matrices(a, count, m, k), _matrices(b, count, n, k), _matrices(products, count, m, n)
-        for left, right, product, modulus in zip(*matrices, MODULI, strict=False):
-            for rows in _runs(m, _K_STEP):
+        matrices = _matrices(a, count, m, k)[:, skipped:], _matrices(b, count, n, k)
+        for left, right, product, modulus in zip(
+            *matrices, _matrices(products, count, m - skipped, n), MODULI, strict=False
+        ):
+            for rows in _runs(m - skipped, _K_STEP):
                 for columns in _runs(n, _K_STEP):
                     pairs = zip(left[rows].split(_K_STEP, 1), right[columns].split(_K_STEP, 1), strict=True)
                     product[rows, columns] = sum(x.double() @ y.double().mT for x, y in pairs) % modulus  # all exact

@@ -1,5 +1,6 @@
 """The algorithm, over the steps that a back end supplies. Both operands are real, and [rows, K]."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -59,14 +60,15 @@ def guarded(steps: Emulator, a: Tensor, b: Tensor, tolerance: float, may_balance
     return min(filter(None, tries), key=lambda operands: operands.moduli)
 
 
-def unguarded(steps: Emulator, a: Tensor, b: Tensor, moduli: int) -> Operands:
-    """As guard.even_recipe says. The host does not wait."""
-    recipe = guard.even_recipe(moduli)
-    return Operands(
-        Integers(a, steps.survey(a, None)[0], recipe.a_width),
-        Integers(b, steps.survey(b, None)[0], recipe.b_width),
-        moduli,
-    )
+def unguarded(steps: Emulator, a: Tensor, b: Tensor, moduli: int, levelled: bool = False) -> Operands:
+    """As guard.even_recipe says. The host does not wait. If `levelled`, the sizes of b's columns move over to a's."""
+    recipe, balance, counterweight = guard.even_recipe(moduli), None, None
+    if levelled:
+        norms = steps.survey(b.mT, None)[0]
+        balance = torch.where(norms.abs() == NOT_FINITE, 0, norms // UNIT)
+        counterweight = -balance
+    left = Integers(a, steps.survey(a, balance)[0], recipe.a_width, balance)
+    return Operands(left, Integers(b, steps.survey(b, counterweight)[0], recipe.b_width, counterweight), moduli)
 
 
 def multiply(
@@ -76,19 +78,24 @@ def multiply(
     out: Tensor,
     addend: Tensor | None = None,
     negated: bool = False,
+    first_row: Callable[[int], int] = lambda column: 0,
 ) -> None:
-    """out = addend + a @ b.mT, or minus that. It has all its memory before it writes."""
+    """out = addend + a @ b.mT, or minus that. It has all its memory before it writes.
+
+    Each piece leaves out the rows above `first_row` of its first column, which never falls as the column grows.
+    """
     (a, b, moduli), (m, n), k = operands, out.shape, operands.a.values.shape[1]
     left, right, products = (torch.empty(size, dtype=torch.uint8, device=out.device) for size in pieces.room(k, moduli))
     for row in range(0, m, pieces.rows):
-        rows = slice(row, row + pieces.rows)
-        a_piece = a.piece(rows) if pieces.rows < m else a
-        steps.split(a_piece, moduli, True, left)
+        end = min(row + pieces.rows, m)
+        steps.split(a.piece(row, end), moduli, True, left)
         for column in range(0, n, pieces.columns):
-            columns = slice(column, column + pieces.columns)
-            b_piece = b.piece(columns) if pieces.columns < n else b
+            b_piece, start = b.piece(column, column + pieces.columns), max(first_row(column), row)
             if row == 0 or pieces.columns < n:
                 steps.split(b_piece, moduli, False, right)
-            steps.multiply(left, right, moduli, (len(a_piece.norms), len(b_piece.norms), k), products)
-            added = None if addend is None else addend[rows, columns]
-            steps.recombine(products, moduli, a_piece, b_piece, out[rows, columns], added, negated)
+            if start >= end:
+                break
+            steps.multiply(left, right, moduli, (end - row, b_piece.norms.shape[0], k), products, start - row)
+            part = slice(start, end), slice(column, column + pieces.columns)
+            added = None if addend is None else addend[part]
+            steps.recombine(products, moduli, a.piece(start, end), b_piece, out[part], added, negated)

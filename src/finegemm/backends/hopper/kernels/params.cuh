@@ -252,6 +252,44 @@ struct RecombineParams {
   ModulusPair pairs[12];
 };
 
+// A leaf of a factorization, as in leaves.py.
+struct LeafParams {
+  char* data;
+  i64 pitch;
+  char* mail;  // zero at first
+  int rows, width, first_tag;
+  int first_row;  // of the leaf in its panel
+};
+
+struct LuParams : LeafParams {
+  char* pivots;
+  char* order;
+  char* moves;  // for lu_follow.cu
+};
+
+struct QrParams : LeafParams {
+  char* v;
+  i64 v_pitch;
+  char* tau;
+  char* t;
+};
+
+// Columns are counted from the leaf's first. The panel reaches from -left to `right`.
+struct FollowParams {
+  char* data;
+  i64 pitch;
+  char* moves;
+  int width, left, solved, right;
+};
+
+struct TakeRowsParams {
+  char* data;
+  i64 pitch;
+  char* order;
+  char* top;
+  int count, columns;
+};
+
 // n / d for 0 <= n < 2^31.
 DEVICE int divide(int n, const Divisor& d) { return u64(u32(n)) * d.multiplier >> d.shift; }
 DEVICE int remainder(int n, const Divisor& d) { return n - divide(n, d) * d.value; }

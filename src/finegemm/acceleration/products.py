@@ -1,45 +1,23 @@
-"""`accelerate`."""
+"""Stand-ins for torch's products."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from finegemm.base import options
 from finegemm.ops import wide
-from finegemm.ops.checks import WIDE, product_shape
+from finegemm.ops.checks import WIDE, are_ordinary, product_shape
 from finegemm.ops.emulation import choice as emulation
 from finegemm.ops.matmul import matmul
 
-# A stand-in takes a torch function's arguments, and gives None to leave the call to torch. So does every call that
-# torch would refuse, which keeps its errors.
-StandIn = Callable[..., Any]
 SMALLEST_PRODUCT = 1 << 21  # in terms
-
-
-def are_ordinary(*values: Any) -> bool:
-    """Whether these are plain tensors of one wide type on one device, and torch is in no special mode."""
-    first = values[0]
-    return (
-        all(
-            type(x) in (Tensor, torch.nn.Parameter)
-            and (x.dtype, x.device, x.layout) == (first.dtype, first.device, torch.strided)
-            and not (x.is_nested or x.is_neg())
-            for x in values
-        )
-        and first.dtype in WIDE
-        and first.device.type in ("cuda", "cpu")
-        and not (first.dtype == torch.float32 and torch.is_autocast_enabled(first.device.type))
-        and not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
-        and not torch._C._is_tracing()
-    )
 
 
 def _is_wanted(a: Any, b: Any, *others: Any) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.ndim >= 2 and b.ndim >= 2):
+        return False
+    if a.dtype == torch.float32 and torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu"):
         return False
     if (
         a.dtype not in WIDE
@@ -106,43 +84,10 @@ def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1, o
     return torch.add(result, input if beta else 0, alpha=beta, out=out)
 
 
-_REPLACED: dict[StandIn, tuple[Any, ...]] = {
+REPLACED: dict[Any, tuple[Any, ...]] = {
     _matmul: (torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__),
     _mm: (torch.mm, Tensor.mm),
     _bmm: (torch.bmm, Tensor.bmm),
     _addmm: (torch.addmm, Tensor.addmm),
     _linear: (torch.nn.functional.linear,),
 }
-PRODUCTS = {function: stand_in for stand_in, functions in _REPLACED.items() for function in functions}
-
-
-def _takes(stand_in: StandIn, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
-    """torch has checked the call against its own signatures, which may be more."""
-    code = stand_in.__code__
-    names = code.co_varnames[len(arguments) : code.co_argcount + code.co_kwonlyargcount]
-    return len(arguments) <= code.co_argcount and all(name in names for name in keywords)
-
-
-class _Mode(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and (stand_in := PRODUCTS.get(func)) and _takes(stand_in, args, kwargs):
-            result = stand_in(*args, **kwargs)
-            if result is not None:
-                return result
-        return func(*args, **kwargs)
-
-
-@contextmanager
-def accelerate(**settings: Any) -> Iterator[None]:
-    """Inside a `with` block, this thread's large FP32, FP64 and complex products in plain torch code go to `matmul`.
-
-    Those are `@`, `matmul`, `mm`, `bmm`, `addmm` and `linear`, with their gradients. All other calls stay torch's own.
-
-    Args:
-        **settings: as in `finegemm.settings`, for the block.
-    """
-    with options.settings(**settings), _Mode():
-        yield

@@ -1,0 +1,55 @@
+"""`accelerate`.
+
+A stand-in takes a torch function's arguments, and gives None to leave the call to torch. So it does for every call
+that torch would refuse, which keeps torch's errors.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from finegemm.acceleration import factorizations, products
+from finegemm.base import options
+
+StandIn = Callable[..., Any]
+_STAND_INS: dict[Any, StandIn] = {
+    function: stand_in
+    for stand_in, functions in (products.REPLACED | factorizations.REPLACED).items()
+    for function in functions
+}
+
+
+def _takes(stand_in: StandIn, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """torch has checked the call against its own signatures, which may be more."""
+    code = stand_in.__code__
+    names = code.co_varnames[len(arguments) : code.co_argcount + code.co_kwonlyargcount]
+    return len(arguments) <= code.co_argcount and all(name in names for name in keywords)
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and (stand_in := _STAND_INS.get(func)) and _takes(stand_in, args, kwargs):
+            result = stand_in(*args, **kwargs)
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def accelerate(**settings: Any) -> Iterator[None]:
+    """Inside a `with` block, this thread's large FP32, FP64 and complex work in plain torch code comes to finegemm.
+
+    That is `@`, `matmul`, `mm`, `bmm`, `addmm`, `linear` and `geqrf`, and torch.linalg's `lu_factor`, `cholesky`,
+    `qr` and `solve`, with their gradients. All other calls stay torch's own.
+
+    Args:
+        **settings: as in `finegemm.settings`, for the block.
+    """
+    with options.settings(**settings), _Mode():
+        yield

@@ -1,0 +1,155 @@
+"""Chooses and launches the leaves of the factorizations."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from finegemm.backends.hopper import device, sources
+from finegemm.backends.hopper.sources import SHORT_NAMES, structs
+from finegemm.backends.leaves import Method
+from finegemm.base.integers import ceil_div
+from finegemm.base.options import Settings
+from finegemm.jit.compiler import Program
+from finegemm.jit.driver import Geometry, Launcher
+
+DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128
+MOST_BLOCKS, MAILBOX_BYTES, WIDEST = 144, 640 << 10, 128
+TAKEN_BY_A_THREAD = 4
+
+
+class Kernel(NamedTuple):
+    file: str
+    dtype: torch.dtype
+    width: int
+    threads: int
+    rows_each: int = 1  # of a thread
+
+    @property
+    def shared_bytes(self) -> int:
+        if self.file == "lu_follow":
+            return (self.width * (self.width + 1) + self.threads) * self.dtype.itemsize
+        return self.threads * (128 + self.dtype.itemsize) * (self.file in ("lu_leaf", "cholesky_leaf"))
+
+    def blocks(self, rows: int) -> int:
+        """Of a leaf."""
+        if self.file == "qr_leaf":
+            return 1 + ceil_div(max(rows - self.width, 0), self.threads // self.width * self.rows_each)
+        return ceil_div(rows, self.threads - self.width * (self.file == "cholesky_leaf"))
+
+
+@functools.cache
+def choices(method: Method, dtype: torch.dtype) -> list[Kernel]:
+    """The quickest first. A thread has room for 512 bytes of the matrix, so higher leaves are narrower."""
+    room = 512 // dtype.itemsize
+    if method == "cholesky":
+        return [Kernel("cholesky_leaf", dtype, min(room, 64), 128)]
+    if method == "lu":
+        return [Kernel("lu_leaf", dtype, room, 256), Kernel("lu_leaf", dtype, room // 4, 768)]
+    room = min(room, 64)
+    return [Kernel("qr_leaf", dtype, *shape) for shape in ((room, 256, room // 4), (room, 256, room), (16, 256, room))]
+
+
+def leaf_for(method: Method, dtype: torch.dtype, rows: int, sms: int) -> Kernel | None:
+    """The blocks of LU and QR wait for each other, so each needs a multiprocessor."""
+    fitting = (k for k in choices(method, dtype) if method == "cholesky" or k.blocks(rows) <= min(sms, MOST_BLOCKS))
+    return next(fitting, None)
+
+
+def follower(leaf: Kernel) -> Kernel:
+    return Kernel("lu_follow", leaf.dtype, leaf.width, 8 * leaf.width)
+
+
+def taker(dtype: torch.dtype) -> Kernel:
+    return Kernel("lu_take_rows", dtype, 0, 256)
+
+
+_PARAMETERS = {
+    "lu_leaf": "LuParams",
+    "lu_follow": "FollowParams",
+    "lu_take_rows": "TakeRowsParams",
+    "qr_leaf": "QrParams",
+}
+
+
+@functools.cache
+def program(kernel: Kernel) -> Program:
+    real = kernel.dtype.to_real()
+    constants = {
+        "IS_COMPLEX": kernel.dtype.is_complex,
+        "WIDTH": kernel.width,
+        "THREADS": kernel.threads,
+        "ROWS_EACH": kernel.rows_each,
+        "EACH": TAKEN_BY_A_THREAD,
+        "SHARED_BYTES": kernel.shared_bytes,
+        "MOST_BLOCKS": MOST_BLOCKS,
+        "MAILBOX_BYTES": MAILBOX_BYTES,
+    }
+    name = f"linalg_{kernel.file}_{'c' * kernel.dtype.is_complex}{SHORT_NAMES[real]}_{kernel.width}x{kernel.rows_each}"
+    types = f"using Real = {'double' if real == torch.float64 else 'float'};"
+    return sources.program(name, f"{kernel.file}.cu", _PARAMETERS.get(kernel.file, "LeafParams"), constants, types)
+
+
+def every_program() -> list[Program]:
+    methods: tuple[Method, ...] = "lu", "cholesky", "qr"
+    kernels = [kernel for dtype in DTYPES for method in methods for kernel in choices(method, dtype)]
+    kernels += [*(follower(kernel) for kernel in kernels if kernel.file == "lu_leaf"), *map(taker, DTYPES)]
+    return list(map(program, kernels))
+
+
+@functools.lru_cache(4096)
+def _launcher(kernel: Kernel, across: int, down: int, gpu: int) -> Launcher:
+    """Call it with the fields of its struct."""
+    together = kernel.file in ("lu_leaf", "qr_leaf")
+    geometry = Geometry((across, down, 1), kernel.threads, kernel.shared_bytes, together=together)
+    return Launcher(program(kernel), gpu, geometry, getattr(structs(), _PARAMETERS.get(kernel.file, "LeafParams")))
+
+
+def _corner(panel: Tensor, first: int) -> tuple[int, int]:
+    """The address of its diagonal's entry, and its pitch."""
+    pitch = panel.stride(0) * panel.itemsize
+    return panel.data_ptr() + first * (pitch + panel.itemsize), pitch
+
+
+class Leaves:
+    def __init__(self, dtype: torch.dtype, gpu: torch.device, settings: Settings) -> None:
+        self._dtype, self._gpu, sms = dtype, gpu.index, device.describe(gpu.index).sms
+        self._sms, self._tag = min(settings.num_sms or sms, sms), 1
+        self._memory = torch.zeros(MAILBOX_BYTES + 8 * WIDEST, dtype=torch.uint8, device=gpu)
+        self._mail = self._memory.data_ptr()
+        self._moves = self._mail + MAILBOX_BYTES
+
+    def width(self, method: Method, rows: int) -> int:
+        kernel = leaf_for(method, self._dtype, rows, self._sms)
+        return kernel.width if kernel else 0
+
+    def _leaf(self, method: Method, panel: Tensor, first: int, stop: int, *rest: int) -> Kernel:
+        rows = panel.shape[0]
+        kernel = leaf_for(method, self._dtype, rows, self._sms)
+        assert kernel and stop - first <= kernel.width
+        start = _launcher(kernel, kernel.blocks(rows - first), 1, self._gpu)
+        start(*_corner(panel, first), self._mail, rows - first, stop - first, self._tag, first, *rest)
+        self._tag += stop - first + 1
+        return kernel
+
+    def lu(self, panel: Tensor, first: int, stop: int, solved: int, pivots: Tensor, order: Tensor) -> None:
+        lists = pivots.data_ptr() + 4 * first, order.data_ptr() + 4 * first, self._moves
+        kernel, columns = follower(self._leaf("lu", panel, first, stop, *lists)), panel.shape[1]
+        start = _launcher(kernel, ceil_div(columns, kernel.threads // kernel.width), 1, self._gpu)
+        start(*_corner(panel, first), self._moves, stop - first, first, solved - first, columns - first)
+
+    def take_rows(self, matrix: Tensor, order: Tensor, count: int) -> Tensor:
+        kernel, columns = taker(self._dtype), matrix.shape[1]
+        top = matrix.new_empty(count, columns)
+        start = _launcher(kernel, ceil_div(columns, kernel.threads * TAKEN_BY_A_THREAD), count, self._gpu)
+        start(*_corner(matrix, 0), order.data_ptr(), top.data_ptr(), count, columns)
+        return top
+
+    def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
+        self._leaf("cholesky", panel, first, stop)
+
+    def qr(self, panel: Tensor, first: int, stop: int, v: Tensor, tau: Tensor) -> Tensor | None:
+        t = panel.new_empty(stop - first, stop - first)
+        self._leaf("qr", panel, first, stop, *_corner(v, first), tau.data_ptr() + first * tau.itemsize, t.data_ptr())
+        return t

@@ -1,0 +1,33 @@
+"""The steps of the factorizations that go column by column, which a back end supplies. linalg/ does the rest.
+
+A panel is row-major, and at least as high as wide. A leaf is its columns first:stop from row `first` down, to which all
+updates from the left have been applied.
+"""
+
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+Method = Literal["lu", "cholesky", "qr"]
+
+
+class Leaves(Protocol):
+    """For one dtype and device. The leaves of one object run one after another."""
+
+    def width(self, method: Method, rows: int) -> int:
+        """The most columns that a leaf of such a panel may have; 0 if the panel is too high."""
+
+    def lu(self, panel: Tensor, first: int, stop: int, solved: int, pivots: Tensor, order: Tensor) -> None:
+        """Factors a leaf with partial pivoting, and swaps the rows of the whole panel and the entries of `order`.
+
+        It also gives the columns stop:solved their rows of U. The int32 pivots count from the panel's top, and from 0.
+        """
+
+    def take_rows(self, matrix: Tensor, order: Tensor, count: int) -> Tensor:
+        """matrix[order[:count]]. Each row below those becomes matrix[order[i]]. `order` comes from `count` pivots."""
+
+    def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
+        """Reads nothing above the diagonal, and may write there. The first pivot that is not positive becomes NaN."""
+
+    def qr(self, panel: Tensor, first: int, stop: int, v: Tensor, tau: Tensor) -> Tensor | None:
+        """As geqrf. The same part of `v` gets the reflectors with their ones and zeros. It may return their T."""

@@ -1,0 +1,50 @@
+"""The leaves of the factorizations, by torch's own."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from finegemm.backends.leaves import Method
+from finegemm.base.options import Settings
+
+WIDTH = 256
+
+
+class Leaves:
+    def __init__(self, dtype: torch.dtype, device: torch.device, settings: Settings) -> None:
+        pass
+
+    def width(self, method: Method, rows: int) -> int:
+        return WIDTH
+
+    def lu(self, panel: Tensor, first: int, stop: int, solved: int, pivots: Tensor, order: Tensor) -> None:
+        factors, found, _ = torch.linalg.lu_factor_ex(panel[first:, first:stop])
+        pivots[first:stop] = found + (first - 1)
+        sources: dict[int, int] = {}
+        for row, pivot in enumerate(pivots[first:stop].tolist(), first):
+            sources[row], sources[pivot] = sources.get(pivot, pivot), sources.get(row, row)
+        targets, origins = torch.tensor([*zip(*sources.items(), strict=True)], device=panel.device)
+        panel[targets], order[targets] = panel[origins], order[origins]
+        panel[first:, first:stop] = factors
+        rows = panel[first:stop, stop:solved]
+        rows.copy_(torch.linalg.solve_triangular(factors[: stop - first], rows, upper=False, unitriangular=True))
+
+    def take_rows(self, matrix: Tensor, order: Tensor, count: int) -> Tensor:
+        taken = order[:count].long()
+        top = matrix[taken]
+        matrix[taken] = matrix[order[taken].long()]
+        return top
+
+    def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
+        square, below = panel[first:stop, first:stop], panel[stop:, first:stop]
+        factor, failed = torch.linalg.cholesky_ex(square)
+        factor.diagonal().masked_fill_(torch.arange(1, len(factor) + 1, device=panel.device) == failed, math.nan)
+        square.copy_(factor)
+        below.copy_(torch.linalg.solve_triangular(factor.mH, below, upper=True, left=False))
+
+    def qr(self, panel: Tensor, first: int, stop: int, v: Tensor, tau: Tensor) -> Tensor | None:
+        packed, tau[first:stop] = torch.geqrf(panel[first:, first:stop])
+        panel[first:, first:stop] = packed
+        v[first:, first:stop].copy_(packed.tril_(-1)).diagonal().fill_(1)
+        return None

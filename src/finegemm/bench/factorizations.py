@@ -1,0 +1,86 @@
+"""LU, Cholesky, QR and solve, beside torch's with each of its libraries."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import finegemm as fg
+from finegemm.bench.contenders import Contender
+from finegemm.bench.results import OURS
+from finegemm.bench.suites import Case
+from finegemm.bench.wide import DTYPES
+
+PROBES = 4
+
+
+class FactorizationWorkload:
+    """The shape is the side and the number of parts, which all lie on the one device. "qr" is geqrf."""
+
+    copies = 1
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        (self.name, dtype), (side, parts) = case.kind.split(), case.shape
+        generator = torch.Generator(device).manual_seed(0)
+        self.a, self.x = (
+            torch.randn(side, n, dtype=DTYPES[dtype], device=device, generator=generator) for n in (side, PROBES)
+        )
+        if self.name == "cholesky":
+            self.a = self.a + self.a.mT
+            self.a.diagonal().add_(4 * side**0.5)
+        self.where = {"devices": [device] * parts} if parts > 1 else {}
+        self.flops, self.bytes = {"cholesky": 1, "qr": 4}.get(self.name, 2) * side**3 // 3, 2 * self.a.nbytes
+
+    def run(self, library: Any, **where: Any) -> Any:
+        if self.name == "solve":
+            return library.solve(self.a, self.x[:, 0], **where)
+        if self.name == "qr":
+            return (torch.geqrf if library is torch.linalg else library.geqrf)(self.a, **where)
+        return (library.lu_factor if self.name == "lu" else library.cholesky)(self.a, **where)
+
+    def residual(self, result: Any) -> float:
+        """Of a few vectors, in units of u."""
+        a, x, expected = self.a, self.x, self.a @ self.x
+        found: Tensor
+        if self.name == "solve":
+            found, expected = a @ result, x[:, 0]
+        elif self.name == "cholesky":
+            found = result @ (result.mT @ x)
+        elif self.name == "qr":
+            found = torch.ormqr(result[0], result[1], result[0].triu() @ x)
+        else:
+            upper, order = result[0].triu() @ x, list(range(len(a)))
+            for row, pivot in enumerate(result[1].tolist()):
+                order[row], order[pivot - 1] = order[pivot - 1], order[row]
+            found, expected = result[0].tril(-1) @ upper + upper, expected[order]
+        return (
+            ((found - expected).norm() / expected.norm() / (torch.finfo(a.dtype).eps / 2)).nan_to_num(torch.inf).item()
+        )
+
+
+def _by_torch(work: FactorizationWorkload, library: str) -> Callable[[int], Any]:
+    def call(i: int) -> Any:
+        before = torch.backends.cuda.preferred_linalg_library()
+        torch.backends.cuda.preferred_linalg_library(library)
+        try:
+            return work.run(torch.linalg)
+        finally:
+            torch.backends.cuda.preferred_linalg_library(before)
+
+    return call
+
+
+def contenders(work: FactorizationWorkload) -> list[Contender]:
+    """Ours may have three times the residual of torch's default, which is the yardstick and has no check."""
+
+    def error() -> float:
+        return work.residual(work.run(fg.linalg, **work.where)) / (3 * max(work.residual(work.run(torch.linalg)), 1))
+
+    peers: dict[str, Callable[[int], Any]] = {} if work.where else {"torch": lambda i: work.run(torch.linalg)}
+    if work.where:
+        peers["one part"] = lambda i: work.run(fg.linalg)
+    elif work.a.is_cuda and len(work.a) >= 8192 and torch.cuda.has_magma:
+        peers = {name: _by_torch(work, name.lower()) for name in ("cuSOLVER", "MAGMA")}
+    ours = Contender(OURS, "plain", lambda i: work.run(fg.linalg, **work.where), error)
+    return [ours, *(Contender(name, "plain", call, lambda: 0.0) for name, call in peers.items())]

@@ -1,0 +1,93 @@
+"""The one algorithm of LU, Cholesky and QR: right-looking, over block-cyclic columns, looking one panel ahead.
+
+Each part has two lanes. In the urgent one the next panel is updated, factored and sent, while the bulk of the update
+runs in the other. Messages take turns in two buffers.
+"""
+
+import math
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from finegemm.base.options import Settings
+from finegemm.linalg.lanes import current_lane, side_lane
+from finegemm.linalg.methods import Message, Worker
+from finegemm.linalg.spread import Run, Spread
+from finegemm.linalg.teams import Team
+
+Chosen = TypeVar("Chosen", bound=Worker)
+
+
+def _sizes(worker: Worker, run: Run, in_place: bool) -> list[int]:
+    """Of a message's tensors, in bytes. A lone part's panel needs no copy."""
+    outline = worker.outline(worker.matrix.rows - run.first, run.width)
+    return [0 if in_place and i == 0 else math.prod(shape) * dtype.itemsize for i, (shape, dtype) in enumerate(outline)]
+
+
+def _message(worker: Worker, run: Run, in_place: bool, buffer: Tensor) -> tuple[Tensor, Message]:
+    """Its bytes, and its tensors."""
+    sizes, outline = _sizes(worker, run, in_place), worker.outline(worker.matrix.rows - run.first, run.width)
+    used = buffer[: sum(sizes)]
+    return used, [
+        part.view(dtype).view(shape) if len(part) else worker.matrix.view(run)[run.first :]
+        for part, (shape, dtype) in zip(used.split(sizes), outline, strict=True)
+    ]
+
+
+def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings) -> Chosen:
+    """In place. Gives the home part's worker, which knows the rest of the result."""
+    places, dealing = list(team.devices.values()), matrix.dealing
+    workers = {part: method(matrix, part, settings, places.count(device)) for part, device in team.devices.items()}
+    home = next(iter(workers.values()))
+    runs, in_place = dealing.runs(home.steps), team.size == 1 and method.SENDS_THE_PANEL
+    room = sum(_sizes(home, runs[0], in_place)) if runs else 0
+    buffers = [{p: torch.empty(room, dtype=torch.uint8, device=d) for p, d in team.devices.items()} for _ in range(2)]
+    urgent, bulk = ({p: side_lane(d, p, first) for p, d in team.devices.items()} for first in (True, False))
+    sides = [(lanes[part], current_lane(device)) for lanes in (urgent, bulk) for part, device in team.devices.items()]
+
+    def step(run: Run, following: Run | None, room: dict[int, Tensor]) -> None:
+        messages = {part: _message(worker, run, in_place, room[part]) for part, worker in workers.items()}
+        if run.owner in workers:
+            with urgent[run.owner].active():
+                panel, message = matrix.view(run)[run.first :], messages[run.owner][1]
+                workers[run.owner].factor(panel, message)
+                if method.SENDS_THE_PANEL and not in_place:
+                    message[0].copy_(panel)
+        team.broadcast(run.owner, {part: message[0] for part, message in messages.items()}, urgent)
+
+        for part in sorted(workers, key=lambda part: not following or part != following.owner):
+            worker, message, rest = workers[part], messages[part][1], run.end
+            urgent[part].follow(bulk[part])  # the last step's updates are done, and its buffer is free
+            bulk[part].follow(urgent[part])  # the message is there
+            if following and following.owner == part:
+                with urgent[part].active():
+                    worker.update(run, message, rest, following.end)
+                rest = following.end
+            with bulk[part].active():
+                if dealing.before(part, rest) < dealing.share(part):
+                    worker.update(run, message, rest, dealing.columns)
+                worker.finish(run, message)
+
+    for side, current in sides:
+        side.follow(current)
+    try:
+        for index, run in enumerate(runs):
+            step(run, runs[index + 1] if index + 1 < len(runs) else None, buffers[index % 2])
+    finally:  # also after an error, or memory would be reused while the lanes still write it
+        for side, current in sides:
+            current.follow(side)
+    return home
+
+
+def diagonal_of(team: Team, matrix: Spread) -> Tensor:
+    """On the home device of every process."""
+    length, terms = min(matrix.rows, matrix.dealing.columns), []
+    if team.size == 1:
+        return matrix.shares[0].diagonal()
+    for part, share in matrix.shares.items():
+        owned = matrix.dealing.owned(part, share.device)[: matrix.dealing.before(part, length)]
+        terms.append(
+            share.new_zeros(length).index_put_((owned,), share[owned, torch.arange(len(owned), device=share.device)])
+        )
+    return team.total(terms)

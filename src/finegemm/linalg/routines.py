@@ -1,0 +1,182 @@
+"""Each routine on one matrix and a team, with the arguments and results of the torch operator that it stands for."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from finegemm.backends.leaves import Method
+from finegemm.base.integers import ceil_div
+from finegemm.base.options import Settings
+from finegemm.linalg import lookahead, plan, sweeps
+from finegemm.linalg.methods import Cholesky, Lu, Qr, Worker
+from finegemm.linalg.refinement import LOWER, Refiner
+from finegemm.linalg.spread import Dealing, Spread
+from finegemm.linalg.sweeps import Sides
+from finegemm.linalg.teams import Team
+
+Chosen = TypeVar("Chosen", bound=Worker)
+
+
+def _first(failures: Tensor, like: Tensor) -> Tensor:
+    """LAPACK's info: the first index, counted from 1, or 0."""
+    return torch.cat([failures.new_zeros(1), failures]).int().argmax().to(like.device, torch.int32)
+
+
+class Job:
+    """One call. It keeps what the monitor is told."""
+
+    def __init__(self, team: Team, settings: Settings) -> None:
+        self.team, self.settings, self.route, self.moduli = team, settings, "panel by panel", 0
+
+    def block(self, method: Method, a: Tensor) -> int:
+        return plan.block_for(method, a.shape[0], a.shape[1], a.dtype, self.team.size)
+
+    def factor(self, a: Tensor, method: type[Chosen], adjoint: bool = False) -> Chosen:
+        matrix = self.team.spread(a, self.block(method.METHOD, a), adjoint)
+        return self.noted(lookahead.factor(self.team, matrix, method, self.settings))
+
+    def noted(self, worker: Chosen) -> Chosen:
+        self.route, self.moduli = f"blocks of {worker.matrix.dealing.block}", worker.updates.moduli
+        return worker
+
+    def on_sides(self, b: Tensor, left: bool, act: Callable[[Sides], None]) -> Tensor:
+        """Acts on the columns of a copy of b, or for `left=False` of its adjoint."""
+        team, count = self.team, b.shape[left]
+        if count > plan.FEW_COLUMNS and not team.is_whole(b):
+            act(sides := team.spread(b, ceil_div(count, team.size), adjoint=not left))
+            return team.collect(sides, b, adjoint=not left)
+        x = team.whole(b)
+        act(x := (x if left else x.mH).clone(memory_format=torch.contiguous_format))
+        return team.replicated(x if left else x.conj_physical_().mT, b)
+
+
+def lu_factor(job: Job, a: Tensor, pivot: bool) -> tuple[Tensor, ...]:
+    worker = job.factor(a, Lu)
+    info = _first(lookahead.diagonal_of(job.team, worker.matrix) == 0, a)
+    return job.team.collect(worker.matrix, a), job.team.replicated(worker.pivots, a), info
+
+
+def cholesky(job: Job, a: Tensor, upper: bool) -> tuple[Tensor, ...]:
+    matrix = job.factor(a, Cholesky, adjoint=upper).matrix
+    info = _first(lookahead.diagonal_of(job.team, matrix).isnan(), a)
+    return job.team.collect(matrix, a, adjoint=upper), info
+
+
+def geqrf(job: Job, a: Tensor) -> tuple[Tensor, ...]:
+    worker = job.factor(a, Qr)
+    return job.team.collect(worker.matrix, a), job.team.replicated(worker.tau, a)
+
+
+def _identity(team: Team, rows: int, dealing: Dealing, dtype: torch.dtype) -> Spread:
+    eye = team.blank(rows, dealing, dtype)
+    for part, share in eye.shares.items():
+        share.zero_().scatter_(0, dealing.owned(part, share.device)[None], 1)
+    return eye
+
+
+def qr(job: Job, a: Tensor, mode: str) -> tuple[Tensor, ...]:
+    team, worker = job.team, job.factor(a, Qr)
+    packed, (rows, columns) = worker.matrix, a.shape
+    inner, dealing = rows if mode == "complete" else min(rows, columns), packed.dealing
+    if mode == "r":
+        q = team.replicated(torch.empty(0, dtype=a.dtype, device=team.home), a)
+    else:
+        eye = _identity(team, rows, dealing._replace(columns=inner), a.dtype)
+        sweeps.reflect(team, packed, worker.tau, eye, dealing.block, False, job.settings, eye=True)
+        q = team.collect(eye, a)
+    r = packed._replace(
+        rows=inner, shares={p: x[:inner].clone() if inner < rows else x for p, x in packed.shares.items()}
+    )
+    for run in dealing.runs():
+        if run.owner in r.shares:
+            r.view(run).triu_(-run.first)
+    return q, team.collect(r, a)
+
+
+def _order_of(pivots: list[int]) -> Tensor:
+    order = list(range(len(pivots)))
+    for row, pivot in enumerate(pivots):
+        if not 1 <= pivot <= len(order):
+            raise RuntimeError(f"Pivots given to lu_solve must all be from 1 to LU.size(-2), but one is {pivot}")
+        order[row], order[pivot - 1] = order[pivot - 1], order[row]
+    return torch.tensor(order, dtype=torch.int64)
+
+
+def lu_solve(job: Job, lu: Tensor, pivots: Tensor, b: Tensor, left: bool, adjoint: bool) -> tuple[Tensor, ...]:
+    team, block = job.team, job.block("lu", lu)
+    order, factors = _order_of(team.whole(pivots).tolist()), team.lend(lu, block)
+    return (job.on_sides(b, left, lambda x: sweeps.solve_by_lu(team, factors, order, x, block, adjoint == left)),)
+
+
+def cholesky_solve(job: Job, b: Tensor, factor: Tensor, upper: bool) -> tuple[Tensor, ...]:
+    block = job.block("cholesky", factor)
+    matrix = job.team.lend(factor, block)
+
+    def act(sides: Sides) -> None:
+        for adjoint in upper, not upper:
+            sweeps.substitute(job.team, matrix, sides, block, upper, adjoint, unit=False)
+
+    return (job.on_sides(b, True, act),)
+
+
+def solve_triangular(
+    job: Job, a: Tensor, b: Tensor, upper: bool, left: bool, unitriangular: bool
+) -> tuple[Tensor, ...]:
+    team, block = job.team, job.block("lu", a)
+    matrix = team.lend(a, block)
+    return (job.on_sides(b, left, lambda x: sweeps.substitute(team, matrix, x, block, upper, not left, unitriangular)),)
+
+
+def ormqr(job: Job, a: Tensor, tau: Tensor, other: Tensor, left: bool, transpose: bool) -> tuple[Tensor, ...]:
+    team, block, adjoint = job.team, job.block("qr", a), transpose == left
+    packed, tau = team.lend(a, block), team.whole(tau)
+    return (job.on_sides(other, left, lambda x: sweeps.reflect(team, packed, tau, x, block, adjoint, job.settings)),)
+
+
+class Solver:
+    """Solves with a matrix or its adjoint. It factors when it must, and keeps the factors."""
+
+    def __init__(self, job: Job, a: Tensor) -> None:
+        self.job, self._a = job, a
+        self._refiner: Refiner | None = None
+        self._full: Lu | None = None
+        self.info = torch.zeros((), dtype=torch.int32, device=a.device)
+
+    def _refined(self, x: Tensor, adjoint: bool) -> bool:
+        job, team = self.job, self.job.team
+        if self._refiner is None:
+            matrix = team.lend(self._a, plan.block_for("lu", len(x), len(x), LOWER[x.dtype], team.size))
+            lower = team.blank(matrix.rows, matrix.dealing, LOWER[x.dtype])
+            self._refiner = Refiner(team, matrix, lower, job.settings)
+        solution = self._refiner.solve(x, adjoint)
+        if solution is None:
+            self._refiner = None
+            return False
+        job.noted(self._refiner.worker)
+        job.route += f" in FP32, {self._refiner.iterations} GMRES iterations"
+        x.copy_(solution)
+        return True
+
+    def solve(self, b: Tensor, left: bool, adjoint: bool = False) -> Tensor:
+        team, adjoint = self.job.team, adjoint == left
+
+        def act(sides: Sides) -> None:
+            refines = isinstance(sides, Tensor) and 0 < sides.shape[1] <= plan.FEW_COLUMNS and len(sides) > 0
+            refines = refines and sides.dtype in LOWER and self._full is None
+            if refines and isinstance(sides, Tensor) and self._refined(sides, adjoint):
+                return
+            if self._full is None:
+                self._full = self.job.factor(self._a, Lu)
+                self.job.route += ", after refinement stalled" * refines
+                self.info = _first(lookahead.diagonal_of(team, self._full.matrix) == 0, self._a)
+            factors = self._full.matrix
+            sweeps.solve_by_lu(team, factors, self._full.order, sides, factors.dealing.block, adjoint)
+
+        return self.job.on_sides(b, left, act)
+
+
+def solve(job: Job, a: Tensor, b: Tensor, left: bool) -> tuple[Tensor, ...]:
+    solver = Solver(job, a)
+    return solver.solve(b, left), solver.info

@@ -1,0 +1,64 @@
+"""A matrix whose blocks of columns are dealt to the parts of a team in turn."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Run(NamedTuple):
+    """Neighbouring columns that one part owns."""
+
+    first: int
+    end: int
+    owner: int
+
+    @property
+    def width(self) -> int:
+        return self.end - self.first
+
+
+class Dealing(NamedTuple):
+    """Who owns which of `columns` columns. torch's Shard(1) is the case of one block for each part."""
+
+    columns: int
+    block: int
+    parts: int
+
+    def before(self, part: int, column: int) -> int:
+        """How many of the part's columns lie left of that one."""
+        rounds, rest = divmod(column, self.block * self.parts)
+        return rounds * self.block + min(max(rest - part * self.block, 0), self.block)
+
+    def share(self, part: int) -> int:
+        return self.before(part, self.columns)
+
+    def column_of(self, part: int, index: int | Tensor) -> int | Tensor:
+        """The column at that index of the part's share."""
+        return (index // self.block * self.parts + part) * self.block + index % self.block
+
+    def owned(self, part: int, device: torch.device) -> Tensor:
+        return torch.as_tensor(self.column_of(part, torch.arange(self.share(part), device=device)))
+
+    def runs(self, end: int | None = None, widest: int | None = None) -> list[Run]:
+        """Of the columns before `end`."""
+        end, step = self.columns if end is None else end, min(widest or self.block, self.block)
+        return [
+            Run(first, min(first + step, start + self.block, end), start // self.block % self.parts)
+            for start in range(0, end, self.block)
+            for first in range(start, min(start + self.block, end), step)
+        ]
+
+
+class Spread(NamedTuple):
+    rows: int
+    dealing: Dealing
+    dtype: torch.dtype
+    shares: dict[int, Tensor]  # of the parts in this process
+
+    def columns(self, part: int, first: int, end: int) -> Tensor:
+        """Those of the columns first:end that the part owns."""
+        return self.shares[part][:, self.dealing.before(part, first) : self.dealing.before(part, end)]
+
+    def view(self, run: Run) -> Tensor:
+        return self.columns(run.owner, run.first, run.end)

@@ -1,0 +1,169 @@
+"""The parts that work on one problem, and the two ways in which they talk: by copies, or by torch.distributed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finegemm.base.integers import ceil_div
+from finegemm.linalg.lanes import Lane, current_lane
+from finegemm.linalg.spread import Dealing, Run, Spread
+
+MOVED_COLUMNS = 512  # at a time, between processes
+
+
+class Team:
+    """Parts in one process. A device may have several."""
+
+    def __init__(self, devices: dict[int, torch.device], size: int) -> None:
+        self.devices, self.size = devices, size  # of the parts here; the number of all
+        self.home = next(iter(devices.values()))
+
+    def broadcast(self, owner: int, buffers: dict[int, Tensor], lanes: dict[int, Lane] | None = None) -> None:
+        """Fills each part's contiguous buffer from the owner's, in the order of its lane or current stream."""
+        lanes = lanes or {part: current_lane(device) for part, device in self.devices.items()}
+        for part, buffer in buffers.items():
+            if part != owner:
+                lanes[owner].follow(lanes[part])
+                with lanes[part].active(), lanes[owner].active():
+                    buffer.copy_(buffers[owner])
+                lanes[part].follow(lanes[owner])
+
+    def total(self, terms: list[Tensor]) -> Tensor:
+        """The sum over all parts, on the home device. It may take over the first term's memory."""
+        return sum((term.to(self.home) for term in terms[1:]), terms[0])
+
+    def agreed(self, value: Any) -> Any:
+        """The first process's value of a number or a tensor, so that all go the same way."""
+        return value
+
+    def blank(self, rows: int, dealing: Dealing, dtype: torch.dtype) -> Spread:
+        shares = {p: torch.empty(rows, dealing.share(p), dtype=dtype, device=d) for p, d in self.devices.items()}
+        return Spread(rows, dealing, dtype, shares)
+
+    def spread(self, x: Tensor, block: int, adjoint: bool = False) -> Spread:
+        """A row-major copy of x or of x.mH."""
+        x = x.mH if adjoint else x
+        result = self.blank(len(x), Dealing(x.shape[1], block, self.size), x.dtype)
+        for run in result.dealing.runs() if self.size > 1 else [Run(0, x.shape[1], 0)]:
+            result.view(run).copy_(x[:, run.first : run.end])
+        return result
+
+    def lend(self, x: Tensor, block: int) -> Spread:
+        """x, only to be read, and in any strides. It is copied only if it must be."""
+        if self.size == 1 and x.device == self.home:
+            return Spread(len(x), Dealing(x.shape[1], block, 1), x.dtype, {0: x})
+        return self.spread(x, block)
+
+    def collect(self, matrix: Spread, like: Tensor, adjoint: bool = False) -> Tensor:
+        """The matrix or its adjoint, in the form and on the device of an argument. It may take over the memory."""
+        if self.size == 1:
+            result = matrix.shares[0].to(like.device)
+        else:
+            result = like.new_empty(matrix.rows, matrix.dealing.columns)
+            for run in matrix.dealing.runs():
+                result[:, run.first : run.end] = matrix.view(run)
+        return result.conj_physical_().mT if adjoint else result
+
+    def whole(self, x: Tensor) -> Tensor:
+        """A small argument, on the home device."""
+        return x.to(self.home)
+
+    def replicated(self, x: Tensor, like: Tensor) -> Tensor:
+        """A small result that every process has, in the form and on the device of an argument."""
+        return x.to(like.device)
+
+    def is_whole(self, x: Tensor) -> bool:
+        """Whether every process has all of x anyway."""
+        return False
+
+    def fetched(self, matrix: Spread, run: Run, rows: slice = slice(None)) -> dict[int, Tensor]:
+        """Some rows of a run, for each part to read."""
+        return {part: matrix.view(run)[rows].to(device) for part, device in self.devices.items()}
+
+
+class ProcessTeam(Team):
+    """One part for each rank of a group. It only broadcasts and all-reduces, as gloo can do with CUDA tensors too."""
+
+    def __init__(self, group: Any, mesh: Any, device: torch.device) -> None:
+        super().__init__({torch.distributed.get_rank(group): device}, torch.distributed.get_world_size(group))
+        self.group, self.mesh, (self.rank,) = group, mesh, self.devices
+
+    def broadcast(self, owner: int, buffers: dict[int, Tensor], lanes: dict[int, Lane] | None = None) -> None:
+        if buffers[self.rank].numel():
+            with (lanes[self.rank] if lanes else Lane(None)).active():
+                torch.distributed.broadcast(buffers[self.rank], group=self.group, group_src=owner)
+
+    def total(self, terms: list[Tensor]) -> Tensor:
+        total = terms[0].contiguous()
+        if total.numel():
+            torch.distributed.all_reduce(total, group=self.group)
+        return total
+
+    def agreed(self, value: Any) -> Any:
+        tensor = torch.as_tensor(value, device=self.home).contiguous()
+        self.broadcast(0, {self.rank: tensor})
+        return tensor if isinstance(value, Tensor) else tensor.item()
+
+    def _sharding(self, columns: int) -> Dealing:
+        return Dealing(columns, max(ceil_div(columns, self.size), 1), self.size)
+
+    def _dealt_anew(self, source: Spread, dealing: Dealing, adjoint: bool) -> Spread:
+        result = self.blank(source.dealing.columns if adjoint else source.rows, dealing, source.dtype)
+        owned, share = dealing.owned(self.rank, self.home), result.shares[self.rank]
+        for run in source.dealing.runs(widest=MOVED_COLUMNS):
+            columns = self.fetched(source, run)[self.rank]
+            if adjoint:
+                share[run.first : run.end] = columns[owned].mH
+            else:
+                here = slice(dealing.before(self.rank, run.first), dealing.before(self.rank, run.end))
+                share[:, here] = columns[:, owned[here] - run.first]
+        return result
+
+    def spread(self, x: Tensor, block: int, adjoint: bool = False) -> Spread:
+        return self._dealt_anew(self.lend(x, block), Dealing(x.shape[not adjoint], block, self.size), adjoint)
+
+    def lend(self, x: Any, block: int) -> Spread:
+        return Spread(x.shape[0], self._sharding(x.shape[1]), x.dtype, {self.rank: x.to_local()})
+
+    def collect(self, matrix: Spread, like: Tensor, adjoint: bool = False) -> Tensor:
+        shape = (matrix.rows, matrix.dealing.columns)[:: -1 if adjoint else 1]
+        if adjoint or matrix.dealing != self._sharding(shape[1]):
+            matrix = self._dealt_anew(matrix, self._sharding(shape[1]), adjoint)
+        return self._wrapped(matrix.shares[self.rank], shape, sharded=True)
+
+    def whole(self, x: Any) -> Tensor:
+        if self.is_whole(x):
+            return x.to_local() if is_dtensor(x) else x
+        source, result = self.lend(x, 0), torch.zeros(x.shape, dtype=x.dtype, device=self.home)
+        result[:, source.dealing.owned(self.rank, self.home)] = source.shares[self.rank]
+        return self.total([result])
+
+    def replicated(self, x: Tensor, like: Tensor) -> Tensor:
+        if not is_dtensor(like):
+            return x
+        if self.is_whole(like) or x.ndim < 2:
+            return self._wrapped(x.contiguous(), x.shape, sharded=False)
+        return self._wrapped(x[:, self._sharding(x.shape[1]).owned(self.rank, self.home)], x.shape, sharded=True)
+
+    def is_whole(self, x: Any) -> bool:
+        return not is_dtensor(x) or x.placements[0].is_replicate()
+
+    def fetched(self, matrix: Spread, run: Run, rows: slice = slice(None)) -> dict[int, Tensor]:
+        buffer = torch.empty(len(range(matrix.rows)[rows]), run.width, dtype=matrix.dtype, device=self.home)
+        if run.owner == self.rank:
+            buffer.copy_(matrix.view(run)[rows])
+        self.broadcast(run.owner, {self.rank: buffer})
+        return {self.rank: buffer}
+
+    def _wrapped(self, local: Tensor, shape: tuple[int, ...], sharded: bool) -> Tensor:
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        stride = torch.empty(shape, device="meta").stride()
+        placement = Shard(1) if sharded else Replicate()
+        return DTensor.from_local(local, self.mesh, [placement], shape=torch.Size(shape), stride=stride)
+
+
+def is_dtensor(x: Any) -> bool:
+    """Without importing its module, which is slow."""
+    return isinstance(x, Tensor) and hasattr(x, "device_mesh")

@@ -1,0 +1,103 @@
+"""The products inside the factorizations: emulated where that is faster, with a fixed count of moduli.
+
+An entry's error then follows its row's and its column's norms, and is below that of a native product. The
+factorizations need no more, and the host never waits for a guard.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from finegemm import backends
+from finegemm.base.options import Settings
+from finegemm.linalg import plan
+from finegemm.ops.emulation import choice, cost, devices, product
+from finegemm.ops.emulation.cost import Pieces, Rates, Shape
+
+MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
+FEWEST_TERMS = 1 << 26
+HOST_SECONDS = 100e-6  # an emulated product's launches
+LARGEST_TRIANGLE = 512  # that torch solves with at once
+
+
+@functools.lru_cache(4096)
+def pieces_for(shape: Shape, moduli: int, room: int, rates: Rates | None, widest: int) -> Pieces | None:
+    """None if the product is to run natively. Without rates, only lack of room is a reason."""
+    fitting = cost.pieces_within(room, shape._replace(n=min(shape.n, widest)), moduli, rates or devices.H100)
+    if fitting is None or rates is None:
+        return fitting
+    seconds = cost.emulated_seconds(shape, moduli, fitting, rates) + cost.pass_seconds(shape, rates) + HOST_SECONDS
+    return fitting if seconds < cost.native_seconds(shape, rates) else None
+
+
+class Updates:
+    """For one part. `sharers` parts have its device, and divide the workspace."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, settings: Settings, sharers: int = 1) -> None:
+        backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
+        self._steps, self._moduli = backend.Emulator(device, settings), product.USUAL_MODULI[dtype.to_real()][0]
+        self._room = devices.workspace_of(device, settings) // (2 * sharers)  # a part has two lanes
+        self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.TUNED)
+        self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
+        self.moduli = 0  # once any product was emulated
+
+    def _emulated(
+        self, out: Tensor, a: Tensor, b: Tensor, subtracts: bool, levelled: bool, first_row: Callable[[int], int] | None
+    ) -> bool:
+        (m, n), k, parts = out.shape, a.shape[1], 1 + out.is_complex()
+        if not self._allowed or m * n * k < (FEWEST_TERMS if self._rates else 1) or (parts > 1 and out.stride(1) != 1):
+            return False
+        shape, room = Shape(m, parts * n, parts * k, out.itemsize // parts), self._room
+        if parts > 1:
+            room -= (m + 2 * n) * k * out.itemsize
+        pieces = pieces_for(shape, self._moduli, room, self._rates, plan.STAIR if first_row else MOST_COLUMNS)
+        if pieces is None:
+            return False
+        try:
+            if parts > 1:
+                (a, b), out = choice.as_real(a, b), torch.view_as_real(out).flatten(1)
+            operands = product.unguarded(self._steps, a, b.mT, self._moduli, levelled)
+            stairs = (lambda column: first_row(column // parts)) if first_row else (lambda column: 0)
+            product.multiply(self._steps, operands, pieces, out, out if subtracts else None, subtracts, stairs)
+        except torch.OutOfMemoryError:
+            return False
+        self.moduli = self._moduli
+        return True
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        out = a.new_empty(a.shape[0], b.shape[1])
+        return out if self._emulated(out, a, b, False, False, None) else torch.mm(a, b, out=out)
+
+    def subtract(self, out: Tensor, a: Tensor, b: Tensor, levelled: bool = False) -> None:
+        """out -= a @ b. `levelled` is for a b whose rows may differ greatly in size, and a's columns inversely."""
+        if not self._emulated(out, a, b, True, levelled, None):
+            out.addmm_(a, b, alpha=-1)
+
+    def subtract_below(self, out: Tensor, a: Tensor, b: Tensor, first_row: Callable[[int], int], stair: int) -> None:
+        """As `subtract`, but each column matters only from its `first_row` down. Above that it may get anything."""
+        if not self._emulated(out, a, b, True, False, first_row):
+            for column in range(0, out.shape[1], stair):
+                row, columns = first_row(column), slice(column, column + stair)
+                out[row:, columns].addmm_(a[row:], b[:, columns], alpha=-1)
+
+    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
+        """In place."""
+        if len(triangle) <= LARGEST_TRIANGLE:
+            torch.linalg.solve_triangular(triangle, b, upper=False, unitriangular=True, out=b)
+            return
+        half = len(triangle) // 2
+        self.solve_unit_lower(triangle[:half, :half], b[:half])
+        self.subtract(b[half:], triangle[half:, :half], b[:half], levelled=True)
+        self.solve_unit_lower(triangle[half:, half:], b[half:])
+
+    def triangle_of(self, v: Tensor, tau: Tensor) -> Tensor:
+        """The T for which the reflectors' product is I - V T V^H."""
+        overlaps = self.product(v.mH, v).mul_(tau[:, None])
+        return torch.linalg.solve_triangular(overlaps, torch.diag(tau), upper=True, unitriangular=True)
+
+    def reflect(self, v: Tensor, t: Tensor, columns: Tensor) -> None:
+        """columns = (I - V T V^H) columns."""
+        for some in columns.split(MOST_COLUMNS, 1) if columns.is_complex() else (columns,):  # which bounds the copies
+            self.subtract(some, v, self.product(t, self.product(v.mH, some)))

@@ -1,0 +1,36 @@
+"""LAPACK's test matrices, which the tests of linalg share."""
+
+import torch
+
+from finegemm.reference import residuals
+
+DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
+KINDS = ["random", "diagonal", "upper", "lower", "cond 2", "cond middle", "cond worst", "tiny", "huge"]
+
+
+def matrix(kind, rows, columns, dtype, device, definite=False):
+    """With singular values that fall geometrically."""
+    number, wide, steps = torch.finfo(dtype), torch.promote_types(dtype, torch.float64), min(rows, columns)
+    condition = {"cond middle": (0.2 / number.eps) ** 0.5, "cond worst": 0.2 / number.eps}.get(kind, 2)
+    values = condition ** -torch.linspace(0, 1, steps, dtype=torch.float64, device=device)
+    x = torch.randn(rows, columns, dtype=wide, device=device)
+    if kind == "diagonal":
+        x.zero_().diagonal().copy_(values)
+    elif kind in ("upper", "lower"):
+        x = (x.triu(1) if kind == "upper" else x.tril(-1)) / max(rows, columns, 1)
+        x.diagonal().copy_(values)
+        x = x @ x.mH if definite else x
+    elif kind != "random":
+        left, right = (torch.linalg.qr(torch.randn(n, steps, dtype=wide, device=device)).Q for n in (rows, columns))
+        x = left * values @ (left if definite else right).mH
+    elif definite:
+        x = x @ x.mH + torch.eye(rows, device=device)
+    small = 0.25 * number.smallest_normal / number.eps
+    x = (x + x.mH) / 2 if definite else x
+    return (x * {"tiny": small, "huge": 1 / small}.get(kind, 1)).to(dtype)
+
+
+def assert_as_good_as_torch(ours, torchs, side=1000):
+    """LAPACK's bound, and three times torch's ratio. In a tiny matrix the ratio is the luck of a few roundings."""
+    assert ours < residuals.LAPACK_BOUND
+    assert ours <= 3 * max(torchs, 0.01 if side > 10 else 1)

@@ -1,0 +1,96 @@
+"""The factorizations at sizes where a Hopper GPU takes our algorithm by itself."""
+
+import pytest
+import torch
+from lapack import assert_as_good_as_torch, matrix
+from support import FP32, FP64, routed, same_bits
+from test_linalg import ROUTINES, check
+
+import finegemm as fg
+from finegemm.linalg import methods, plan
+from finegemm.reference import residuals
+
+FUNCTIONS = {
+    "lu": fg.linalg.lu_factor,
+    "cholesky": lambda *a, **k: [fg.linalg.cholesky(*a, **k)],
+    "qr": fg.linalg.geqrf,
+}
+
+
+@pytest.mark.parametrize("name", ROUTINES)
+@pytest.mark.parametrize(
+    ("kind", "dtype", "side"),
+    [("random", FP64, 11001), ("random", FP32, 11001), ("cond worst", FP64, 8200), ("random", torch.complex64, 8200)],
+)
+def test_residuals_are_as_small_as_torchs(hopper, name, kind, dtype, side):
+    a = matrix(kind, side, side, dtype, hopper, name == "cholesky")
+    if name == "cholesky" and kind == "cond worst":
+        a.diagonal().add_(1e-14)
+    check(name, a)
+    assert check(name, a, devices=[hopper] * 4, emulate="always").moduli
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("name", ["lu", "qr"])
+@pytest.mark.parametrize("rows", [33000, 70000, 140000])
+def test_high_panels(hopper, name, rows):
+    check(name, matrix("random", rows, 300, FP64, hopper), emulate="always")
+
+
+def test_a_kernel_matrix_keeps_its_definiteness(hopper):
+    points = torch.rand(9000, 3, dtype=FP64, device=hopper)
+    a = torch.cdist(points, points).square().mul(-2).exp()
+    a = (a + a.mT) / 2 + 1e-10 * torch.eye(9000, dtype=FP64, device=hopper)
+    assert check("cholesky", a, emulate="always").moduli
+
+
+@pytest.mark.parametrize("count", [1, 5, 300])
+def test_solve(hopper, count):
+    a, b = matrix("random", 9000, 9000, FP64, hopper), matrix("random", 9000, count, FP64, hopper)
+    x, (row,) = routed(lambda: fg.linalg.solve(a, b))
+    assert ("GMRES" in row.kernel) == (count < 300)
+    ours, torchs = (residuals.solve_ratio(a, found, b) for found in (x, torch.linalg.solve(a, b)))
+    assert ours < (2 if count < 300 else 3 * torchs)
+
+
+@pytest.mark.parametrize("name", ROUTINES)
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("delayed", ["factor", "update", "finish"])
+def test_a_delayed_lane_changes_no_bit(hopper, monkeypatch, name, parts, delayed):
+    a, where = matrix("random", 2500, 2500, FP64, hopper, definite=True), {"devices": [hopper] * parts}
+    expected = FUNCTIONS[name](a, **where, emulate="always")
+    method = {"lu": methods.Lu, "cholesky": methods.Cholesky, "qr": methods.Qr}[name]
+    prompt = getattr(method, delayed)
+
+    def late(worker, *arguments):
+        torch.cuda._sleep(5_000_000 * (1 + worker.part % 2))
+        prompt(worker, *arguments)
+
+    monkeypatch.setattr(method, delayed, late)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        torch.cuda._sleep(50_000_000)
+        assert all(map(same_bits, FUNCTIONS[name](a.clone(), **where, emulate="always"), expected))
+
+
+@pytest.mark.parametrize("name", ROUTINES)
+def test_a_host_matrix_goes_to_mixed_devices_and_comes_back(hopper, name):
+    a = matrix("random", 700, 700, FP64, "cpu", definite=True)
+    with fg.settings(backend="auto"):
+        check(name, a, devices=[hopper, "cpu", hopper])
+        assert all(x.device == a.device for x in FUNCTIONS[name](a, devices=[hopper]))
+        b = a[:, :2]
+        x = fg.linalg.solve(a, b, devices=["cpu", hopper])
+    assert_as_good_as_torch(residuals.solve_ratio(a, x, b), 1)
+
+
+@pytest.mark.parametrize("name", ROUTINES)
+def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
+    side, parts, workspace = 12288, 4, 1 << 28
+    a, where = torch.eye(side, dtype=FP64), {"devices": [hopper] * parts, "workspace_bytes": workspace}
+    FUNCTIONS[name](a[:2000, :2000], **where)  # cuBLAS takes memory for each stream
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    FUNCTIONS[name](a, **where)
+    panel = side * plan.block_for(name, side, side, FP64, parts) * a.itemsize
+    assert a.nbytes < torch.cuda.max_memory_allocated() - before < a.nbytes + (2 * parts + 2) * panel + workspace

@@ -1,0 +1,26 @@
+"""The factorizations over torch.distributed."""
+
+from pathlib import Path
+
+import pytest
+from support import output_of, start_python
+
+CODE = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import linalg_rank; linalg_rank.main()"
+
+
+def run_ranks(folder, size, backend, device, **more):
+    shared = {"SIZE": size, "BACKEND": backend, "DEVICE": device, "MEETING": folder / "meeting", **more}
+    for process in [start_python(CODE, RANK=rank, **shared) for rank in range(size)]:
+        assert output_of(process).endswith("right")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_gloo_ranks_on_the_cpu(tmp_path, size):
+    run_ranks(tmp_path, size, "gloo", "cpu", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "backend"), [(3, "gloo"), (1, "nccl")])
+def test_ranks_on_one_gpu(hopper, tmp_path, size, backend):
+    run_ranks(tmp_path, size, backend, hopper)
