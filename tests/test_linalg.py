@@ -1,5 +1,6 @@
 """The factorizations against LAPACK's ratios and torch's results, on one to four parts of a device."""
 
+import gc
 import math
 
 import pytest
@@ -215,6 +216,27 @@ def test_small_and_batched_problems_go_to_torch(device):
             torch.testing.assert_close(fg.linalg.qr(x, mode, **where), torch.linalg.qr(x, mode))
         for b in x[..., 0], a[0, 0, 0], a[0, 0], x:
             torch.testing.assert_close(fg.linalg.solve(x, b, **where), torch.linalg.solve(x, b))
+
+
+def test_no_memory_waits_for_the_garbage_collector(device):
+    a = matrix("random", 300, 300, FP64, device, definite=True)
+
+    def everything():
+        for name in ROUTINES:
+            ratios(name, a, fg.linalg, **on(device, 1))
+        fg.linalg.solve(a, a[0], **on(device, 2))
+        fg.matmul(a, a, emulate="always"), fg.matmul(a, a * math.nan, emulate="always")
+
+    everything()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        everything()
+        gc.collect()
+        assert not any(isinstance(x, torch.Tensor) for x in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_out(device):

@@ -46,7 +46,7 @@ def test_a_kernel_matrix_keeps_its_definiteness(hopper):
 
 @pytest.mark.parametrize("count", [1, 5, 300])
 def test_solve(hopper, count):
-    a, b = matrix("random", 9000, 9000, FP64, hopper), matrix("random", 9000, count, FP64, hopper)
+    a, b = matrix("random", 12500, 12500, FP64, hopper), matrix("random", 12500, count, FP64, hopper)
     x, (row,) = routed(lambda: fg.linalg.solve(a, b))
     assert ("GMRES" in row.kernel) == (count < 300)
     ours, torchs = (residuals.solve_ratio(a, found, b) for found in (x, torch.linalg.solve(a, b)))

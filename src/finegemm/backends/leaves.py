@@ -26,6 +26,9 @@ class Leaves(Protocol):
     def take_rows(self, matrix: Tensor, order: Tensor, count: int) -> Tensor:
         """matrix[order[:count]]. Each row below those becomes matrix[order[i]]. `order` comes from `count` pivots."""
 
+    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
+        """In place, in any strides, and for a triangle of a few hundred rows. Unlike leaves, these may overlap."""
+
     def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
         """Reads nothing above the diagonal, and may write there. The first pivot that is not positive becomes NaN."""
 

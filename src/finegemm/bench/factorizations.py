@@ -13,6 +13,7 @@ from finegemm.bench.suites import Case
 from finegemm.bench.wide import DTYPES
 
 PROBES = 4
+REFLECTORS = 4096  # at a time: cuSOLVER's ormqr refuses the largest matrices
 
 
 class FactorizationWorkload:
@@ -48,7 +49,10 @@ class FactorizationWorkload:
         elif self.name == "cholesky":
             found = result @ (result.mT @ x)
         elif self.name == "qr":
-            found = torch.ormqr(result[0], result[1], result[0].triu() @ x)
+            found = result[0].triu() @ x
+            for first in reversed(range(0, len(a), REFLECTORS)):
+                some = slice(first, first + REFLECTORS)
+                found[first:] = torch.ormqr(result[0][first:, some], result[1][some], found[first:])
         else:
             upper, order = result[0].triu() @ x, list(range(len(a)))
             for row, pivot in enumerate(result[1].tolist()):

@@ -10,22 +10,27 @@ import torch
 class Lane(NamedTuple):
     """Work in one lane runs in order. Without a stream it is done at once."""
 
-    stream: torch.cuda.Stream | None
+    stream: torch.Stream | None  # far quicker to switch to than a torch.cuda.Stream
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+        if (stream := self.stream) is None:
+            return contextlib.nullcontext()
+        # A stream remembers what it replaced, so each use needs a handle of its own.
+        return torch.Stream(
+            stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+        )
 
     def follow(self, other: "Lane") -> None:
         """What comes next here waits for all that the other lane has been given so far."""
-        if self.stream and other.stream and self.stream != other.stream:
+        if self.stream is not None and other.stream is not None and self.stream != other.stream:
             self.stream.wait_stream(other.stream)
 
 
 def current_lane(device: torch.device) -> Lane:
-    return Lane(torch.cuda.current_stream(device) if device.type == "cuda" else None)
+    return Lane(torch.accelerator.current_stream(device) if device.type == "cuda" else None)
 
 
 @functools.cache
 def side_lane(device: torch.device, part: int, urgent: bool) -> Lane:
     """Kept, because torch caches memory for each stream separately."""
-    return Lane(torch.cuda.Stream(device, priority=-urgent) if device.type == "cuda" else None)
+    return Lane(torch.Stream(device, priority=-urgent) if device.type == "cuda" else None)

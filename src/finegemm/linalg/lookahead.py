@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base.options import Settings
+from finegemm.linalg import plan
 from finegemm.linalg.lanes import current_lane, side_lane
 from finegemm.linalg.methods import Message, Worker
 from finegemm.linalg.spread import Run, Spread
@@ -40,7 +41,10 @@ def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings)
     places, dealing = list(team.devices.values()), matrix.dealing
     workers = {part: method(matrix, part, settings, places.count(device)) for part, device in team.devices.items()}
     home = next(iter(workers.values()))
-    runs, in_place = dealing.runs(home.steps), team.size == 1 and method.SENDS_THE_PANEL
+    runs, in_place = (
+        plan.panels(method.METHOD, matrix.rows, dealing, matrix.dtype),
+        team.size == 1 and method.SENDS_THE_PANEL,
+    )
     room = sum(_sizes(home, runs[0], in_place)) if runs else 0
     buffers = [{p: torch.empty(room, dtype=torch.uint8, device=d) for p, d in team.devices.items()} for _ in range(2)]
     urgent, bulk = ({p: side_lane(d, p, first) for p, d in team.devices.items()} for first in (True, False))

@@ -3,7 +3,6 @@
 A panel is a run of columns from its diagonal down. Its message is all that the other parts need of it.
 """
 
-from collections.abc import Iterator
 from typing import ClassVar
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.leaves import Leaves, Method
+from finegemm.base.integers import round_up
 from finegemm.base.options import Settings
 from finegemm.linalg import plan
 from finegemm.linalg.spread import Run, Spread
@@ -19,31 +19,62 @@ from finegemm.linalg.updates import Updates
 Message = list[Tensor]
 
 
-def _cuts(first: int, end: int, step: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + step, end)) for start in range(first, end, step))
+def _part(panel: Tensor, top: int, bottom: int, first: int, end: int) -> Tensor:
+    """panel[top:bottom, first:end], in half the host's time."""
+    pitch = panel.stride(0)
+    return panel.as_strided((bottom - top, end - first), (pitch, 1), int(panel.storage_offset()) + top * pitch + first)
+
+
+def _around(panel: Tensor, first: int, stop: int, end: int) -> tuple[Tensor, Tensor, Tensor]:
+    """What lies diagonally beyond the square first:stop, below it, and right of it, up to the column `end`."""
+    rows = panel.shape[0]
+    return (
+        _part(panel, stop, rows, stop, end),
+        _part(panel, stop, rows, first, stop),
+        _part(panel, first, stop, stop, end),
+    )
 
 
 class Worker:
     METHOD: ClassVar[Method]
+    READS_ABOVE_THE_DIAGONAL = True
     SENDS_THE_PANEL = True  # as its message's first tensor
 
     def __init__(self, matrix: Spread, part: int, settings: Settings, sharers: int) -> None:
         self.matrix, self.part, self.device = matrix, part, matrix.shares[part].device
         self.steps = min(matrix.rows, matrix.dealing.columns)
         self.updates = Updates(matrix.dtype, self.device, settings, sharers)
-        choices = backends.choose(settings.backend, self.device), backends.plain
-        self._leaves = [backend.Leaves(matrix.dtype, self.device, settings) for backend in choices]
-
-    def leaves_for(self, panel: Tensor) -> tuple[Leaves, int]:
-        """And their width."""
-        return next((leaves, width) for leaves in self._leaves if (width := leaves.width(self.METHOD, len(panel))))
+        self._leaves: list[Leaves] = [self.updates.leaves, backends.plain.Leaves(matrix.dtype, self.device, settings)]
 
     def outline(self, rows: int, width: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """Of a message's tensors, the largest types first."""
         return [((rows, width), self.matrix.dtype)]
 
     def factor(self, panel: Tensor, message: Message) -> None:
+        leaves, step = next((x, width) for x in self._leaves if (width := x.width(self.METHOD, panel.shape[0])))
+        self._factor_columns(leaves, step, panel, message, 0, panel.shape[1])
+
+    def _factor_columns(self, leaves: Leaves, step: int, panel: Tensor, message: Message, first: int, end: int) -> None:
+        middle = end if end - first <= plan.INNER_BLOCK else first + round_up((end - first) // 2, plan.INNER_BLOCK)
+        if middle == end:
+            for start in range(first, end, step):
+                self._leaf(leaves, panel, message, start, min(start + step, end), end)
+        else:
+            self._factor_columns(leaves, step, panel, message, first, middle)
+            self._eliminate(panel, message, first, middle, end)
+            self._factor_columns(leaves, step, panel, message, middle, end)
+        self._close(message, first, middle, end)
+
+    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        """Factors the panel's columns first:stop, and applies them to stop:end."""
         raise NotImplementedError
+
+    def _eliminate(self, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        """Applies the panel's factored columns first:stop to stop:end."""
+        raise NotImplementedError
+
+    def _close(self, message: Message, first: int, middle: int, end: int) -> None:
+        """The columns first:end are factored. The parts on either side of `middle` are closed, unless it is `end`."""
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
         """The part's share of the columns first:end, of which there is some, right of the run."""
@@ -65,23 +96,22 @@ class Lu(Worker):
         return [*super().outline(rows, width), ((width,), torch.int32), ((rows,), torch.int32)]
 
     def factor(self, panel: Tensor, message: Message) -> None:
-        (_, pivots, order), (leaves, step), width = message, self.leaves_for(panel), panel.shape[1]
-        torch.arange(len(order), out=order)
-        for start, end in _cuts(0, width, plan.INNER_BLOCK):
-            for first, stop in _cuts(start, end, step):
-                leaves.lu(panel, first, stop, end, pivots, order)
-                if stop < end:
-                    self._eliminate(panel, first, stop, end)
-            if end < width:
-                self.updates.solve_unit_lower(panel[start:end, start:end], panel[start:end, end:])
-                self._eliminate(panel, start, end, width)
+        torch.arange(len(panel), out=message[2])
+        super().factor(panel, message)
 
-    def _eliminate(self, panel: Tensor, first: int, stop: int, end: int) -> None:
-        self.updates.subtract(panel[stop:, stop:end], panel[stop:, first:stop], panel[first:stop, stop:end], True)
+    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        leaves.lu(panel, first, stop, end, *message[1:])
+        if stop < end:
+            self.updates.subtract(*_around(panel, first, stop, end), levelled=True)
+
+    def _eliminate(self, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        rest, lower, upper = _around(panel, first, stop, end)
+        self.updates.solve_unit_lower(_part(panel, first, stop, first, stop), upper)
+        self.updates.subtract(rest, lower, upper, levelled=True)
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
         (panel, _, order), columns = message, self.matrix.columns(self.part, first, end)[run.first :]
-        top = self._leaves[0].take_rows(columns, order, run.width)
+        top = self.updates.leaves.take_rows(columns, order, run.width)
         self.updates.solve_unit_lower(panel[: run.width], top)
         columns[: run.width] = top
         self.updates.subtract(columns[run.width :], panel[run.width :], top, levelled=True)
@@ -89,25 +119,23 @@ class Lu(Worker):
     def finish(self, run: Run, message: Message) -> None:
         (_, pivots, order), columns = message, self.matrix.columns(self.part, 0, run.first)[run.first :]
         if columns.numel():
-            columns[: run.width] = self._leaves[0].take_rows(columns, order, run.width)
+            columns[: run.width] = self.updates.leaves.take_rows(columns, order, run.width)
         torch.add(pivots, run.first + 1, out=self.pivots[run.first : run.end])
         self.order[run.first :] = self.order[run.first :].index_select(0, order)
 
 
 class Cholesky(Worker):
     METHOD = "cholesky"
+    READS_ABOVE_THE_DIAGONAL = False
 
-    def factor(self, panel: Tensor, message: Message) -> None:
-        (leaves, step), width = self.leaves_for(panel), panel.shape[1]
-        for start, end in _cuts(0, width, plan.INNER_BLOCK):
-            for first, stop in _cuts(start, end, step):
-                leaves.cholesky(panel, first, stop)
-                self._eliminate(panel, first, stop, end)
-            self._eliminate(panel, start, end, width)
-
-    def _eliminate(self, panel: Tensor, first: int, stop: int, end: int) -> None:
+    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        leaves.cholesky(panel, first, stop)
         if stop < end:
-            self.updates.subtract(panel[stop:, stop:end], panel[stop:, first:stop], panel[stop:end, first:stop].mH)
+            self._eliminate(panel, message, first, stop, end)
+
+    def _eliminate(self, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        rest, lower, _ = _around(panel, first, stop, end)
+        self.updates.subtract(rest, lower, lower[: end - stop].mH)
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
         dealing, part = self.matrix.dealing, self.part
@@ -127,7 +155,9 @@ class Cholesky(Worker):
 
     def finish(self, run: Run, message: Message) -> None:
         if run.owner == self.part:
-            self.matrix.view(run)[: run.end].tril_(-run.first)
+            columns = self.matrix.view(run)
+            columns[: run.first].zero_()
+            columns[run.first : run.end].tril_()
 
 
 class Qr(Worker):
@@ -142,20 +172,29 @@ class Qr(Worker):
         return [(shape, self.matrix.dtype) for shape in ((rows, width), (width, width), (width,))]
 
     def factor(self, panel: Tensor, message: Message) -> None:
-        (v, t, tau), (leaves, step), width = message, self.leaves_for(panel), panel.shape[1]
-        v[:width] = 0
+        message[0][: panel.shape[1]].zero_()
+        message[1].zero_()
+        super().factor(panel, message)
 
-        def reflect(first: int, stop: int, end: int, triangle: Tensor | None) -> None:
-            if stop < end:
-                reflectors = v[first:, first:stop]
-                triangle = self.updates.triangle_of(reflectors, tau[first:stop]) if triangle is None else triangle
-                self.updates.reflect(reflectors, triangle.mH, panel[first:, stop:end])
+    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        (v, _, tau), rows = message, len(panel)
+        t = leaves.qr(panel, first, stop, v, tau)
+        if stop < end:
+            reflectors = _part(v, first, rows, first, stop)
+            t = self.updates.triangle_of(reflectors, tau[first:stop]) if t is None else t
+            self.updates.reflect(reflectors, t.mH, _part(panel, first, rows, stop, end))
 
-        for start, end in _cuts(0, width, max(plan.INNER_BLOCK, step)):
-            for first, stop in _cuts(start, end, step):
-                reflect(first, stop, end, leaves.qr(panel, first, stop, v, tau))
-            reflect(start, end, width, None)
-        t.copy_(self.updates.triangle_of(v, tau))
+    def _eliminate(self, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+        v, t, _ = message
+        self.updates.reflect(v[first:, first:stop], t[first:stop, first:stop].mH, panel[first:, stop:end])
+
+    def _close(self, message: Message, first: int, middle: int, end: int) -> None:
+        (v, t, tau), left, right = message, slice(first, middle), slice(middle, end)
+        if middle == end:
+            t[left, left] = self.updates.triangle_of(v[first:, left], tau[left])
+        else:
+            overlaps = self.updates.product(v[middle:, left].mH, v[middle:, right])
+            self.updates.subtract(t[left, right], self.updates.product(t[left, left], overlaps), t[right, right])
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
         self.updates.reflect(message[0], message[1].mH, self.matrix.columns(self.part, first, end)[run.first :])

@@ -13,10 +13,10 @@ from finegemm.linalg.teams import Team
 
 LOWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 MOST_ITERATIONS = 30
-# Residuals, in units of u |A||x| in the 1-norm: where GMRES's own estimate stops it, and what a true one may be.
-AIM, ACCEPTED = 0.1, 2
+# Residuals, in units of u |A||x| in the 1-norm: where GMRES's own estimate may stop it, and what a true one may be.
+AIMS, ACCEPTED = (0.1, 1.0), 2
 LARGEST_GROWTH = 2.0**40  # from b to x. Beyond it the matrix may be singular, which FP64 must decide.
-_UNIT = 2.0**-53
+_UNIT, _LOWER_UNIT = 2.0**-53, 2.0**-24
 
 
 def _power_near(x: Tensor) -> Tensor:
@@ -93,8 +93,10 @@ class Refiner:
         b, self.iterations = b / before / sizes, 0
         x = self._roughly_solved(b, adjoint)
         residual, worst = b - self._times(x, adjoint), math.inf
+        # An LU in FP64 would leave about as many of its units as this one has. A tenth of that will do.
+        aims = (_norms(residual, 1) / (10 * _LOWER_UNIT * _norms(x, 1))).nan_to_num().clamp(*AIMS)
         while worst > ACCEPTED:
-            correction = self._correction(residual, AIM * _UNIT * _norms(x, 1) / math.sqrt(len(x)), adjoint)
+            correction = self._correction(residual, aims * _UNIT * _norms(x, 1) / math.sqrt(len(x)), adjoint)
             if correction is None:
                 return None
             x = x + correction

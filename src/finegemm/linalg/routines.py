@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from finegemm import backends
 from finegemm.backends.leaves import Method
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
@@ -15,6 +16,7 @@ from finegemm.linalg.refinement import LOWER, Refiner
 from finegemm.linalg.spread import Dealing, Spread
 from finegemm.linalg.sweeps import Sides
 from finegemm.linalg.teams import Team
+from finegemm.ops.emulation import devices
 
 Chosen = TypeVar("Chosen", bound=Worker)
 
@@ -34,7 +36,7 @@ class Job:
         return plan.block_for(method, a.shape[0], a.shape[1], a.dtype, self.team.size)
 
     def factor(self, a: Tensor, method: type[Chosen], adjoint: bool = False) -> Chosen:
-        matrix = self.team.spread(a, self.block(method.METHOD, a), adjoint)
+        matrix = self.team.spread(a, self.block(method.METHOD, a), adjoint, method.READS_ABOVE_THE_DIAGONAL)
         return self.noted(lookahead.factor(self.team, matrix, method, self.settings))
 
     def noted(self, worker: Chosen) -> Chosen:
@@ -144,6 +146,18 @@ class Solver:
         self._full: Lu | None = None
         self.info = torch.zeros((), dtype=torch.int32, device=a.device)
 
+    def _gains_by_refining(self) -> bool:
+        """A smaller FP64 factorization is bound by its panels, unless the device's FP64 units are slow."""
+        a, team, settings = self._a, self.job.team, self.job.settings
+        if a.dtype not in LOWER:
+            return False
+        if team.size > 1 or settings.emulate == "always" or team.home.type != "cuda" or len(a) >= plan.SMALLEST_REFINED:
+            return True
+        backend = backends.choose(settings.backend, team.home)
+        return (
+            not backend.TUNED or (rates := devices.rates_of(backend.NAME, team.home)).fp32_flops > 4 * rates.fp64_flops
+        )
+
     def _refined(self, x: Tensor, adjoint: bool) -> bool:
         job, team = self.job, self.job.team
         if self._refiner is None:
@@ -164,7 +178,7 @@ class Solver:
 
         def act(sides: Sides) -> None:
             refines = isinstance(sides, Tensor) and 0 < sides.shape[1] <= plan.FEW_COLUMNS and len(sides) > 0
-            refines = refines and sides.dtype in LOWER and self._full is None
+            refines = refines and self._full is None and self._gains_by_refining()
             if refines and isinstance(sides, Tensor) and self._refined(sides, adjoint):
                 return
             if self._full is None:

@@ -57,7 +57,10 @@ def substitute(team: Team, matrix: Spread, sides: Sides, block: int, upper: bool
         if not adjoint:
             b[others].addmm_(panel[others], x, alpha=-1)
 
-    runs = matrix.dealing.runs(widest=block)[:: 1 if upper == adjoint else -1]
+    dealing = matrix.dealing
+    if team.size == 1 and isinstance(sides, Tensor):  # one call of torch, which is far quicker than many
+        dealing = dealing._replace(block=(block := max(matrix.rows, 1)))
+    runs = dealing.runs(widest=block)[:: 1 if upper == adjoint else -1]
     _sweep(team, matrix, runs, lambda run: slice(run.end) if upper else slice(run.first, None), sides, act)
 
 

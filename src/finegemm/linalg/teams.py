@@ -41,12 +41,13 @@ class Team:
         shares = {p: torch.empty(rows, dealing.share(p), dtype=dtype, device=d) for p, d in self.devices.items()}
         return Spread(rows, dealing, dtype, shares)
 
-    def spread(self, x: Tensor, block: int, adjoint: bool = False) -> Spread:
-        """A row-major copy of x or of x.mH."""
+    def spread(self, x: Tensor, block: int, adjoint: bool = False, upper: bool = True) -> Spread:
+        """A row-major copy of x or of x.mH. Without `upper`, it may hold anything above the diagonal."""
         x = x.mH if adjoint else x
         result = self.blank(len(x), Dealing(x.shape[1], block, self.size), x.dtype)
-        for run in result.dealing.runs() if self.size > 1 else [Run(0, x.shape[1], 0)]:
-            result.view(run).copy_(x[:, run.first : run.end])
+        for run in result.dealing.runs() if self.size > 1 or not upper else [Run(0, x.shape[1], 0)]:
+            top = 0 if upper else run.first
+            result.view(run)[top:] = x[top:, run.first : run.end]
         return result
 
     def lend(self, x: Tensor, block: int) -> Spread:
@@ -120,7 +121,7 @@ class ProcessTeam(Team):
                 share[:, here] = columns[:, owned[here] - run.first]
         return result
 
-    def spread(self, x: Tensor, block: int, adjoint: bool = False) -> Spread:
+    def spread(self, x: Tensor, block: int, adjoint: bool = False, upper: bool = True) -> Spread:
         return self._dealt_anew(self.lend(x, block), Dealing(x.shape[not adjoint], block, self.size), adjoint)
 
     def lend(self, x: Any, block: int) -> Spread:

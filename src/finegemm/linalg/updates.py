@@ -19,7 +19,7 @@ from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
 FEWEST_TERMS = 1 << 26
 HOST_SECONDS = 100e-6  # an emulated product's launches
-LARGEST_TRIANGLE = 512  # that torch solves with at once
+LARGEST_TRIANGLE = 512  # that the back end solves with at once
 
 
 @functools.lru_cache(4096)
@@ -41,6 +41,7 @@ class Updates:
         self._room = devices.workspace_of(device, settings) // (2 * sharers)  # a part has two lanes
         self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.TUNED)
         self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
+        self.leaves = backend.Leaves(dtype, device, settings)
         self.moduli = 0  # once any product was emulated
 
     def _emulated(
@@ -84,18 +85,19 @@ class Updates:
 
     def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
         """In place."""
-        if len(triangle) <= LARGEST_TRIANGLE:
-            torch.linalg.solve_triangular(triangle, b, upper=False, unitriangular=True, out=b)
+        if triangle.shape[0] <= LARGEST_TRIANGLE:
+            self.leaves.solve_unit_lower(triangle, b)
             return
-        half = len(triangle) // 2
+        half = triangle.shape[0] // 2
         self.solve_unit_lower(triangle[:half, :half], b[:half])
         self.subtract(b[half:], triangle[half:, :half], b[:half], levelled=True)
         self.solve_unit_lower(triangle[half:, half:], b[half:])
 
     def triangle_of(self, v: Tensor, tau: Tensor) -> Tensor:
         """The T for which the reflectors' product is I - V T V^H."""
-        overlaps = self.product(v.mH, v).mul_(tau[:, None])
-        return torch.linalg.solve_triangular(overlaps, torch.diag(tau), upper=True, unitriangular=True)
+        transposed = torch.diag(tau)  # T's inverse has 1 / tau on its diagonal and V^H V above it, but tau may be 0
+        self.solve_unit_lower(self.product(v.mH, v).mul_(tau).mT, transposed)
+        return transposed.mT
 
     def reflect(self, v: Tensor, t: Tensor, columns: Tensor) -> None:
         """columns = (I - V T V^H) columns."""

@@ -16,7 +16,7 @@ from finegemm.jit.driver import Geometry, Launcher
 
 DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128
 MOST_BLOCKS, MAILBOX_BYTES, WIDEST = 144, 640 << 10, 128
-TAKEN_BY_A_THREAD = 4
+TAKEN_BY_A_THREAD, TILE = 4, 64
 
 
 class Kernel(NamedTuple):
@@ -30,13 +30,15 @@ class Kernel(NamedTuple):
     def shared_bytes(self) -> int:
         if self.file == "lu_follow":
             return (self.width * (self.width + 1) + self.threads) * self.dtype.itemsize
-        return self.threads * (128 + self.dtype.itemsize) * (self.file in ("lu_leaf", "cholesky_leaf"))
+        if self.file in ("cholesky_leaf", "solve_unit_lower"):
+            return TILE * (2 * TILE + 12) * self.dtype.itemsize
+        return self.threads * (128 + self.dtype.itemsize) * (self.file == "lu_leaf")
 
     def blocks(self, rows: int) -> int:
         """Of a leaf."""
         if self.file == "qr_leaf":
             return 1 + ceil_div(max(rows - self.width, 0), self.threads // self.width * self.rows_each)
-        return ceil_div(rows, self.threads - self.width * (self.file == "cholesky_leaf"))
+        return ceil_div(rows, TILE if self.file == "cholesky_leaf" else self.threads)
 
 
 @functools.cache
@@ -44,13 +46,14 @@ def choices(method: Method, dtype: torch.dtype) -> list[Kernel]:
     """The quickest first. A thread has room for 512 bytes of the matrix, so higher leaves are narrower."""
     room = 512 // dtype.itemsize
     if method == "cholesky":
-        return [Kernel("cholesky_leaf", dtype, min(room, 64), 128)]
+        return [Kernel("cholesky_leaf", dtype, 256, 4 * TILE)]
     if method == "lu":
         return [Kernel("lu_leaf", dtype, room, 256), Kernel("lu_leaf", dtype, room // 4, 768)]
     room = min(room, 64)
     return [Kernel("qr_leaf", dtype, *shape) for shape in ((room, 256, room // 4), (room, 256, room), (16, 256, room))]
 
 
+@functools.lru_cache(4096)
 def leaf_for(method: Method, dtype: torch.dtype, rows: int, sms: int) -> Kernel | None:
     """The blocks of LU and QR wait for each other, so each needs a multiprocessor."""
     fitting = (k for k in choices(method, dtype) if method == "cholesky" or k.blocks(rows) <= min(sms, MOST_BLOCKS))
@@ -65,7 +68,13 @@ def taker(dtype: torch.dtype) -> Kernel:
     return Kernel("lu_take_rows", dtype, 0, 256)
 
 
+def solver(dtype: torch.dtype) -> Kernel:
+    return Kernel("solve_unit_lower", dtype, 0, 4 * TILE)
+
+
 _PARAMETERS = {
+    "cholesky_leaf": "LeafParams",
+    "solve_unit_lower": "SolveParams",
     "lu_leaf": "LuParams",
     "lu_follow": "FollowParams",
     "lu_take_rows": "TakeRowsParams",
@@ -82,19 +91,22 @@ def program(kernel: Kernel) -> Program:
         "THREADS": kernel.threads,
         "ROWS_EACH": kernel.rows_each,
         "EACH": TAKEN_BY_A_THREAD,
+        "TILE": TILE,
         "SHARED_BYTES": kernel.shared_bytes,
         "MOST_BLOCKS": MOST_BLOCKS,
         "MAILBOX_BYTES": MAILBOX_BYTES,
     }
-    name = f"linalg_{kernel.file}_{'c' * kernel.dtype.is_complex}{SHORT_NAMES[real]}_{kernel.width}x{kernel.rows_each}"
+    name = f"linalg_{kernel.file}_{'c' * kernel.dtype.is_complex}{SHORT_NAMES[real]}"
+    name += f"_{kernel.width}x{kernel.rows_each}" * (kernel.width > 0)
     types = f"using Real = {'double' if real == torch.float64 else 'float'};"
-    return sources.program(name, f"{kernel.file}.cu", _PARAMETERS.get(kernel.file, "LeafParams"), constants, types)
+    return sources.program(name, f"{kernel.file}.cu", _PARAMETERS[kernel.file], constants, types)
 
 
 def every_program() -> list[Program]:
     methods: tuple[Method, ...] = "lu", "cholesky", "qr"
     kernels = [kernel for dtype in DTYPES for method in methods for kernel in choices(method, dtype)]
     kernels += [*(follower(kernel) for kernel in kernels if kernel.file == "lu_leaf"), *map(taker, DTYPES)]
+    kernels += map(solver, DTYPES)
     return list(map(program, kernels))
 
 
@@ -103,13 +115,18 @@ def _launcher(kernel: Kernel, across: int, down: int, gpu: int) -> Launcher:
     """Call it with the fields of its struct."""
     together = kernel.file in ("lu_leaf", "qr_leaf")
     geometry = Geometry((across, down, 1), kernel.threads, kernel.shared_bytes, together=together)
-    return Launcher(program(kernel), gpu, geometry, getattr(structs(), _PARAMETERS.get(kernel.file, "LeafParams")))
+    return Launcher(program(kernel), gpu, geometry, getattr(structs(), _PARAMETERS[kernel.file]))
 
 
 def _corner(panel: Tensor, first: int) -> tuple[int, int]:
     """The address of its diagonal's entry, and its pitch."""
     pitch = panel.stride(0) * panel.itemsize
     return panel.data_ptr() + first * (pitch + panel.itemsize), pitch
+
+
+def _with_strides(matrix: Tensor) -> tuple[int, int, int]:
+    (down, across), size = matrix.stride(), matrix.itemsize
+    return matrix.data_ptr(), down * size, across * size
 
 
 class Leaves:
@@ -145,6 +162,10 @@ class Leaves:
         start = _launcher(kernel, ceil_div(columns, kernel.threads * TAKEN_BY_A_THREAD), count, self._gpu)
         start(*_corner(matrix, 0), order.data_ptr(), top.data_ptr(), count, columns)
         return top
+
+    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
+        start = _launcher(solver(self._dtype), ceil_div(b.shape[1], TILE), 1, self._gpu)
+        start(*_with_strides(triangle), *_with_strides(b), *b.shape)
 
     def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
         self._leaf("cholesky", panel, first, stop)

@@ -27,8 +27,10 @@ class Leaves:
         targets, origins = torch.tensor([*zip(*sources.items(), strict=True)], device=panel.device)
         panel[targets], order[targets] = panel[origins], order[origins]
         panel[first:, first:stop] = factors
-        rows = panel[first:stop, stop:solved]
-        rows.copy_(torch.linalg.solve_triangular(factors[: stop - first], rows, upper=False, unitriangular=True))
+        self.solve_unit_lower(factors[: stop - first], panel[first:stop, stop:solved])
+
+    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
+        b.copy_(torch.linalg.solve_triangular(triangle, b, upper=False, unitriangular=True))
 
     def take_rows(self, matrix: Tensor, order: Tensor, count: int) -> Tensor:
         taken = order[:count].long()

@@ -12,7 +12,7 @@ from finegemm.base.options import Settings
 from finegemm.base.shielding import shielded
 from finegemm.ops.emulation.cost import Rates
 
-H100 = Rates(byte_operations=1400e12, bytes=2.6e12, fp32_flops=52e12, fp64_flops=62e12)
+H100 = Rates(byte_operations=1500e12, bytes=2.7e12, fp32_flops=52e12, fp64_flops=56e12)  # sustained
 _KNOWN = {"NVIDIA H100 80GB HBM3": H100}
 
 

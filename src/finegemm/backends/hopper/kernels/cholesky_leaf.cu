@@ -1,34 +1,76 @@
-// Cholesky of up to WIDTH columns. Every block factors the top square for itself, with its first WIDTH threads, while
-// its other threads solve for rows below. So no block waits for another. Where a pivot is not positive, NaN follows.
-#include "leaf_rows.cuh"
+// Cholesky of up to WIDTH columns, in square tiles from left to right. A block has one row of tiles.
+//
+// The top blocks also factor the tiles on the diagonal, and say how many of their tiles are finished. A block waits
+// only for those that started before it, so any number of them may run at a time. Where a pivot is not positive, NaN
+// follows.
+#include "tiles.cuh"
 
-extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_constant__ Params p) {
+struct Mailbox {
+  u32 started;                 // ends each launch at 0 again
+  int finished[WIDTH / TILE];  // counted from the launch's first tag
+};
+
+struct Shared {
+  Tile own, other;
+  Number columns[2][TILE];  // slow warps still read one while the next is written
+  Real reciprocals[TILE];
+  int index;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE void factor(Piece& piece, Shared& shared, int width) {
+  UNROLL for (int j = 0; j < 8; ++j)
+    ROLLED for (int c = 8 * j; c < min(8 * j + 8, width); ++c) {
+      Number(&line)[TILE] = shared.columns[c % 2];
+      if (Piece::column(j) == c) UNROLL for (int i = 0; i < 2; ++i) line[Piece::row(i)] = piece.at[i][j];
+      __syncthreads();  // every thread: the column is there
+      const Real pivot = real_part(line[c]), scale = rsqrt(pivot);
+      Number finished[2], factors[2];
+      UNROLL for (int i = 0; i < 2; ++i) {
+        finished[i] = (Piece::row(i) == c ? as_number(pivot) : line[Piece::row(i)]) * scale;
+        factors[i] = finished[i] * scale;
+      }
+      piece.eliminate(j, c, finished, factors, [&](int column) { return line[column]; });
+    }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, IS_COMPLEX ? 1 : 2) void KERNEL_NAME(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) char memory[];
-  __shared__ Line<WIDTH> columns[2];  // slow warps still read one while the next is written
-  __shared__ bool is_last;
-  const int thread = threadIdx.x, below = p.width + blockIdx.x * (THREADS - WIDTH) + thread - WIDTH;
-  const bool on_top = thread < WIDTH;
-  const int own = on_top ? (thread < p.width ? thread : -1) : (below < p.rows ? below : -1);
-  const RowMover mover(p, memory);
-  Row row;
-  mover.load(row, own);
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  Mailbox& mail = *reinterpret_cast<Mailbox*>(p.mail);
+  const View leaf{{p.data, 0, p.pitch, sizeof(Number)}, p.rows, p.width};
+  if (threadIdx.x == 0) shared.index = atomicInc(&mail.started, gridDim.x - 1);
+  __syncthreads();  // every thread: the block's index is there
+  const int own = shared.index, tiles = (p.width + TILE - 1) / TILE;
+  const bool on_top = own < tiles;
 
-  ROLLED for (int column = 0; column < p.width; ++column) {
-    Line<WIDTH>& line = columns[column % 2];
-    const bool has_entry = own >= column;
-    if (on_top) line.numbers[(thread - column) & (WIDTH - 1)] = has_entry ? conjugate(row[0]) : Number{};
-    __syncthreads();  // every thread: the top square's column is there
-    const Real pivot = real_part(line.numbers[0]), scale = rsqrt(pivot);
-    const Number finished = has_entry ? (own == column ? Number{pivot} : row[0]) * scale : Number{};
-    eliminate(row, has_entry ? finished * scale : Number{}, line, finished);
+  const auto publish = [&](int across) {
+    __syncthreads();  // every thread: the tile is stored, and staged
+    if (threadIdx.x == 0) store_releasing(&mail.finished[own], p.first_tag + across);
+  };
+  Piece diagonal(leaf, own, min(own, tiles));
+  ROLLED for (int across = 0; across < min(own, tiles); ++across) {
+    Piece piece(leaf, own, across);
+    ROLLED for (int k = 0; k <= across; ++k) {
+      if (threadIdx.x == 0) while (load_acquiring(&mail.finished[across]) < p.first_tag + k);
+      __syncthreads();  // every thread: that tile is finished, and the staged ones are read
+      const int corner = k * TILE + threadIdx.x % TILE;
+      const Real pivot = k == across && corner < p.width ? real_part(leaf(corner, corner)) : 1;
+      Piece(leaf, across, k).stage(shared.other);
+      if (k < across) Piece(leaf, own, k).stage(shared.own);
+      else if (threadIdx.x < TILE) shared.reciprocals[threadIdx.x] = 1 / pivot;
+      __syncthreads();  // every thread: the tiles are staged
+      if (k < across) piece.subtract_product(shared.own, shared.other);
+    }
+    piece.solve(shared.other, p.width - across * TILE, [&](int c) { return shared.reciprocals[c]; });
+    piece.store(leaf, own, across);
+    if (!on_top) continue;
+    piece.stage(shared.own);
+    publish(across);
+    diagonal.subtract_product(shared.own, shared.own);
   }
-
-  // The last block to come stores the top square, since by then all have loaded it. The count ends at 0 again.
-  if (thread == 0) {
-    __threadfence();
-    is_last = atomicInc(reinterpret_cast<u32*>(p.mail), gridDim.x - 1) == gridDim.x - 1;
-  }
-  if (!on_top) mover.store(row, own);
-  __syncthreads();  // every thread: is_last is known
-  if (on_top && is_last) mover.store(row, own);
+  if (!on_top) return;
+  factor(diagonal, shared, p.width - own * TILE);
+  diagonal.store(leaf, own, own);
+  publish(own);
 }

@@ -1,4 +1,4 @@
-// A leaf whose threads each hold one row in registers.
+// The LU leaf's threads each hold one row in registers.
 //
 // Registers cannot be indexed by the column, so the row rotates: the current column is always first, and a finished
 // one goes to the end. After `width` steps, column c is at WIDTH - width + c.

@@ -290,6 +290,14 @@ struct TakeRowsParams {
   int count, columns;
 };
 
+struct SolveParams {
+  char* lower;
+  i64 lower_row_stride, lower_column_stride;
+  char* b;
+  i64 b_row_stride, b_column_stride;
+  int side, columns;
+};
+
 // n / d for 0 <= n < 2^31.
 DEVICE int divide(int n, const Divisor& d) { return u64(u32(n)) * d.multiplier >> d.shift; }
 DEVICE int remainder(int n, const Divisor& d) { return n - divide(n, d) * d.value; }

@@ -105,6 +105,17 @@ DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.alig
 DEVICE void cluster_release() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+// ---- Flags in global memory. After a barrier, one thread's release covers its whole block's writes; likewise an acquire.
+
+DEVICE void store_releasing(int* flag, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+DEVICE int load_acquiring(const int* flag) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 // ---- Overlapped launch. An ordinary launch needs none of these.
 
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -241,6 +252,12 @@ DEVICE void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
         "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
+// One warp's 16x8 tile, summed over 4 values of k.
+DEVICE void mma_fp64(double& d0, double& d1, double& d2, double& d3, double a0, double a1, double b) {
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(d0), "+d"(d1), "+d"(d2), "+d"(d3) : "d"(a0), "d"(a1), "d"(b));
 }
 
 // The low word of the descriptor of an operand in 128-byte lines. It counts in units of 16 bytes.

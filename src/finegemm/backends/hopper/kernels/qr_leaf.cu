@@ -63,11 +63,11 @@ DEVICE Real power_near(Real value) {
 struct Reflector {
   Number beta, tau, scale;
 
-  DEVICE Reflector(Number alpha, Real squares) : beta{real_part(alpha)}, tau{}, scale{} {
+  DEVICE Reflector(Number alpha, Real squares) : beta(as_number(real_part(alpha))), tau{}, scale{} {
     const Real all = real_part(conjugate(alpha) * alpha) + squares;
     if (all < NEGLIGIBLE || (squares == 0 && imaginary_part(alpha) == 0)) return;
     const Real length = -copysign(sqrt(all), real_part(alpha));
-    beta = Number{length}, tau = (beta - alpha) * (1 / length), scale = Number{1} / (alpha - beta);
+    beta = as_number(length), tau = (beta - alpha) * (1 / length), scale = as_number(1) / (alpha - beta);
   }
 };
 
@@ -81,7 +81,7 @@ template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailb
   Real largest = 0;
   UNROLL for (int i = 0; i < ROWS; ++i) values[i] = i < rows_left ? entry(p.data, p.pitch, first_row + i, own) : Number{};
   UNROLL for (int i = 0; i < ROWS; ++i) largest = fmax(largest, magnitude(values[i]));
-  over_all_blocks(shared, mail, Number{largest}, p.first_tag, ROW_PARTS, [](Real a, Real b) { return fmax(a, b); }, [] {});
+  over_all_blocks(shared, mail, as_number(largest), p.first_tag, ROW_PARTS, [](Real a, Real b) { return fmax(a, b); }, [] {});
   const Real unit = power_near(real_part(shared.results.numbers[own])), per_unit = 1 / unit;
   UNROLL for (int i = 0; i < ROWS; ++i) values[i] = values[i] * per_unit;
 
@@ -130,7 +130,7 @@ template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailb
     const Number value = in_r ? values[i] * unit : values[i] * own_scale;
     if (i >= rows_left) continue;
     entry(p.data, p.pitch, row, own) = value;
-    entry(p.v, p.v_pitch, row, own) = in_r ? Number{Real(row == own)} : value;
+    entry(p.v, p.v_pitch, row, own) = in_r ? as_number(row == own) : value;
   }
   if constexpr (ON_TOP) {
     __syncthreads();  // every thread: the last products are there

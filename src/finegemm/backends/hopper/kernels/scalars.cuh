@@ -32,10 +32,19 @@ DEVICE Real imaginary_part(Complex a) { return a.im; }
 DEVICE Real magnitude(Real a) { return fabs(a); }
 DEVICE Real magnitude(Complex a) { return fabs(a.re) + fabs(a.im); }
 
+DEVICE Real from_lane(Real a, int lane) { return __shfl_sync(~0u, a, lane); }
+DEVICE Complex from_lane(Complex a, int lane) { return {from_lane(a.re, lane), from_lane(a.im, lane)}; }
+
 template <bool COMPLEX> struct NumberOf { using Type = Real; };
 template <> struct NumberOf<true> { using Type = Complex; };
 using Number = NumberOf<IS_COMPLEX>::Type;
 constexpr int PARTS = 1 + IS_COMPLEX;
+
+// Never write Number{real}: within a conditional expression, NVRTC 13 leaves the imaginary part undefined.
+template <class T = Number> DEVICE T as_number(Real real) {
+  if constexpr (IS_COMPLEX) return T{real, 0};
+  else return real;
+}
 
 // Numbers in shared memory, which are read as vectors, and travel between blocks as their parts.
 template <int COUNT> union alignas(16) Line {
