@@ -9,14 +9,14 @@ from finegemm.linalg.spread import Dealing, Run
 # From which side on each width of block is used.
 BLOCKS: dict[Method, list[tuple[int, int]]] = {
     "lu": [(22000, 4096), (10240, 2048), (8193, 1024), (0, 512)],
-    "cholesky": [(22000, 4096), (8192, 2048), (2048, 1024), (0, 512)],
+    "cholesky": [(22000, 4096), (8193, 2048), (2048, 1024), (0, 512)],
     "qr": [(10240, 2048), (8193, 1024), (0, 512)],
 }
 WIDEST_SENT = 2048
 INNER_BLOCK = 256  # a panel is halved down to this many columns, which its leaves take in turn
 STAIR = 1024  # the lower triangle is updated in rectangles that wide
 FEW_COLUMNS = 16  # so many right-hand sides travel to the matrix; with more, the matrix travels to them
-SMALLEST: dict[Method, int] = {"lu": 2048, "cholesky": 4096, "qr": 1024}  # side on which tuned leaves beat torch
+SMALLEST: dict[Method, int] = {"lu": 3072, "cholesky": 6144, "qr": 2048}  # side on which tuned leaves beat torch
 SMALLEST_REFINED = 12288
 SMALLEST_SPREAD = 8192  # side for which num_gpus counts
 

@@ -19,7 +19,7 @@ from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
 FEWEST_TERMS = 1 << 26
 HOST_SECONDS = 100e-6  # an emulated product's launches
-LARGEST_TRIANGLE = 512  # that the back end solves with at once
+LARGEST_TRIANGLE = 256  # that the back end solves with at once
 
 
 @functools.lru_cache(4096)

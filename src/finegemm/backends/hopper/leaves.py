@@ -31,7 +31,7 @@ class Kernel(NamedTuple):
         if self.file == "lu_follow":
             return (self.width * (self.width + 1) + self.threads) * self.dtype.itemsize
         if self.file in ("cholesky_leaf", "solve_unit_lower"):
-            return TILE * (2 * TILE + 12) * self.dtype.itemsize
+            return TILE * (TILE + 6) * (2 + (self.file == "cholesky_leaf")) * self.dtype.itemsize
         return self.threads * (128 + self.dtype.itemsize) * (self.file == "lu_leaf")
 
     def blocks(self, rows: int) -> int:
@@ -48,7 +48,7 @@ def choices(method: Method, dtype: torch.dtype) -> list[Kernel]:
     if method == "cholesky":
         return [Kernel("cholesky_leaf", dtype, 256, 4 * TILE)]
     if method == "lu":
-        return [Kernel("lu_leaf", dtype, room, 256), Kernel("lu_leaf", dtype, room // 4, 768)]
+        return [Kernel("lu_leaf", dtype, room, 256), Kernel("lu_leaf", dtype, room // 4, 640)]
     room = min(room, 64)
     return [Kernel("qr_leaf", dtype, *shape) for shape in ((room, 256, room // 4), (room, 256, room), (16, 256, room))]
 

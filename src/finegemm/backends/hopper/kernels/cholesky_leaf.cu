@@ -11,7 +11,7 @@ struct Mailbox {
 };
 
 struct Shared {
-  Tile own, other;
+  Tile own, other, diagonal;  // the last only spares registers
   Number columns[2][TILE];  // slow warps still read one while the next is written
   Real reciprocals[TILE];
   int index;
@@ -21,7 +21,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 DEVICE void factor(Piece& piece, Shared& shared, int width) {
   UNROLL for (int j = 0; j < 8; ++j)
     ROLLED for (int c = 8 * j; c < min(8 * j + 8, width); ++c) {
-      Number(&line)[TILE] = shared.columns[c % 2];
+      Number(&line)[TILE] = shared.columns[c & 1];
       if (Piece::column(j) == c) UNROLL for (int i = 0; i < 2; ++i) line[Piece::row(i)] = piece.at[i][j];
       __syncthreads();  // every thread: the column is there
       const Real pivot = real_part(line[c]), scale = rsqrt(pivot);
@@ -30,7 +30,12 @@ DEVICE void factor(Piece& piece, Shared& shared, int width) {
         finished[i] = (Piece::row(i) == c ? as_number(pivot) : line[Piece::row(i)]) * scale;
         factors[i] = finished[i] * scale;
       }
-      piece.eliminate(j, c, finished, factors, [&](int column) { return line[column]; });
+      UNROLL for (int later = j; later < 8; ++later)
+        UNROLL for (int i = 0; i < 2; ++i) {
+          Number& value = piece.at[i][later];
+          const Number updated = fused(-factors[i], conjugate(line[Piece::column(later)]), value);
+          value = later > j || Piece::column(j) > c ? updated : Piece::column(j) == c ? finished[i] : value;
+        }
     }
 }
 
@@ -45,32 +50,36 @@ extern "C" __global__ __launch_bounds__(THREADS, IS_COMPLEX ? 1 : 2) void KERNEL
   const bool on_top = own < tiles;
 
   const auto publish = [&](int across) {
-    __syncthreads();  // every thread: the tile is stored, and staged
     if (threadIdx.x == 0) store_releasing(&mail.finished[own], p.first_tag + across);
   };
-  Piece diagonal(leaf, own, min(own, tiles));
+  if (on_top) Piece(leaf, own, own).stage(shared.diagonal);
   ROLLED for (int across = 0; across < min(own, tiles); ++across) {
     Piece piece(leaf, own, across);
     ROLLED for (int k = 0; k <= across; ++k) {
       if (threadIdx.x == 0) while (load_acquiring(&mail.finished[across]) < p.first_tag + k);
       __syncthreads();  // every thread: that tile is finished, and the staged ones are read
       const int corner = k * TILE + threadIdx.x % TILE;
-      const Real pivot = k == across && corner < p.width ? real_part(leaf(corner, corner)) : 1;
-      Piece(leaf, across, k).stage(shared.other);
+      const Real pivot = k == across && corner < p.width ? real_part(entry(p.data, p.pitch, corner, corner)) : 1;
+      Piece(leaf, across, k).stage(shared.other, k == across);
       if (k < across) Piece(leaf, own, k).stage(shared.own);
       else if (threadIdx.x < TILE) shared.reciprocals[threadIdx.x] = 1 / pivot;
       __syncthreads();  // every thread: the tiles are staged
       if (k < across) piece.subtract_product(shared.own, shared.other);
     }
-    piece.solve(shared.other, p.width - across * TILE, [&](int c) { return shared.reciprocals[c]; });
+    piece.solve(shared.other, [&](int c) { return shared.reciprocals[c]; });
     piece.store(leaf, own, across);
     if (!on_top) continue;
     piece.stage(shared.own);
-    publish(across);
+    __syncthreads();  // every thread: the tile is stored, and staged
+    Piece diagonal(shared.diagonal);
     diagonal.subtract_product(shared.own, shared.own);
+    diagonal.stage(shared.diagonal);
+    publish(across);  // quicker now that the stores have arrived
   }
   if (!on_top) return;
+  Piece diagonal(shared.diagonal);
   factor(diagonal, shared, p.width - own * TILE);
   diagonal.store(leaf, own, own);
+  __syncthreads();  // every thread: the tile is stored
   publish(own);
 }

@@ -13,14 +13,22 @@ struct Mailbox {
 };
 static_assert(sizeof(Mailbox) <= MAILBOX_BYTES);
 
-// A bid has a magnitude's bits, and the row's position as its note. NaN wins, and of equals the first.
-DEVICE bool beats(const Packet& a, const Packet& b) { return a.bits > b.bits || (a.bits == b.bits && a.note < b.note); }
+// A bid has a magnitude's bits. Its note is the row's position, times 256, plus its block. NaN wins, and of equals the
+// first. Every instruction from one bid to the next adds to the leaf's time, so none of this branches.
+static_assert(MOST_BLOCKS <= 256);
+
+DEVICE u32 upper_half(const Packet& bid) { return sizeof(Real) == 8 ? bid.bits >> 32 : 0; }
+DEVICE u64 size_of(const Packet& bid) { return u64(upper_half(bid)) << 32 | u32(bid.bits); }
+
+DEVICE Packet better(const Packet& a, const Packet& b) {
+  const bool first = (size_of(a) > size_of(b)) | ((size_of(a) == size_of(b)) & (a.note < b.note));
+  return {first ? a.bits : b.bits, first ? a.note : b.note, a.tag};
+}
 
 DEVICE Packet best_in_warp(const Packet& bid) {
-  u64 best = 0;
-  if (sizeof(Real) == 8) best = u64(__reduce_max_sync(~0u, u32(bid.bits >> 32))) << 32;
-  best |= __reduce_max_sync(~0u, bid.bits >> 32 == best >> 32 ? u32(bid.bits) : 0);
-  return {best, __reduce_min_sync(~0u, bid.bits == best ? bid.note : NO_ROW), bid.tag};
+  const u32 upper = sizeof(Real) == 8 ? __reduce_max_sync(~0u, upper_half(bid)) : 0;
+  const u64 best = u64(upper) << 32 | __reduce_max_sync(~0u, upper_half(bid) == upper ? u32(bid.bits) : 0);
+  return {best, __reduce_min_sync(~0u, size_of(bid) == best ? bid.note : NO_ROW), bid.tag};
 }
 
 struct Shared {
@@ -35,8 +43,8 @@ DEVICE int bid_for_block(Shared& shared, Mailbox& mail, Packet bid) {
   if (lane_index() == 0) shared.bids[threadIdx.x / 32] = bid;
   __syncthreads();  // every thread: all warps have bid, and have read the last pivot's position
   bid = best_in_warp(shared.bids[lane_index() % WARPS]);
-  if (threadIdx.x == 0) post(&mail.bids[bid.tag % 2][blockIdx.x], bid);
-  return bid.note;
+  if (threadIdx.x == 0) post(&mail.bids[bid.tag & 1][blockIdx.x], bid);
+  return bid.note >> 8;
 }
 
 DEVICE void offer_row(Shared& shared, Mailbox& mail, const Row& row, bool has_it, int tag) {
@@ -45,7 +53,7 @@ DEVICE void offer_row(Shared& shared, Mailbox& mail, const Row& row, bool has_it
   __syncwarp();  // the whole warp: the row is there for all lanes to send
   UNROLL for (int first = 0; first < ROW_PARTS; first += 32) {
     const int i = first + lane_index();
-    if (i < ROW_PARTS) post(&mail.rows[tag % 2][blockIdx.x][i], {bits_of(shared.offered.parts[i]), 0, tag});
+    if (i < ROW_PARTS) post(&mail.rows[tag & 1][blockIdx.x][i], {bits_of(shared.offered.parts[i]), 0, tag});
   }
 }
 
@@ -53,16 +61,15 @@ DEVICE void offer_row(Shared& shared, Mailbox& mail, const Row& row, bool has_it
 DEVICE void fetch_pivot(Shared& shared, const Mailbox& mail, int column, int tag) {
   const int lane = lane_index();
   Packet bids[BLOCKS_PER_LANE], parts[(ROW_PARTS + 31) / 32];
-  receive<32>(bids, mail.bids[tag % 2], lane, gridDim.x, {0, NO_ROW, tag});
-  int block = lane;
-  UNROLL for (int i = 1; i < BLOCKS_PER_LANE; ++i)
-    if (beats(bids[i], bids[0])) bids[0] = bids[i], block = lane + 32 * i;
-  const int position = best_in_warp(bids[0]).note;
-  const int winner = __reduce_max_sync(~0u, bids[0].note == position ? block : 0);
-  receive<32>(parts, mail.rows[tag % 2][winner], lane, (WIDTH - column) * PARTS, {0, 0, tag});
-  UNROLL for (int i = 0; i < (ROW_PARTS + 31) / 32; ++i)
-    if (lane + 32 * i < ROW_PARTS) shared.pivot_rows[column % 2].parts[lane + 32 * i] = value_of(parts[i]);
-  if (lane == 0) shared.pivot_position = position;
+  receive(bids, mail.bids[tag & 1], lane, gridDim.x - 1, tag);
+  UNROLL for (int i = 1; i < BLOCKS_PER_LANE; ++i) bids[0] = better(bids[0], bids[i]);
+  const u32 note = best_in_warp(bids[0]).note;
+  if (lane == 0) shared.pivot_position = note / 256;
+  receive(parts, mail.rows[tag & 1][note % 256], lane, ROW_PARTS - 1, tag);
+  UNROLL for (int i = 0; i < (ROW_PARTS + 31) / 32; ++i) {
+    const int part = lane + 32 * i;
+    if (part < ROW_PARTS) shared.pivot_rows[column & 1].parts[part] = part < (WIDTH - column) * PARTS ? value_of(parts[i]) : 0;
+  }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __grid_constant__ Params p) {
@@ -81,22 +88,22 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __gri
 
   const auto bid = [&](Number value, int column) {
     const bool competes = position >= column;
-    return bid_for_block(shared, mail, {competes ? bits_of(magnitude(value)) : 0, competes ? position : NO_ROW, p.first_tag + column});
+    return bid_for_block(shared, mail, {competes ? bits_of(magnitude(value)) : 0, competes ? position * 256 + int(blockIdx.x) : NO_ROW, p.first_tag + column});
   };
   int offering = bid(row[0], 0);
   ROLLED for (int column = 0; column < p.width; ++column) {
     offer_row(shared, mail, row, position == offering, p.first_tag + column);
     if (threadIdx.x < 32) fetch_pivot(shared, mail, column, p.first_tag + column);
     __syncthreads();  // every thread: the pivot's row and position are there, and the bids and the offer are read
-    const Line<WIDTH>& pivot_row = shared.pivot_rows[column % 2];
+    const Line<WIDTH>& pivot_row = shared.pivot_rows[column & 1];
     const int pivot_position = shared.pivot_position;
-    if (start == 0) reinterpret_cast<int*>(p.pivots)[column] = p.first_row + pivot_position;
     position = position == pivot_position ? column : position == column ? pivot_position : position;
 
     const bool below = position > column && magnitude(pivot_row.numbers[0]) != 0;
     const Number factor = below ? row[0] / pivot_row.numbers[0] : Number{};
     if (column + 1 < p.width) offering = bid(fused(-factor, pivot_row.numbers[1], row[1]), column + 1);
     eliminate(row, factor, pivot_row, below ? factor : row[0]);
+    if (start == THREADS - 1) reinterpret_cast<int*>(p.pivots)[column] = p.first_row + pivot_position;
   }
 
   mover.store(row, position);

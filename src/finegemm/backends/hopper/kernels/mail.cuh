@@ -25,12 +25,12 @@ DEVICE Packet peek(const Packet* slot) {
   return packet;
 }
 
-// Waits for those of the slots first, first + STEP, ... that lie before `end`. The others give `absent`.
-template <int STEP, int COUNT> DEVICE void receive(Packet (&packets)[COUNT], const Packet* slots, int first, int end, Packet absent) {
+// Waits for the slots first, first + 32, and so on. The last slot stands in for any after it.
+template <int COUNT> DEVICE void receive(Packet (&packets)[COUNT], const Packet* slots, int first, int last, int tag) {
   for (bool waits = true; waits;) {
-    UNROLL for (int i = 0; i < COUNT; ++i) packets[i] = first + i * STEP < end ? peek(slots + first + i * STEP) : absent;
+    UNROLL for (int i = 0; i < COUNT; ++i) packets[i] = peek(slots + min(first + 32 * i, last));
     waits = false;
-    UNROLL for (const Packet& packet : packets) waits |= packet.tag != absent.tag;
+    UNROLL for (const Packet& packet : packets) waits |= packet.tag != tag;
   }
 }
 

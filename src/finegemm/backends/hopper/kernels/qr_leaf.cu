@@ -33,20 +33,20 @@ DEVICE void over_all_blocks(Shared& shared, Mailbox& mail, Number share, int tag
   if (thread < ROW_PARTS) {
     Real total = shared.shares[0].parts[thread];
     UNROLL for (int group = 1; group < GROUPS; ++group) total = combine(total, shared.shares[group].parts[thread]);
-    post(&mail.shares[tag % 2][thread][blockIdx.x], {bits_of(total), 0, tag});
+    post(&mail.shares[tag & 1][thread][blockIdx.x], {bits_of(total), 0, tag});
   }
   meanwhile();
   ROLLED for (int part = thread / 32 * gridDim.x + blockIdx.x; part < ROW_PARTS; part += WARPS * gridDim.x) {
     Packet packets[BLOCKS_PER_LANE];
-    receive<32>(packets, mail.shares[tag % 2][part], lane, gridDim.x, {0, 0, tag});
-    Real total = value_of(packets[0]);
-    UNROLL for (int i = 1; i < BLOCKS_PER_LANE; ++i) total = combine(total, value_of(packets[i]));
+    receive(packets, mail.shares[tag & 1][part], lane, gridDim.x - 1, tag);
+    Real total = 0;
+    UNROLL for (int i = 0; i < BLOCKS_PER_LANE; ++i) total = combine(total, lane + 32 * i < gridDim.x ? value_of(packets[i]) : 0);
     UNROLL for (int mask = 1; mask < 32; mask *= 2) total = combine(total, __shfl_xor_sync(~0u, total, mask));
-    if (lane == 0) post(&mail.results[tag % 2][part], {bits_of(total), 0, tag});
+    if (lane == 0) post(&mail.results[tag & 1][part], {bits_of(total), 0, tag});
   }
   if (thread < count) {
     Packet packet[1];
-    receive<1>(packet, mail.results[tag % 2], thread, count, {0, 0, tag});
+    receive(packet, mail.results[tag & 1], thread, thread, tag);
     shared.results.parts[thread] = value_of(packet[0]);
   }
   __syncthreads();  // every thread: the results are there, and the shares are read
@@ -56,7 +56,7 @@ DEVICE void over_all_blocks(Shared& shared, Mailbox& mail, Number share, int tag
 DEVICE Real power_near(Real value) {
   constexpr Real LEAST = sizeof(Real) == 8 ? 0x1p-1022 : 0x1p-126;
   constexpr u64 EXPONENT = sizeof(Real) == 8 ? 0x7FFull << 52 : 0xFFu << 23;
-  return value_of({bits_of(fmin(fmax(value, LEAST), 1 / LEAST)) & EXPONENT});
+  return value_of({bits_of(fmin(fmax(value, LEAST), 1 / LEAST)) & EXPONENT, 0, 0});
 }
 
 // I - tau v v^H takes (alpha, x) to (beta, 0), where v = (1, x * scale) and `squares` is x^H x.
@@ -95,7 +95,7 @@ template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailb
 
   ROLLED for (int column = 0; column < p.width; ++column) {
     const int tag = p.first_tag + 1 + column, diagonal = column - first_row;
-    Number(&x)[ROWS_EACH] = shared.columns[column % 2][group].numbers;
+    Number(&x)[ROWS_EACH] = shared.columns[column & 1][group].numbers;
     if (own == column) UNROLL for (int i = 0; i < ROWS; ++i) x[i] = ON_TOP && i <= diagonal ? Number{} : values[i];
     __syncthreads();  // every thread: the column is there
     Number sums[4] = {};
@@ -104,7 +104,7 @@ template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailb
       Number value = values[0];
       UNROLL for (int i = 1; i < ROWS; ++i) value = i == diagonal ? values[i] : value;
       UNROLL for (int part = 0; part < PARTS; ++part)
-        post(&mail.results[tag % 2][ROW_PARTS + own * PARTS + part], {bits_of(part ? imaginary_part(value) : real_part(value)), 0, tag});
+        post(&mail.results[tag & 1][ROW_PARTS + own * PARTS + part], {bits_of(part ? imaginary_part(value) : real_part(value)), 0, tag});
     }
     over_all_blocks(shared, mail, (sums[0] + sums[1]) + (sums[2] + sums[3]), tag, 2 * ROW_PARTS,
                     [](Real a, Real b) { return a + b; }, [&] { extend_triangle(column - 1); });

@@ -16,12 +16,12 @@ extern "C" __global__ __launch_bounds__(THREADS, IS_COMPLEX ? 1 : 2) void KERNEL
     Piece piece(sides, own, across);
     ROLLED for (int k = 0; k <= across; ++k) {
       __syncthreads();  // every thread: the staged tiles are read
-      Piece(lower, across, k).stage(shared.other, true);
+      Piece(lower, across, k).stage(shared.other, k == across, true);
       if (k < across) Piece(sides, own, k).stage(shared.own);
       __syncthreads();  // every thread: the tiles are staged
       if (k < across) piece.subtract_product(shared.own, shared.other);
     }
-    piece.solve(shared.other, p.side - across * TILE, [](int) { return Real(1); });
+    piece.solve(shared.other, [](int) { return Real(1); });
     piece.store(sides, own, across);
   }
 }

@@ -10,9 +10,6 @@ using Tile = Number[TILE][TILE + 4];
 struct View {
   Matrices at;
   int rows, columns;
-
-  DEVICE bool has(int row, int column) const { return row < rows && column < columns; }
-  DEVICE Number& operator()(int row, int column) const { return *reinterpret_cast<Number*>(element(at, 0, row, column)); }
 };
 
 // A thread's share of a tile, as the FP64 tensor cores have it. Eight lanes of one warp hold a row.
@@ -24,21 +21,29 @@ struct Piece {
   template <class Visit> DEVICE void each(Visit visit) {
     UNROLL for (int j = 0; j < 8; ++j) UNROLL for (int i = 0; i < 2; ++i) visit(at[i][j], row(i), column(j));
   }
+  template <class Visit> DEVICE void each_place(const View& matrix, int down, int across, Visit visit) {
+    const int top = down * TILE + row(0), left = across * TILE + column(0);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      char* place = element(matrix.at, 0, top + i, left);
+      const int columns_left = top + i < matrix.rows ? matrix.columns - left : 0;
+      UNROLL for (int j = 0; j < 8; ++j, place += 8 * matrix.at.column_stride)
+        visit(at[i][j], *reinterpret_cast<Number*>(place), 8 * j < columns_left);
+    }
+  }
 
   DEVICE Piece(const View& matrix, int down, int across) {
-    each([&](Number& value, int row, int column) {
-      row += down * TILE, column += across * TILE;
-      value = matrix.has(row, column) ? matrix(row, column) : Number{};
-    });
+    each_place(matrix, down, across, [](Number& value, Number& place, bool exists) { value = exists ? place : Number{}; });
+  }
+  DEVICE Piece(const Tile& tile) {
+    each([&](Number& value, int row, int column) { value = tile[row][column]; });
   }
   DEVICE void store(const View& matrix, int down, int across) {
-    each([&](Number& value, int row, int column) {
-      row += down * TILE, column += across * TILE;
-      if (matrix.has(row, column)) matrix(row, column) = value;
-    });
+    each_place(matrix, down, across, [](Number& value, Number& place, bool exists) { if (exists) place = value; });
   }
-  DEVICE void stage(Tile& tile, bool conjugated = false) {
-    each([&](Number& value, int row, int column) { tile[row][column] = conjugated ? conjugate(value) : value; });
+  DEVICE void stage(Tile& tile, bool strictly_lower = false, bool conjugated = false) {
+    each([&](Number& value, int row, int column) {
+      tile[row][column] = strictly_lower && column >= row ? Number{} : conjugated ? conjugate(value) : value;
+    });
   }
 
   // Of a b^H.
@@ -58,24 +63,18 @@ struct Piece {
     }
   }
 
-  // Column c, which is one of those at j, gets `finished`. Those right of it lose factors * conjugate(right(column)).
-  template <class Right> DEVICE void eliminate(int j, int c, const Number (&finished)[2], const Number (&factors)[2], Right right) {
-    UNROLL for (int later = 0; later < 8; ++later) {
-      if (later < j) continue;
-      const Number value = conjugate(right(column(later)));
-      UNROLL for (int i = 0; i < 2; ++i)
-        if (later > j || column(j) > c) at[i][later] = fused(-factors[i], value, at[i][later]);
-    }
-    UNROLL for (int i = 0; i < 2; ++i) if (column(j) == c) at[i][j] = finished[i];
-  }
-
-  // Times the inverse of the lower triangle's conjugate transpose, whose first `width` columns count.
-  template <class Reciprocal> DEVICE void solve(const Tile& lower, int width, Reciprocal of_diagonal) {
-    UNROLL for (int j = 0; j < 8; ++j)
-      _Pragma("unroll 2") for (int c = 8 * j; c < min(8 * j + 8, width); ++c) {
-        Number finished[2];
-        UNROLL for (int i = 0; i < 2; ++i) finished[i] = from_lane(at[i][j] * of_diagonal(c), c % 8 * 4 + lane_index() % 4);
-        eliminate(j, c, finished, finished, [&](int column) { return lower[column][c]; });
+  // Times the inverse of a lower triangle's conjugate transpose. `strict` has zeros on and above its diagonal.
+  template <class Reciprocal> DEVICE void solve(const Tile& strict, Reciprocal of_diagonal) {
+    UNROLL for (int j = 0; j < 8; ++j) {
+      const Real reciprocal = of_diagonal(column(j));
+      _Pragma("unroll 4") for (int c = 0; c < 8; ++c) {
+        Number solved[2];
+        UNROLL for (int i = 0; i < 2; ++i) solved[i] = from_lane(at[i][j] * reciprocal, 4 * c + lane_index() % 4);
+        UNROLL for (int later = j; later < 8; ++later)
+          UNROLL for (int i = 0; i < 2; ++i)
+            at[i][later] = fused(-solved[i], conjugate(strict[column(later)][8 * j + c]), at[i][later]);
       }
+      UNROLL for (int i = 0; i < 2; ++i) at[i][j] = at[i][j] * reciprocal;
+    }
   }
 };
