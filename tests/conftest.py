@@ -8,6 +8,7 @@ import finegemm as fg
 from finegemm import backends
 from finegemm.compat import deep_gemm
 
+pytest.register_assert_rewrite("lapack", "support")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -37,6 +38,8 @@ def hopper():
         pytest.skip("needs a Hopper GPU")
     with fg.settings(backend="hopper"):
         yield torch.device("cuda:0")
+    if torch.cuda.memory_reserved() > 2 << 30:  # other workers share the GPU
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

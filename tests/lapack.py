@@ -30,7 +30,11 @@ def matrix(kind, rows, columns, dtype, device, definite=False):
     return (x * {"tiny": small, "huge": 1 / small}.get(kind, 1)).to(dtype)
 
 
-def assert_as_good_as_torch(ours, torchs, side=1000):
-    """LAPACK's bound, and three times torch's ratio. In a tiny matrix the ratio is the luck of a few roundings."""
+def draws(side):
+    """A tiny matrix's ratio is the luck of a few roundings, so there the worst of several counts."""
+    return range(24 if side == 1 else 10 if side <= 12 else 1)
+
+
+def assert_as_good_as_torch(ours, torchs):
     assert ours < residuals.LAPACK_BOUND
-    assert ours <= 3 * max(torchs, 0.01 if side > 10 else 1)
+    assert ours <= 3 * max(torchs, 0.01)

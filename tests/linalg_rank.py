@@ -52,7 +52,7 @@ def assert_close(ours, torchs):
 def factorizations(rows, columns, dtype):
     a = matrix("random", rows, columns, dtype, DEVICE)
     ours = residuals.lu_ratio(a, *map(whole, fg.linalg.lu_factor(sharded(a), **WHERE)))
-    assert_as_good_as_torch(ours, residuals.lu_ratio(a, *torch.linalg.lu_factor(a)), min(a.shape))
+    assert_as_good_as_torch(ours, residuals.lu_ratio(a, *torch.linalg.lu_factor(a)) if rows > 3 else 1)
     for found, expected in zip(fg.linalg.geqrf(sharded(a), **WHERE), torch.geqrf(a), strict=True):
         assert_close(found, expected)
     for mode in "reduced", "complete":

@@ -64,7 +64,7 @@ def test_modules_and_out(device):
     [
         lambda a, b: a[:100] @ b,
         lambda a, b: a.to(BF16) @ b.to(BF16),
-        lambda a, b: a.to_sparse() @ b,
+        lambda a, b: a.diag().diag().to_sparse() @ b,
         lambda a, b: torch.vmap(torch.mm)(a[None], b[None]),
         lambda a, b: torch.func.grad(lambda x: (x @ b).sum())(a),
         lambda a, b: (a + 1j * b).conj().imag @ b,

@@ -81,8 +81,8 @@ def test_auto_asks_the_guard_only_where_it_can_gain(shape, dtype, rates, asks):
 
 
 def test_auto_gives_up_once_the_moduli_are_too_many():
-    chosen = choice.weigh(None, 8192, 8192, 8192, FP64, 16 << 30, devices.H100, always=False)
-    assert chosen.pieces(15) == (8192, 8192)
+    chosen = choice.weigh(None, 6144, 6144, 6144, FP64, 16 << 30, devices.H100._replace(fp64_flops=65e12), always=False)
+    assert chosen.pieces(15) == (6144, 6144)
     with pytest.raises(choice.Refusal, match="faster than 22 moduli"):
         chosen.pieces(22)
 

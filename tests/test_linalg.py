@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lapack import DTYPES, KINDS, assert_as_good_as_torch, matrix
+from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix
 from support import FP32, FP64, LAYOUTS, laid_out, routed, same_bits
 
 import finegemm as fg
@@ -31,13 +31,15 @@ def ratios(name, a, library, **where):
     return residuals.qr_ratios(a, *library.qr(a, **where))
 
 
-def check(name, a, **where):
-    before = a.clone()
-    found, (row,) = routed(lambda: ratios(name, a, fg.linalg, **where))
+def check(name, *matrices, **where):
+    """Gives the monitor's row."""
+    before = [a.clone() for a in matrices]
+    found, (row,) = routed(lambda: [ratios(name, a, fg.linalg, **where) for a in matrices])
     assert row.kernel.startswith("blocks")
-    assert same_bits(a, before)
-    for ours, torchs in zip(found, ratios(name, a, torch.linalg), strict=True):
-        assert_as_good_as_torch(ours, torchs, min(a.shape))
+    assert all(map(same_bits, matrices, before))
+    both = torch.tensor([found, [ratios(name, a, torch.linalg) for a in matrices]])
+    for ours, torchs in both.amax(1).mT.tolist():
+        assert_as_good_as_torch(ours, torchs)
     return row
 
 
@@ -46,7 +48,11 @@ def check(name, a, **where):
 @pytest.mark.parametrize("kind", KINDS)
 def test_lapacks_matrices(device, name, dtype, kind):
     for parts, side in (1, 1), (2, 2), (3, 3), (4, 5), (1, 10), (4, 50), (2, 150):
-        check(name, matrix(kind, side, side, dtype, device, name == "cholesky"), **on(device, parts))
+        check(
+            name,
+            *(matrix(kind, side, side, dtype, device, name == "cholesky") for _ in draws(side)),
+            **on(device, parts),
+        )
 
 
 @pytest.mark.memcheck
@@ -63,7 +69,9 @@ def test_edges_of_leaves_and_blocks_with_emulated_updates(device, name, dtype, s
 @given(st.integers(1, 140), st.integers(1, 140), st.integers(1, 4), st.sampled_from(DTYPES))
 def test_any_rectangle_on_any_parts(device, name, rows, columns, parts, dtype):
     torch.manual_seed(rows * columns)
-    check(name, matrix("random", rows, columns, dtype, device), **on(device, parts))
+    check(
+        name, *(matrix("random", rows, columns, dtype, device) for _ in draws(min(rows, columns))), **on(device, parts)
+    )
 
 
 @pytest.mark.parametrize("name", ["lu", "qr"])

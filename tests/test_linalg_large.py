@@ -28,7 +28,6 @@ def test_residuals_are_as_small_as_torchs(hopper, name, kind, dtype, side):
         a.diagonal().add_(1e-14)
     check(name, a)
     assert check(name, a, devices=[hopper] * 4, emulate="always").moduli
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("name", ["lu", "qr"])
@@ -79,9 +78,9 @@ def test_a_host_matrix_goes_to_mixed_devices_and_comes_back(hopper, name):
     with fg.settings(backend="auto"):
         check(name, a, devices=[hopper, "cpu", hopper])
         assert all(x.device == a.device for x in FUNCTIONS[name](a, devices=[hopper]))
-        b = a[:, :2]
+        b = matrix("random", 700, 2, FP64, "cpu")
         x = fg.linalg.solve(a, b, devices=["cpu", hopper])
-    assert_as_good_as_torch(residuals.solve_ratio(a, x, b), 1)
+    assert_as_good_as_torch(*(residuals.solve_ratio(a, found, b) for found in (x, torch.linalg.solve(a, b))))
 
 
 @pytest.mark.parametrize("name", ROUTINES)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from lapack import DTYPES, KINDS, assert_as_good_as_torch, matrix
+from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix
 from support import FP64, routed, same_bits
 from test_linalg import on
 
@@ -60,14 +60,16 @@ def test_pivots_out_of_range_are_refused(device):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_solve_on_lapacks_matrices(device, dtype, kind):
-    for parts, side in (1, 1), (2, 3), (1, 10), (4, 50), (1, 300):
+    def ratios(side, parts):
         a, truth = matrix(kind, side, side, dtype, device), matrix("random", side, 3, dtype, device)
-        b = a @ truth
-        x, (row,) = routed(lambda: fg.linalg.solve(a, b, **on(device, parts)))  # noqa: B023
-        torchs = torch.linalg.solve(a, b)
-        assert_as_good_as_torch(residuals.solve_ratio(a, x, b), residuals.solve_ratio(a, torchs, b), side)
+        x = fg.linalg.solve(a, b := a @ truth, **on(device, parts))
         condition = torch.linalg.cond(a.to(torch.complex128) / a.abs().max(), 1)
         assert (x - truth).norm(1) < residuals.LAPACK_BOUND * truth.norm(1) * condition * torch.finfo(dtype).eps / 2
+        return [residuals.solve_ratio(a, found, b) for found in (x, torch.linalg.solve(a, b))]
+
+    for parts, side in (1, 1), (2, 3), (1, 10), (4, 50), (1, 300):
+        found, (row, *_) = routed(lambda: [ratios(side, parts) for _ in draws(side)])  # noqa: B023
+        assert_as_good_as_torch(*torch.tensor(found).amax(0).tolist())
         if dtype.to_real() == FP64 and side == 300 and kind != "cond middle":
             assert ("stalled" if kind == "cond worst" else "GMRES") in row.kernel
 

@@ -14,7 +14,9 @@ from finegemm.linalg.teams import Team
 LOWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 MOST_ITERATIONS = 30
 # Residuals, in units of u |A||x| in the 1-norm: where GMRES's own estimate may stop it, and what a true one may be.
-AIMS, ACCEPTED = (0.1, 1.0), 2
+# Within these ranges they follow the first residual in FP32's units, since an LU in FP64 would leave about as many.
+AIMS, ACCEPTED = (0.1, 1.0), (2.0, 10.0)
+POLISHED = 0.01  # an easy system, which an LU may solve exactly, is refined towards this for as long as that pays
 LARGEST_GROWTH = 2.0**40  # from b to x. Beyond it the matrix may be singular, which FP64 must decide.
 _UNIT, _LOWER_UNIT = 2.0**-53, 2.0**-24
 
@@ -92,18 +94,19 @@ class Refiner:
         sizes = _power_near(_norms(b / before, math.inf))
         b, self.iterations = b / before / sizes, 0
         x = self._roughly_solved(b, adjoint)
-        residual, worst = b - self._times(x, adjoint), math.inf
-        # An LU in FP64 would leave about as many of its units as this one has. A tenth of that will do.
-        aims = (_norms(residual, 1) / (10 * _LOWER_UNIT * _norms(x, 1))).nan_to_num().clamp(*AIMS)
-        while worst > ACCEPTED:
-            correction = self._correction(residual, aims * _UNIT * _norms(x, 1) / math.sqrt(len(x)), adjoint)
-            if correction is None:
-                return None
-            x = x + correction
+        residual = b - self._times(x, adjoint)
+        first = (_norms(residual, 1) / (_LOWER_UNIT * _norms(x, 1))).nan_to_num()
+        aims, accepted = (first / 10).clamp(*AIMS), first.clamp(*ACCEPTED)
+        wanted, best, last = accepted.masked_fill(first < ACCEPTED[0], POLISHED), None, math.inf
+        while (step := self._correction(residual, aims * _UNIT * _norms(x, 1) / len(x) ** 0.5, adjoint)) is not None:
+            x = x + step
             residual, lengths = b - self._times(x, adjoint), _norms(x, 1)
-            shares = _norms(residual, 1) / (_UNIT * lengths.where(lengths > 0, 1))
-            shares[~(lengths <= LARGEST_GROWTH * _norms(b, 1))] = math.inf
-            last, worst = worst, self._team.agreed(shares.max()).item()
-            if not worst < last / 2:
-                return None
-        return self._team.agreed(x / after * sizes)
+            units = _norms(residual, 1) / (_UNIT * lengths.where(lengths > 0, 1))
+            units.masked_fill_(~(lengths <= LARGEST_GROWTH * _norms(b, 1)), math.inf)
+            excess, distance = self._team.agreed((units / torch.stack([accepted, wanted])).amax(1)).tolist()
+            if excess <= 1 and (best is None or distance < last):
+                best = x
+            if not 1 < distance < last / 2:
+                break
+            last = distance
+        return None if best is None else self._team.agreed(best / after * sizes)

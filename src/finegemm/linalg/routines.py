@@ -21,9 +21,10 @@ from finegemm.ops.emulation import devices
 Chosen = TypeVar("Chosen", bound=Worker)
 
 
-def _first(failures: Tensor, like: Tensor) -> Tensor:
+def _first(failures: Tensor) -> Tensor:
     """LAPACK's info: the first index, counted from 1, or 0."""
-    return torch.cat([failures.new_zeros(1), failures]).int().argmax().to(like.device, torch.int32)
+    index = failures.nonzero()[0, 0].item() + 1 if failures.any() else 0
+    return torch.tensor(index, dtype=torch.int32)
 
 
 class Job:
@@ -56,13 +57,13 @@ class Job:
 
 def lu_factor(job: Job, a: Tensor, pivot: bool) -> tuple[Tensor, ...]:
     worker = job.factor(a, Lu)
-    info = _first(lookahead.diagonal_of(job.team, worker.matrix) == 0, a)
+    info = _first(lookahead.diagonal_of(job.team, worker.matrix) == 0)
     return job.team.collect(worker.matrix, a), job.team.replicated(worker.pivots, a), info
 
 
 def cholesky(job: Job, a: Tensor, upper: bool) -> tuple[Tensor, ...]:
     matrix = job.factor(a, Cholesky, adjoint=upper).matrix
-    info = _first(lookahead.diagonal_of(job.team, matrix).isnan(), a)
+    info = _first(lookahead.diagonal_of(job.team, matrix).isnan())
     return job.team.collect(matrix, a, adjoint=upper), info
 
 
@@ -144,7 +145,7 @@ class Solver:
         self.job, self._a = job, a
         self._refiner: Refiner | None = None
         self._full: Lu | None = None
-        self.info = torch.zeros((), dtype=torch.int32, device=a.device)
+        self.info = torch.zeros((), dtype=torch.int32)
 
     def _gains_by_refining(self) -> bool:
         """A smaller FP64 factorization is bound by its panels, unless the device's FP64 units are slow."""
@@ -184,7 +185,7 @@ class Solver:
             if self._full is None:
                 self._full = self.job.factor(self._a, Lu)
                 self.job.route += ", after refinement stalled" * refines
-                self.info = _first(lookahead.diagonal_of(team, self._full.matrix) == 0, self._a)
+                self.info = _first(lookahead.diagonal_of(team, self._full.matrix) == 0)
             factors = self._full.matrix
             sweeps.solve_by_lu(team, factors, self._full.order, sides, factors.dealing.block, adjoint)
 

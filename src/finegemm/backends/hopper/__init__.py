@@ -1,5 +1,7 @@
 """Our own kernels for Hopper GPUs (H100, H200, H800, H20)."""
 
+import functools
+
 import torch
 
 from finegemm.backends.hopper import batch_sum, logits, prenorm
@@ -41,6 +43,7 @@ def prepare_special(job: Special, settings: Settings) -> Prepared | None:
     return logits.prepare(job, settings)
 
 
+@functools.cache
 def obstacle(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.cuda is None:
         return f"{device} is no NVIDIA GPU"

@@ -13,35 +13,47 @@ struct Mailbox {
 struct Shared {
   Tile own, other, diagonal;  // the last only spares registers
   Number columns[2][TILE];  // slow warps still read one while the next is written
-  Real reciprocals[TILE];
+  Real pivots[TILE], reciprocals[TILE];
   int index;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// As if rounded once, but sooner than by sqrt and a division.
+DEVICE Real reciprocal_root(Real square) {
+  const Real rough = rsqrt(square);
+  return sizeof(Real) == 8 ? rough : fma(fma(-square * rough, rough, Real(1)), rough / 2, rough);
+}
+
+// Columns are scaled only once their eight are finished, which keeps that off the way from one pivot to the next.
 DEVICE void factor(Piece& piece, Shared& shared, int width) {
-  UNROLL for (int j = 0; j < 8; ++j)
+  UNROLL for (int j = 0; j < 8; ++j) {
+    Real own_scale = 0;
     ROLLED for (int c = 8 * j; c < min(8 * j + 8, width); ++c) {
-      Number(&line)[TILE] = shared.columns[c & 1];
-      if (Piece::column(j) == c) UNROLL for (int i = 0; i < 2; ++i) line[Piece::row(i)] = piece.at[i][j];
-      __syncthreads();  // every thread: the column is there
-      const Real pivot = real_part(line[c]), scale = rsqrt(pivot);
-      Number finished[2], factors[2];
-      UNROLL for (int i = 0; i < 2; ++i) {
-        finished[i] = (Piece::row(i) == c ? as_number(pivot) : line[Piece::row(i)]) * scale;
-        factors[i] = finished[i] * scale;
-      }
-      UNROLL for (int later = j; later < 8; ++later)
+      Number(&below)[TILE] = shared.columns[c & 1];
+      if (Piece::column(j) == c)
         UNROLL for (int i = 0; i < 2; ++i) {
-          Number& value = piece.at[i][later];
-          const Number updated = fused(-factors[i], conjugate(line[Piece::column(later)]), value);
-          value = later > j || Piece::column(j) > c ? updated : Piece::column(j) == c ? finished[i] : value;
+          below[Piece::row(i)] = Piece::row(i) > c ? piece.at[i][j] : Number{};
+          if (Piece::row(i) == c) shared.pivots[c] = real_part(piece.at[i][j]);
         }
+      __syncthreads();  // every thread: the column is there
+      const Real scale = reciprocal_root(shared.pivots[c]);
+      if (Piece::column(j) == c) own_scale = scale;
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const Number factor = below[Piece::row(i)] * scale * scale;
+        UNROLL for (int later = j; later < 8; ++later)
+          piece.at[i][later] = fused(-factor, conjugate(below[Piece::column(later)]), piece.at[i][later]);
+      }
     }
+    const Real pivot = shared.pivots[Piece::column(j)], rough = pivot * own_scale;
+    const Real root = fma(fma(-rough, rough, pivot), own_scale / 2, rough);
+    UNROLL for (int i = 0; i < 2; ++i)
+      piece.at[i][j] = Piece::row(i) == Piece::column(j) ? as_number(root) : piece.at[i][j] * own_scale;
+  }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, IS_COMPLEX ? 1 : 2) void KERNEL_NAME(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  Shared& shared = kept(*reinterpret_cast<Shared*>(memory));
   Mailbox& mail = *reinterpret_cast<Mailbox*>(p.mail);
   const View leaf{{p.data, 0, p.pitch, sizeof(Number)}, p.rows, p.width};
   if (threadIdx.x == 0) shared.index = atomicInc(&mail.started, gridDim.x - 1);

@@ -74,7 +74,8 @@ DEVICE void fetch_pivot(Shared& shared, const Mailbox& mail, int column, int tag
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) char memory[];
-  __shared__ Shared shared;
+  __shared__ Shared room;
+  Shared& shared = kept(room);
   Mailbox& mail = *reinterpret_cast<Mailbox*>(p.mail);
   int* const order = reinterpret_cast<int*>(p.order);
   const int start = blockIdx.x * THREADS + threadIdx.x;

@@ -44,6 +44,8 @@ template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 // ---- Shared memory
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+// The same object, at an address that stays in a register. Otherwise ptxas reads a slow special register in loops.
+template <class T> DEVICE T& kept(T& shared) { return *static_cast<T*>(__cvta_shared_to_generic(early(shared_address(&shared)))); }
 DEVICE float load_shared(u32 at) {
   float v;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(at) : "memory");

@@ -67,7 +67,7 @@ struct Reflector {
     const Real all = real_part(conjugate(alpha) * alpha) + squares;
     if (all < NEGLIGIBLE || (squares == 0 && imaginary_part(alpha) == 0)) return;
     const Real length = -copysign(sqrt(all), real_part(alpha));
-    beta = as_number(length), tau = (beta - alpha) * (1 / length), scale = as_number(1) / (alpha - beta);
+    beta = as_number(length), tau = (beta - alpha) / length, scale = as_number(1) / (alpha - beta);
   }
 };
 
@@ -142,7 +142,8 @@ template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailb
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __grid_constant__ Params p) {
-  __shared__ Shared shared;
+  __shared__ Shared room;
+  Shared& shared = kept(room);
   Mailbox& mail = *reinterpret_cast<Mailbox*>(p.mail);
   if (blockIdx.x == 0) factor<true>(p, shared, mail);
   else factor<false>(p, shared, mail);

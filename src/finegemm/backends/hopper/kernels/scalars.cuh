@@ -9,6 +9,7 @@ DEVICE Complex operator-(Complex a, Complex b) { return {a.re - b.re, a.im - b.i
 DEVICE Complex operator-(Complex a) { return {-a.re, -a.im}; }
 DEVICE Complex operator*(Complex a, Real b) { return {a.re * b, a.im * b}; }
 DEVICE Complex operator*(Complex a, Complex b) { return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
+DEVICE Complex operator/(Complex a, Real b) { return {a.re / b, a.im / b}; }
 // Smith's way, in which no square can overflow.
 DEVICE Complex operator/(Complex a, Complex b) {
   if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};
