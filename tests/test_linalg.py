@@ -11,7 +11,7 @@ from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix
 from support import FP32, FP64, LAYOUTS, laid_out, routed, same_bits
 
 import finegemm as fg
-from finegemm.linalg import plan
+from finegemm.linalg import placement, plan
 from finegemm.linalg.spread import Dealing
 from finegemm.reference import residuals
 
@@ -247,6 +247,16 @@ def test_no_memory_waits_for_the_garbage_collector(device):
         gc.garbage.clear()
 
 
+def test_num_gpus_spreads_only_large_factorizations(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert [gpu.index for gpu in placement.first_gpus(3, torch.device("cuda:2"))] == [2, 3, 0]
+    monkeypatch.setattr(placement, "first_gpus", lambda count, start: [start] * count)
+    monkeypatch.setattr(plan, "SMALLEST_SPREAD", 100)
+    with fg.settings(num_gpus=3):
+        assert check("lu", matrix("random", 100, 100, FP64, "cpu")).kernel.endswith("3 parts")
+        assert routed(lambda: fg.linalg.lu_factor(torch.eye(99)))[1][0].kernel == "torch.linalg"
+
+
 def test_out(device):
     a, where = matrix("random", 40, 40, FP64, device, definite=True), on(device, 2)
     out = a.new_empty(0), torch.empty(40, dtype=torch.int32, device=device)
@@ -281,5 +291,5 @@ def test_every_column_has_one_owner_and_one_place(columns, block, parts, widest)
 
 @given(st.sampled_from(ROUTINES), st.integers(64, 200_000), st.integers(2, 8))
 def test_no_part_gets_much_more_than_its_share(method, side, parts):
-    dealing = Dealing(side, plan.block_for(method, side, side, FP64, parts), parts)
+    dealing = Dealing(side, plan.block_for(method, side, side, parts), parts)
     assert dealing.share(0) <= 1.5 * side / parts + 16

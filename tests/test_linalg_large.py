@@ -91,5 +91,5 @@ def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     FUNCTIONS[name](a, **where)
-    panel = side * plan.block_for(name, side, side, FP64, parts) * a.itemsize
+    panel = side * plan.block_for(name, side, side, parts) * a.itemsize
     assert a.nbytes < torch.cuda.max_memory_allocated() - before < a.nbytes + (2 * parts + 2) * panel + workspace

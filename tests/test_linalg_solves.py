@@ -2,11 +2,12 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix
-from support import FP64, routed, same_bits
+from support import FP64, output_of, routed, same_bits, start_python
 from test_linalg import on
 
 import finegemm as fg
@@ -166,3 +167,13 @@ def test_under_torch_compile_it_is_torchs_own(device):
         lambda a: fg.linalg.solve(fg.linalg.cholesky(a), a[0]), fullgraph=True, backend="aot_eager"
     )
     torch.testing.assert_close(function(a), torch.linalg.solve(torch.linalg.cholesky(a), a[0]))
+
+
+def test_the_gaussian_process_example_gives_the_same_answer_both_ways():
+    example = Path(__file__).parent.parent / "examples" / "gaussian_process.py"
+    code = f"import runpy, sys; sys.argv[1:] = ['600']; runpy.run_path({str(example)!r}, run_name='__main__')"
+    plain, accelerated = (
+        line.partition("error")[2] for line in output_of(start_python(code, FINEGEMM_EMULATE="always")).splitlines()
+    )
+    assert plain == accelerated
+    assert float(plain.split(",")[0]) < 0.1

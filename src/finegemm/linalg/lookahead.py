@@ -42,7 +42,7 @@ def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings)
     workers = {part: method(matrix, part, settings, places.count(device)) for part, device in team.devices.items()}
     home = next(iter(workers.values()))
     runs, in_place = (
-        plan.panels(method.METHOD, matrix.rows, dealing, matrix.dtype),
+        plan.panels(method.METHOD, matrix.rows, dealing),
         team.size == 1 and method.SENDS_THE_PANEL,
     )
     room = sum(_sizes(home, runs[0], in_place)) if runs else 0

@@ -1,7 +1,5 @@
 """How a problem is cut, and whether it is worth our algorithm: pure functions of its shape."""
 
-import torch
-
 from finegemm.backends.leaves import Method
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.linalg.spread import Dealing, Run
@@ -21,7 +19,7 @@ SMALLEST_REFINED = 12288
 SMALLEST_SPREAD = 8192  # side for which num_gpus counts
 
 
-def block_for(method: Method, rows: int, columns: int, dtype: torch.dtype, parts: int) -> int:
+def block_for(method: Method, rows: int, columns: int, parts: int) -> int:
     """Wide blocks make the updates fast, and narrow ones the panels. Every part should have a few."""
     side = min(rows, columns)
     block = next(block for least, block in BLOCKS[method] if side >= least)
@@ -31,15 +29,13 @@ def block_for(method: Method, rows: int, columns: int, dtype: torch.dtype, parts
     return min(block, WIDEST_SENT, round_up(most, 16 if most < 256 else 256))
 
 
-def panels(method: Method, rows: int, dealing: Dealing, dtype: torch.dtype) -> list[Run]:
+def panels(method: Method, rows: int, dealing: Dealing) -> list[Run]:
     """A lone part's panels get narrower as the rest of the matrix shrinks."""
     steps = min(rows, dealing.columns)
     if dealing.parts > 1:
         return dealing.runs(steps)
     runs, first = [], 0
     while first < steps:
-        runs.append(
-            Run(first, min(first + block_for(method, rows - first, dealing.columns - first, dtype, 1), steps), 0)
-        )
+        runs.append(Run(first, min(first + block_for(method, rows - first, dealing.columns - first, 1), steps), 0))
         first = runs[-1].end
     return runs

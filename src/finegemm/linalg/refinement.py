@@ -12,7 +12,7 @@ from finegemm.linalg.spread import Spread
 from finegemm.linalg.teams import Team
 
 LOWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-MOST_ITERATIONS = 30
+FEWEST_ITERATIONS, MOST_ITERATIONS = 5, 30  # between these it gives up if its pace would need twice the most
 # Residuals, in units of u |A||x| in the 1-norm: where GMRES's own estimate may stop it, and what a true one may be.
 # Within these ranges they follow the first residual in FP32's units, since an LU in FP64 would leave about as many.
 AIMS, ACCEPTED = (0.1, 1.0), (2.0, 10.0)
@@ -84,8 +84,13 @@ class Refiner:
             if not small.isfinite().all():
                 return None
             weights = torch.linalg.lstsq(small, wanted, driver="gelsd").solution
-            if self._team.agreed(bool((_norms(wanted - small @ weights, 2, 1)[:, 0] <= aims).all())):
+            left, start = _norms(wanted - small @ weights, 2, 1)[:, 0], goal[:, 0, 0].abs()
+            on_course = (left <= aims) | (left <= start * (aims / start) ** (count / (2 * MOST_ITERATIONS)))
+            has_arrived, has_hope = self._team.agreed(torch.stack([left <= aims, on_course]).all(1)).tolist()
+            if has_arrived:
                 return (torch.stack(directions) * weights.to(residual.device).permute(1, 2, 0)).sum(0)
+            if count >= FEWEST_ITERATIONS and not has_hope:
+                return None
         return None
 
     def solve(self, b: Tensor, adjoint: bool) -> Tensor | None:

@@ -34,7 +34,7 @@ class Job:
         self.team, self.settings, self.route, self.moduli = team, settings, "panel by panel", 0
 
     def block(self, method: Method, a: Tensor) -> int:
-        return plan.block_for(method, a.shape[0], a.shape[1], a.dtype, self.team.size)
+        return plan.block_for(method, a.shape[0], a.shape[1], self.team.size)
 
     def factor(self, a: Tensor, method: type[Chosen], adjoint: bool = False) -> Chosen:
         matrix = self.team.spread(a, self.block(method.METHOD, a), adjoint, method.READS_ABOVE_THE_DIAGONAL)
@@ -162,7 +162,7 @@ class Solver:
     def _refined(self, x: Tensor, adjoint: bool) -> bool:
         job, team = self.job, self.job.team
         if self._refiner is None:
-            matrix = team.lend(self._a, plan.block_for("lu", len(x), len(x), LOWER[x.dtype], team.size))
+            matrix = team.lend(self._a, job.block("lu", self._a))
             lower = team.blank(matrix.rows, matrix.dealing, LOWER[x.dtype])
             self._refiner = Refiner(team, matrix, lower, job.settings)
         solution = self._refiner.solve(x, adjoint)

@@ -24,6 +24,7 @@ from finegemm.linalg.routines import Job
 from finegemm.linalg.teams import Team, is_dtensor
 from finegemm.ops.calls import dtype_name
 from finegemm.ops.checks import WIDE, are_ordinary, needs_gradient
+from finegemm.ops.emulation.devices import is_capturing
 
 
 class Routine(NamedTuple):
@@ -94,13 +95,6 @@ def _is_worth_it(call: Call, device: torch.device, settings: Settings) -> bool:
     )
 
 
-def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def places_for(call: Call, devices: Devices | None, settings: Settings) -> list[torch.device] | None:
     """None leaves the call to torch as it is."""
     matrix, places = call.matrix, None if devices is None else placement.listed_devices(devices)
@@ -112,7 +106,7 @@ def places_for(call: Call, devices: Devices | None, settings: Settings) -> list[
             places = gpus
     if places in (None, [matrix.device]) and not (matrix.ndim == 2 and _is_worth_it(call, matrix.device, settings)):
         return None
-    return (places or [matrix.device]) if call.is_ordinary() and not _is_capturing(matrix.device) else None
+    return (places or [matrix.device]) if call.is_ordinary() and not is_capturing(matrix.device) else None
 
 
 def _by_torch(call: Call, places: list[torch.device]) -> Sequence[Tensor]:

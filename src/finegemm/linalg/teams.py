@@ -33,8 +33,8 @@ class Team:
         """The sum over all parts, on the home device. It may take over the first term's memory."""
         return sum((term.to(self.home) for term in terms[1:]), terms[0])
 
-    def agreed(self, value: Any) -> Any:
-        """The first process's value of a number or a tensor, so that all go the same way."""
+    def agreed(self, value: Tensor) -> Tensor:
+        """The first process's value, so that all go the same way."""
         return value
 
     def blank(self, rows: int, dealing: Dealing, dtype: torch.dtype) -> Spread:
@@ -101,10 +101,9 @@ class ProcessTeam(Team):
             torch.distributed.all_reduce(total, group=self.group)
         return total
 
-    def agreed(self, value: Any) -> Any:
-        tensor = torch.as_tensor(value, device=self.home).contiguous()
-        self.broadcast(0, {self.rank: tensor})
-        return tensor if isinstance(value, Tensor) else tensor.item()
+    def agreed(self, value: Tensor) -> Tensor:
+        self.broadcast(0, {self.rank: (value := value.to(self.home).contiguous())})
+        return value
 
     def _sharding(self, columns: int) -> Dealing:
         return Dealing(columns, max(ceil_div(columns, self.size), 1), self.size)

@@ -1,6 +1,5 @@
 """Whether a product of two matrices is emulated, and how."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from finegemm import backends
 from finegemm.backends.emulator import PRECISIONS, Emulator, Survey
 from finegemm.base.notices import warn_once
 from finegemm.base.options import Settings
+from finegemm.ops.calls import Routes
 from finegemm.ops.emulation import cost, devices, product
 from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 from finegemm.ops.emulation.product import USUAL_MODULI, Operands, Refusal
@@ -38,6 +38,9 @@ class Choice(NamedTuple):
         if cost.emulated_seconds(self.shape, moduli, pieces, self.rates) > self.deadline:
             raise Refusal(f"faster than {moduli} moduli")
         return pieces
+
+
+_choices: Routes[Choice | str] = Routes()
 
 
 def may_emulate(m: int, n: int, k: int, device: torch.device, settings: Settings) -> bool:
@@ -75,7 +78,6 @@ def weigh(
     return choice._replace(deadline=native / LEAST_GAIN, may_balance=both_guards <= GUARD_SHARE * native)
 
 
-@functools.lru_cache(1024)
 def _choice(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
     backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
     steps = backend.Emulator(device, settings)
@@ -87,17 +89,18 @@ def _choice(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, se
 
 def choice_for(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
     """As `weigh`, given the state that torch is in. Call it only if `may_emulate`."""
+    key = m, n, k, dtype, device, settings
+    if isinstance(known := _choices.get(key), str):
+        return known
     if torch.autograd.forward_ad._current_level >= 0:
         return "under forward-mode differentiation"
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                return "in a CUDA graph"
-        allows_tf32 = dtype.to_real() == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        if allows_tf32 and settings.emulate == "auto":
-            return "TF32 is allowed"
+    if devices.is_capturing(device):
+        return "in a CUDA graph"
+    might_be_tf32 = settings.emulate == "auto" and dtype.to_real() == torch.float32
+    if might_be_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "TF32 is allowed"
     try:
-        return _choice(m, n, k, dtype, device, settings)
+        return known or _choices.keep(key, _choice(*key))
     except torch.OutOfMemoryError:  # while the rates were measured
         return "out of memory"
 

@@ -57,3 +57,10 @@ def memory_of(device: torch.device) -> int:
 
 def workspace_of(device: torch.device, settings: Settings) -> int:
     return memory_of(device) // 5 if settings.workspace_bytes < 0 else settings.workspace_bytes
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
