@@ -44,8 +44,12 @@ def test_a_survey_bounds_each_row_closely(device, steps, dtype, k, balanced):
     x[7, 0], x[7, -1] = number.smallest_normal, number.max / 2**21
     x[-1], x[-2, -1], x[-3, 0] = 0, math.inf, math.nan
     balance = torch.randint(0, 20, (k,), dtype=torch.int32, device=device) * balanced
-    table = steps.survey(x, balance if balanced else None)
 
+    def survey(rows):
+        largest = torch.full((len(Survey._fields),), ALL_ZERO, dtype=torch.int32, device=device)
+        return steps.survey(rows, balance if balanced else None, largest), largest
+
+    table = torch.stack([survey(row[None])[1] for row in x], 1)
     assert table[:, -1].tolist() == [ALL_ZERO, 0, 0, 0, 0, 0]
     assert table[0, -3:-1].tolist() == [NOT_FINITE] * 2
     for row, found in zip(x[:-3].tolist(), map(Survey._make, table.mT.tolist()), strict=False):
@@ -55,7 +59,8 @@ def test_a_survey_bounds_each_row_closely(device, steps, dtype, k, balanced):
             margin = 0.001 if name in ("norm", "exact") else 0.09
             assert 0 <= getattr(found, name) / UNIT - getattr(truth, name) < margin, name
     for layout in LAYOUTS:
-        assert (steps.survey(laid_out(x, layout), balance if balanced else None) - table)[:, :-3].abs().max() <= 1
+        assert (survey(laid_out(x, layout))[0] - table[0]).abs().max() <= 1
+        assert (survey(laid_out(x[:-3], layout))[1] - table[:, :-3].amax(1)).abs().max() <= 1
 
 
 def integers_of(operand):
@@ -89,8 +94,8 @@ def operands_of(steps, a, b, count, a_share=0.5, balance=None):
     capacity = guard.CAPACITIES[count - 1]
     a_width = min(round(capacity * a_share), WIDEST)
     other = None if balance is None else -balance
-    left = Integers(a, steps.survey(a, balance)[0], a_width, balance)
-    return product.Operands(left, Integers(b, steps.survey(b, other)[0], min(capacity - a_width, WIDEST), other), count)
+    left = Integers(a, steps.survey(a, balance), a_width, balance)
+    return product.Operands(left, Integers(b, steps.survey(b, other), min(capacity - a_width, WIDEST), other), count)
 
 
 @pytest.mark.parametrize("count", range(3, moduli.MOST_MODULI + 1))

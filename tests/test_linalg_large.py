@@ -43,13 +43,13 @@ def test_a_kernel_matrix_keeps_its_definiteness(hopper):
     assert check("cholesky", a, emulate="always").moduli
 
 
-@pytest.mark.parametrize("count", [1, 5, 300])
+@pytest.mark.parametrize("count", [1, 300])
 def test_solve(hopper, count):
-    a, b = matrix("random", 12500, 12500, FP64, hopper), matrix("random", 12500, count, FP64, hopper)
+    a, b = matrix("random", 16400, 16400, FP64, hopper), matrix("random", 16400, count, FP64, hopper)
     x, (row,) = routed(lambda: fg.linalg.solve(a, b))
-    assert ("GMRES" in row.kernel) == (count < 300)
+    assert ("GMRES" in row.kernel) == (count == 1)
     ours, torchs = (residuals.solve_ratio(a, found, b) for found in (x, torch.linalg.solve(a, b)))
-    assert ours < (2 if count < 300 else 3 * torchs)
+    assert ours < (2 if count == 1 else 3 * torchs)
 
 
 @pytest.mark.parametrize("name", ROUTINES)

@@ -53,8 +53,11 @@ def residue_bytes(count: int, rows: int, columns: int) -> int:
 class Emulator(Protocol):
     """Residues lie in flat uint8 tensors. `count` is the number of moduli."""
 
-    def survey(self, values: Tensor, balance: Tensor | None) -> Tensor:
-        """An int32 matrix with a row for each field of Survey, and a column for each row of values * 2^balance."""
+    def survey(self, values: Tensor, balance: Tensor | None, largest: Tensor | None = None) -> Tensor:
+        """The norm of each row of values * 2^balance, in int32.
+
+        `largest` has an int32 for each field of Survey, which is raised to the largest of any row.
+        """
 
     def split(self, operand: Integers, count: int, inverted: bool, residues: Tensor) -> None:
         """Writes the integers' residues. If `inverted`, they are first multiplied by moduli.inverses."""

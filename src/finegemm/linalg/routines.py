@@ -147,17 +147,16 @@ class Solver:
         self._full: Lu | None = None
         self.info = torch.zeros((), dtype=torch.int32)
 
-    def _gains_by_refining(self) -> bool:
+    def _gains_by_refining(self, count: int) -> bool:
         """A smaller FP64 factorization is bound by its panels, unless the device's FP64 units are slow."""
         a, team, settings = self._a, self.job.team, self.job.settings
-        if a.dtype not in LOWER:
+        if a.dtype not in LOWER or self._full or not (0 < count <= plan.FEW_COLUMNS and len(a)):
             return False
-        if team.size > 1 or settings.emulate == "always" or team.home.type != "cuda" or len(a) >= plan.SMALLEST_REFINED:
-            return True
         backend = backends.choose(settings.backend, team.home)
-        return (
-            not backend.TUNED or (rates := devices.rates_of(backend.NAME, team.home)).fp32_flops > 4 * rates.fp64_flops
-        )
+        if team.size > 1 or settings.emulate == "always" or not backend.TUNED:
+            return True
+        rates = devices.rates_of(backend.NAME, team.home)
+        return len(a) >= plan.SMALLEST_REFINED[count > 1] or rates.fp32_flops > 4 * rates.fp64_flops
 
     def _refined(self, x: Tensor, adjoint: bool) -> bool:
         job, team = self.job, self.job.team
@@ -178,9 +177,12 @@ class Solver:
         team, adjoint = self.job.team, adjoint == left
 
         def act(sides: Sides) -> None:
-            refines = isinstance(sides, Tensor) and 0 < sides.shape[1] <= plan.FEW_COLUMNS and len(sides) > 0
-            refines = refines and self._full is None and self._gains_by_refining()
-            if refines and isinstance(sides, Tensor) and self._refined(sides, adjoint):
+            refines = False
+            if (
+                isinstance(sides, Tensor)
+                and (refines := self._gains_by_refining(sides.shape[1]))
+                and self._refined(sides, adjoint)
+            ):
                 return
             if self._full is None:
                 self._full = self.job.factor(self._a, Lu)

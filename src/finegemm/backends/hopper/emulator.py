@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegemm.backends.emulator import Integers, Survey, residue_bytes
+from finegemm.backends.emulator import Integers, residue_bytes
 from finegemm.backends.hopper import device, emulation, launch
 from finegemm.backends.hopper.plan import Problem
 from finegemm.backends.hopper.sources import divisor, matrices, structs
@@ -30,7 +30,7 @@ def _integers(values: Layout) -> Any:
 def _surveyor(values: Layout, balanced: bool, gpu: int) -> Launcher:
     def parameter(*addresses: int) -> Any:
         p = structs().SurveyParams(_integers(values))
-        p.x.values.data, p.x.norms, p.x.balance = addresses
+        p.x.values.data, p.x.norms, p.x.balance, p.largest = addresses
         return p
 
     rows = emulation.survey_rows(values.dtype)
@@ -104,11 +104,11 @@ class Emulator:
     def __init__(self, device: torch.device, settings: Settings) -> None:
         self._device, self._settings = device, settings
 
-    def survey(self, values: Tensor, balance: Tensor | None) -> Tensor:
-        table = torch.empty((len(Survey._fields), values.shape[0]), dtype=torch.int32, device=self._device)
+    def survey(self, values: Tensor, balance: Tensor | None, largest: Tensor | None = None) -> Tensor:
+        norms = torch.empty(values.shape[0], dtype=torch.int32, device=self._device)
         start = _surveyor(plain_layout(values), balance is not None, self._device.index)
-        start(values.data_ptr(), table.data_ptr(), address(balance))
-        return table
+        start(values.data_ptr(), norms.data_ptr(), address(balance), address(largest))
+        return norms
 
     def split(self, operand: Integers, count: int, inverted: bool, residues: Tensor) -> None:
         values, norms, width, balance = operand

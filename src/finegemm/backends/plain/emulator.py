@@ -97,8 +97,11 @@ class Emulator:
     def __init__(self, device: torch.device, settings: Settings) -> None:
         pass
 
-    def survey(self, values: Tensor, balance: Tensor | None) -> Tensor:
-        return torch.cat([_survey(values[rows], balance) for rows in _runs(*values.shape)], 1)
+    def survey(self, values: Tensor, balance: Tensor | None, largest: Tensor | None = None) -> Tensor:
+        table = torch.cat([_survey(values[rows], balance) for rows in _runs(*values.shape)], 1)
+        if largest is not None:
+            largest.clamp_(min=table.amax(1))
+        return table[0]
 
     def split(self, operand: Integers, count: int, inverted: bool, residues: Tensor) -> None:
         factors = moduli.inverses(count) if inverted else [1] * count

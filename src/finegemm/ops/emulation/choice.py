@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finegemm import backends
-from finegemm.backends.emulator import PRECISIONS, Emulator, Survey
+from finegemm.backends.emulator import PRECISIONS, Emulator
 from finegemm.base.notices import warn_once
 from finegemm.base.options import Settings
 from finegemm.ops.calls import Routes
@@ -16,7 +16,7 @@ from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 from finegemm.ops.emulation.product import USUAL_MODULI, Operands, Refusal
 
 FEWEST_TERMS = 1 << 24  # no device gains on a smaller product
-GUARD_SHARE = 0.045  # of the native product's time: what "auto" may lose by asking in vain
+GUARD_SHARE = 0.05  # of the native product's time: what "auto" may lose by asking in vain
 LEAST_GAIN = 1.03
 
 
@@ -57,7 +57,7 @@ def weigh(
     real, parts = dtype.to_real(), 1 + dtype.is_complex
     shape = Shape(m, parts * n, parts * k, real.itemsize)
     copies = (m + 2 * n) * k * dtype.itemsize * dtype.is_complex
-    surveys = 2 * 4 * len(Survey._fields) * (shape.m + shape.n + 2 * shape.k)
+    surveys = 4 * 8 * (shape.m + shape.n + 2 * shape.k)  # a few vectors
     # The real and the imaginary part may each be off by the tolerance.
     tolerance = math.sqrt(k / parts) * 2.0 ** -PRECISIONS[real]
     choice = Choice(steps, shape, tolerance, workspace - copies - surveys, rates, math.inf, may_balance=True)

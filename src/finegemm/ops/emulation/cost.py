@@ -7,7 +7,7 @@ from finegemm.backends.emulator import residue_bytes
 from finegemm.base.integers import ceil_div, round_up
 
 LAUNCH_SECONDS = 6e-6
-ROUND_TRIP_SECONDS = 50e-6  # for which the device idles while the host reads the surveys
+ROUND_TRIP_SECONDS = 68e-6  # for which the device idles while the host reads the surveys
 EPILOGUE_TERMS = 128  # reducing and storing a sum takes as long as that many more terms
 PIECE_STEP, MOST_PIECE_ELEMENTS = 128, 1 << 32
 

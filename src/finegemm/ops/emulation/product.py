@@ -26,11 +26,8 @@ class Refusal(Exception):  # noqa: N818 (it is no error)
 
 def _guarded(steps: Emulator, a: Tensor, b: Tensor, balance: Tensor | None, tolerance: float) -> Operands | None:
     balances = balance, None if balance is None else -balance
-    tables = steps.survey(a, balances[0]), steps.survey(b, balances[1])
-    largest = tables[0].new_empty(2, len(Survey._fields))
-    for table, row in zip(tables, largest, strict=True):
-        torch.amax(table, 1, out=row)
-    norms = tables[0][0], tables[1][0]
+    largest = torch.full((2, len(Survey._fields)), ALL_ZERO, dtype=torch.int32, device=a.device)
+    norms = steps.survey(a, balances[0], largest[0]), steps.survey(b, balances[1], largest[1])
     left, right = map(Survey._make, largest.tolist())  # waits for the device
     if NOT_FINITE in (left.norm, right.norm):
         if balance is None:
@@ -46,7 +43,7 @@ def _guarded(steps: Emulator, a: Tensor, b: Tensor, balance: Tensor | None, tole
 
 def _balance(steps: Emulator, a: Tensor, b: Tensor) -> Tensor:
     """The powers of two that, put on a's columns and taken off b's, make their norms alike."""
-    left, right = steps.survey(a.mT, None)[0], steps.survey(b.mT, None)[0]
+    left, right = steps.survey(a.mT, None), steps.survey(b.mT, None)
     return ((right - left + UNIT) // (2 * UNIT)).masked_fill_(torch.minimum(left, right) == ALL_ZERO, 0)
 
 
@@ -64,11 +61,11 @@ def unguarded(steps: Emulator, a: Tensor, b: Tensor, moduli: int, levelled: bool
     """As guard.even_recipe says. The host does not wait. If `levelled`, the sizes of b's columns move over to a's."""
     recipe, balance, counterweight = guard.even_recipe(moduli), None, None
     if levelled:
-        norms = steps.survey(b.mT, None)[0]
+        norms = steps.survey(b.mT, None)
         balance = torch.where(norms.abs() == NOT_FINITE, 0, norms // UNIT)
         counterweight = -balance
-    left = Integers(a, steps.survey(a, balance)[0], recipe.a_width, balance)
-    return Operands(left, Integers(b, steps.survey(b, counterweight)[0], recipe.b_width, counterweight), moduli)
+    left = Integers(a, steps.survey(a, balance), recipe.a_width, balance)
+    return Operands(left, Integers(b, steps.survey(b, counterweight), recipe.b_width, counterweight), moduli)
 
 
 def multiply(

@@ -222,7 +222,8 @@ struct Integers {
 };
 
 struct SurveyParams {
-  Integers x;  // its norms are the first row of the survey
+  Integers x;
+  char* largest;  // may be null
 };
 
 struct SplitParams {

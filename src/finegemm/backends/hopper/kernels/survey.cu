@@ -1,8 +1,8 @@
-// Each row's Survey (emulator.py), in one pass. A block takes ROWS rows, with 32 threads for each. These take the
+// Surveys the rows (emulator.py) in one pass. A block takes ROWS rows, with 32 threads for each. These take the
 // same columns under any strides, so the result does not depend on the layout.
 #include "wide_floats.cuh"
 
-constexpr int UNIT = 1 << UNIT_BITS, FLOAT_ONE = 127 * UNIT;
+constexpr int UNIT = 1 << UNIT_BITS, FLOAT_ONE = 127 * UNIT, FIELDS = 6;
 constexpr int RUN = BALANCED ? 8 : 16;  // the sum of that many rough logs fits an int
 
 // A float's bits, read as a fixed-point number, are a lower bound of its logarithm: a "rough log".
@@ -49,16 +49,27 @@ template <bool AT_THE_END> DEVICE Tally tally_run(const Integers& x, int row, in
 
   Tally tally = Tally::of_nothing();
   int logs[RUN], sum_of_logs = 0;
-  UNROLL for (int i = 0; i < RUN; ++i) {
-    const Magnitude value(values[i]);
-    const int exponent = value.exponent + (BALANCED ? balance_of(x, first + 32 * i) : 0);
-    const int log = rough_log(value.mantissa, exponent), lowest = rough_log(value.mantissa & -value.mantissa, exponent);
-    const int counts = value.mantissa != 0;
-    logs[i] = counts ? log : ALL_ZERO;
-    tally.top = max(tally.top, logs[i]), tally.lowest = min(tally.lowest, counts ? lowest : NOT_FINITE);
-    sum_of_logs += counts * log, tally.count += counts;
+  u32 least = ~0u;
+  UNROLL for (int i = 0; i < RUN; ++i) least = min(least, u32(values[i] << 1 >> (BITS - 32)));
+  if (!BALANCED && least >> (32 - BITS + PRECISION)) {  // all are normal, so their logs are there to be read
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      const Bits marked = values[i] | Bits(1) << (PRECISION - 1);
+      logs[i] = int(values[i] << 1 >> (PRECISION - UNIT_BITS)) - INFINITE_FIELD / 2 * UNIT;
+      tally.lowest = min(tally.lowest, rough_log(marked & -marked, 1 - PRECISION) + (logs[i] & -UNIT));
+      sum_of_logs += logs[i], ++tally.count;
+    }
+  } else {
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      const Magnitude value(values[i]);
+      const int exponent = value.exponent + (BALANCED ? balance_of(x, first + 32 * i) : 0);
+      const int log = rough_log(value.mantissa, exponent), lowest = rough_log(value.mantissa & -value.mantissa, exponent);
+      const int counts = value.mantissa != 0;
+      logs[i] = counts ? log : ALL_ZERO, tally.lowest = min(tally.lowest, counts ? lowest : NOT_FINITE);
+      sum_of_logs += counts * log, tally.count += counts;
+    }
   }
   tally.logs = sum_of_logs;
+  UNROLL for (int i = 0; i < RUN; ++i) tally.top = max(tally.top, logs[i]);
   UNROLL for (int log : logs) {
     const float magnitude = from_rough_log(log - tally.base());
     tally.sum = __fadd_ru(tally.sum, magnitude), tally.squares = __fmaf_ru(magnitude, magnitude, tally.squares);
@@ -66,18 +77,21 @@ template <bool AT_THE_END> DEVICE Tally tally_run(const Integers& x, int row, in
   return tally;
 }
 
-DEVICE void write_survey(const Integers& x, int row, const Tally& tally) {
+// Stores the row's norm, and raises the block's largest fields.
+DEVICE void report(const Integers& x, int row, const Tally& tally, int (&largest)[FIELDS]) {
   const int top = log_above(from_rough_log(tally.top - tally.base()));
   const int two_norm = (log_above(tally.squares) + 5) / 2, one_norm = log_above(tally.sum);
   const int sag = (i64(tally.count) * (tally.base() + top) - tally.logs + x.columns - 1) / x.columns;
   const int norm = tally.top >= (INFINITE_FIELD / 2 + 1) * UNIT ? NOT_FINITE : tally.base() + two_norm;
-  const int fields[] = {norm, x.columns - tally.count, norm - tally.lowest, sag, two_norm - top + sag, one_norm - top + sag};
-  UNROLL for (int i = 0; i < 6; ++i)
-    store<int>(x.norms + 4 * (i64(i) * x.rows + row), tally.count ? fields[i] : i == 0 ? ALL_ZERO : 0);
+  const int fields[FIELDS] = {norm, x.columns - tally.count, norm - tally.lowest, sag, two_norm - top + sag, one_norm - top + sag};
+  store<int>(x.norms + 4ll * row, tally.count ? norm : ALL_ZERO);
+  if (tally.count) UNROLL for (int i = 0; i < FIELDS; ++i) atomicMax(&largest[i], fields[i]);
 }
 
 extern "C" __global__ __launch_bounds__(32 * ROWS, 32 / ROWS) void KERNEL_NAME(const __grid_constant__ Params p) {
   __shared__ Tally tallies[ROWS][33];
+  __shared__ int largest[FIELDS];
+  if (threadIdx.x < FIELDS) largest[threadIdx.x] = threadIdx.x ? 0 : ALL_ZERO;
   const Integers& x = p.x;
   const int warp = threadIdx.x / 32, lane = lane_index(), first_row = blockIdx.x * ROWS;
   const bool k_major = x.values.column_stride <= x.values.row_stride || x.rows == 1;
@@ -93,5 +107,7 @@ extern "C" __global__ __launch_bounds__(32 * ROWS, 32 / ROWS) void KERNEL_NAME(c
   __syncthreads();  // every thread: each row's tallies are there for the warp that adds them up
   tally = tallies[warp][lane];
   ROLLED for (int mask = 1; mask < 32; mask *= 2) tally.add(tally.in_lane(mask));
-  if (lane == 0 && first_row + warp < x.rows) write_survey(x, first_row + warp, tally);
+  if (lane == 0 && first_row + warp < x.rows) report(x, first_row + warp, tally, largest);
+  __syncthreads();  // every thread: all rows are reported
+  if (p.largest && threadIdx.x < FIELDS) atomicMax(reinterpret_cast<int*>(p.largest) + threadIdx.x, largest[threadIdx.x]);
 }
