@@ -76,15 +76,17 @@ def _by_torch(work: FactorizationWorkload, library: str) -> Callable[[int], Any]
 
 
 def contenders(work: FactorizationWorkload) -> list[Contender]:
-    """Ours may have three times the residual of torch's default, which is the yardstick and has no check."""
-
-    def error() -> float:
-        return work.residual(work.run(fg.linalg, **work.where)) / (3 * max(work.residual(work.run(torch.linalg)), 1))
-
-    peers: dict[str, Callable[[int], Any]] = {} if work.where else {"torch": lambda i: work.run(torch.linalg)}
+    """Each may have three times the residual of torch's default."""
+    allowed = 3 * max(work.residual(work.run(torch.linalg)), 1)
+    calls: dict[str, Callable[[int], Any]] = {OURS: lambda i: work.run(fg.linalg, **work.where)}
     if work.where:
-        peers["one part"] = lambda i: work.run(fg.linalg)
+        calls["one part"] = lambda i: work.run(fg.linalg)
     elif work.a.is_cuda and len(work.a) >= 8192 and torch.cuda.has_magma:
-        peers = {name: _by_torch(work, name.lower()) for name in ("cuSOLVER", "MAGMA")}
-    ours = Contender(OURS, "plain", lambda i: work.run(fg.linalg, **work.where), error)
-    return [ours, *(Contender(name, "plain", call, lambda: 0.0) for name, call in peers.items())]
+        calls |= {name: _by_torch(work, name.lower()) for name in ("cuSOLVER", "MAGMA")}
+    else:
+        calls["torch"] = lambda i: work.run(torch.linalg)
+
+    def contender(name: str, call: Callable[[int], Any]) -> Contender:
+        return Contender(name, "plain", call, lambda: work.residual(call(0)) / allowed)
+
+    return [contender(*entry) for entry in calls.items()]

@@ -52,8 +52,13 @@ class WideWorkload:
 
 
 def contenders(work: WideWorkload) -> list[Contender]:
-    """torch is the yardstick, so it has no check."""
+    """torch promises only K roundings."""
     return [
         Contender(OURS, "plain", lambda i: fg.matmul(work.a, work.b), work.error),
-        Contender("torch", "plain", lambda i: work.a @ work.b, lambda: 0.0),
+        Contender(
+            "torch",
+            "plain",
+            lambda i: work.a @ work.b,
+            lambda: work.sampled_roundings(work.a @ work.b, 1) / len(work.b),
+        ),
     ]

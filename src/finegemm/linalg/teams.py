@@ -45,7 +45,9 @@ class Team:
         """A row-major copy of x or of x.mH. Without `upper`, it may hold anything above the diagonal."""
         x = x.mH if adjoint else x
         result = self.blank(len(x), Dealing(x.shape[1], block, self.size), x.dtype)
-        for run in result.dealing.runs() if self.size > 1 or not upper else [Run(0, x.shape[1], 0)]:
+        # A lone part takes few copies, since each costs host time before the first panel.
+        alone = Dealing(x.shape[1], max(ceil_div(x.shape[1], 1 if upper else 3), 1), 1)
+        for run in (result.dealing if self.size > 1 else alone).runs():
             top = 0 if upper else run.first
             result.view(run)[top:] = x[top:, run.first : run.end]
         return result

@@ -23,18 +23,16 @@ NATIVE = "torch.matmul"
 
 @shielded
 def torch_matmul(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, accumulate: bool) -> Tensor:
-    if torch.amp.is_autocast_available(a.device.type) and torch.is_autocast_enabled(a.device.type):
-        with torch.autocast(a.device.type, enabled=False):  # it would round the operands
-            return torch_matmul(a, b, out, bias, accumulate)
-    if a.ndim == b.ndim == 2 and not (accumulate and bias is not None):
-        addend = out if accumulate else bias
-        return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
-    if a.ndim == b.ndim > 2 and out is not None and out.is_contiguous() and bias is None and not accumulate:
-        return torch.matmul(a, b, out=out)
-    result = a @ b
-    if bias is not None:
-        result = result + (bias if b.ndim > 1 else bias[0])
-    return result if out is None else out.add_(result) if accumulate else out.copy_(result)
+    with torch._C._DisableAutocast():  # it would round the operands
+        if a.ndim == b.ndim == 2 and not (accumulate and bias is not None):
+            addend = out if accumulate else bias
+            return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
+        if a.ndim == b.ndim > 2 and out is not None and out.is_contiguous() and bias is None and not accumulate:
+            return torch.matmul(a, b, out=out)
+        result = a @ b
+        if bias is not None:
+            result = result + (bias if b.ndim > 1 else bias[0])
+        return result if out is None else out.add_(result) if accumulate else out.copy_(result)
 
 
 def _work(a: Tensor, b: Tensor, shape: tuple[int, ...], kernel: str) -> Work:
