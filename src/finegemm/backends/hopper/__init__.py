@@ -44,10 +44,14 @@ def prepare_special(job: Special, settings: Settings) -> Prepared | None:
 
 
 @functools.cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
 def obstacle(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.cuda is None:
         return f"{device} is no NVIDIA GPU"
-    major, minor = torch.cuda.get_device_capability(device)
+    major, minor = _capability(device)
     if (major, minor) != (9, 0):
         return f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, not Hopper's 9.0"
     try:
