@@ -31,23 +31,31 @@ def point(work, label, call):
     return tflops, error
 
 
-def draw(axes, kind):
+def measure(kind):
+    """The points by their count of moduli, the guard's count, and torch's point."""
     work = WideWorkload(Case("", kind, (SIDE, SIDE, SIDE)), DEVICE)
+    with fg.monitor() as report:
+        fg.matmul(work.a, work.b, emulate="always")
     fixed = {count: point(work, f"{count} moduli", partial(with_moduli, work, count)) for count in COUNTS[kind]}
-    axes.plot(*zip(*fixed.values(), strict=True), "o-", color="#7fb6e0", label="that many moduli, unguarded")
-    for count, place in fixed.items():
-        axes.annotate(str(count), place, xytext=(7, -9), textcoords="offset points")
-    for label, function, style in ("finegemm", fg.matmul, "*C0"), ("torch", torch.matmul, "sC1"):
-        axes.plot(*point(work, label, partial(function, work.a, work.b)), style, markersize=11, label=label)
-    axes.axhline(SIDE**0.5 + 1, color="grey", linestyle=":", label="the promise")
-    axes.set(title=kind.upper(), xlabel="TFLOPS", ylabel="largest error, in u |A||B|", yscale="log", xlim=0)
-    axes.spines[["top", "right"]].set_visible(False)
+    return fixed, report.rows[0].moduli, point(work, "torch", partial(torch.matmul, work.a, work.b))
+
+
+def draw(device_name, measured, path):
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(f"{device_name}: n = {SIDE}, normal entries")
+    for axes, (kind, (fixed, chosen, native)) in zip(figure.subplots(1, 2), measured.items(), strict=True):
+        axes.plot(*zip(*fixed.values(), strict=True), "o-", color="#7fb6e0", label="emulated with that many moduli")
+        for count, place in fixed.items():
+            axes.annotate(str(count), place, xytext=(-14, 6), textcoords="offset points")
+        axes.plot(*fixed[chosen], "*C0", markersize=15, label="the guard's choice")
+        axes.axvline(native[0], color="C1", linewidth=0.8)
+        axes.plot(*native, "s-C1", label="torch")
+        axes.axhline(SIDE**0.5 + 1, color="grey", linestyle=":", label="the promise")
+        axes.set(title=kind.upper(), xlabel="TFLOPS", ylabel="largest error, in u |A||B|", yscale="log", xlim=0)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
+    figure.savefig(path, dpi=100)
 
 
 if __name__ == "__main__":
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(f"{torch.cuda.get_device_name(DEVICE)}: n = {SIDE}, normal entries")
-    for axes, kind in zip(figure.subplots(1, 2), COUNTS, strict=True):
-        draw(axes, kind)
-    figure.axes[0].legend(frameon=False, loc="upper left")
-    figure.savefig(sys.argv[1], dpi=100)
+    draw(torch.cuda.get_device_name(DEVICE), {kind: measure(kind) for kind in COUNTS}, sys.argv[1])
