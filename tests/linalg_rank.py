@@ -143,4 +143,5 @@ def main():
     if DEVICE.type == "cuda":
         factorizations(3000, 2500, torch.float64)
     dist.destroy_process_group()
-    print("right")
+    print("right", flush=True)
+    os._exit(0)  # gloo's threads can abort an ordinary exit

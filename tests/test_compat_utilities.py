@@ -108,8 +108,9 @@ def test_two_processes_gather_uneven_parts():
         import os, torch
         from finegemm.compat.deep_gemm import utils
         rank, ranks, group = utils.init_dist(int(os.environ["LOCAL"]), 2)
-        print(ranks, utils.uneven_all_gather(torch.full((1, 1 + rank), rank), 1, group).tolist())
+        print(ranks, utils.uneven_all_gather(torch.full((1, 1 + rank), rank), 1, group).tolist(), flush=True)
         torch.distributed.destroy_process_group()
+        os._exit(0)  # gloo's threads can abort an ordinary exit
     """
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": unused_port, "CUDA_VISIBLE_DEVICES": ""}
     for process in [start_python(code, LOCAL=rank, **shared) for rank in range(2)]:

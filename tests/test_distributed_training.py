@@ -43,7 +43,8 @@ CODE = """
     (gathered := fg.convert(Model(), training=True)).load_state_dict(whole)
     torch.testing.assert_close(gathered.state_dict(), alone.state_dict())
     dist.destroy_process_group()
-    print("same")
+    print("same", flush=True)
+    os._exit(0)  # gloo's threads can abort an ordinary exit
 """
 
 
