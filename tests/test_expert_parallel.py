@@ -24,6 +24,8 @@ def test_two_gloo_processes_agree_with_one(device, tmp_path):
         results = runpy.run_path(os.environ["EXAMPLE"])["run"](torch.device(os.environ["DEVICE"]))
         torch.save(results, f"{folder}/{rank}.pt")
         torch.distributed.destroy_process_group()
+        print(end="", flush=True)
+        os._exit(0)  # gloo's threads can abort an ordinary exit
     """
     shared = {"FOLDER": tmp_path, "EXAMPLE": EXAMPLE, "DEVICE": device, "FINEGEMM_BACKEND": options.current().backend}
     for process in [start_python(code, RANK=rank, **shared) for rank in range(2)]:
