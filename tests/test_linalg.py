@@ -263,6 +263,9 @@ def test_out(device):
     assert all(x is y for x, y in zip(fg.linalg.lu_factor(a, out=out, **where), out, strict=True))
     torch.testing.assert_close(out, tuple(torch.linalg.lu_factor(a)))
     x = a.new_empty(0)
+    with pytest.raises(RuntimeError, match="Incompatible shapes"):
+        fg.linalg.solve(a, a[1:, 3], out=x, **where)
+    assert x.shape == (0,)
     assert fg.linalg.solve(a, a[:, 3], out=x, **where) is x
     torch.testing.assert_close(x, torch.eye(40, dtype=FP64, device=device)[3])
     expected = torch.linalg.cholesky(a)

@@ -58,8 +58,9 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True, out: Tensor | None = None,
     are_tensors = isinstance(A, Tensor) and isinstance(B, Tensor)
     if not (are_tensors and left is True and (B.ndim == 1 or (A.ndim > 2 and B.shape == A.shape[:-1]))):
         return _call(table.SOLVE, (A, B), {"left": left}, out=out, **where)
-    if out is not None and out.shape != A.shape[:-1]:
-        out.resize_(A.shape[:-1])
+    if out is not None and out.shape != A.shape[:-1]:  # it is resized only once the call has succeeded
+        x = solve(A, B, out=out.new_empty(A.shape[:-1]), **where)
+        return out.resize_(x.shape).copy_(x)
     column = B[..., None] if B.ndim > 1 else B[(None,) * max(A.ndim - 2, 0)][..., None]
     x = _call(table.SOLVE, (A, column), {"left": left}, out=None if out is None else out[..., None], **where)
     return x[..., 0] if out is None else out
