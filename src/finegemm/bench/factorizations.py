@@ -11,6 +11,7 @@ from finegemm.bench.contenders import Contender
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
 from finegemm.bench.wide import DTYPES
+from finegemm.reference.residuals import row_order
 
 PROBES = 4
 REFLECTORS = 4096  # at a time: cuSOLVER's ormqr refuses the largest matrices
@@ -54,9 +55,7 @@ class FactorizationWorkload:
                 some = slice(first, first + REFLECTORS)
                 found[first:] = torch.ormqr(result[0][first:, some], result[1][some], found[first:])
         else:
-            upper, order = result[0].triu() @ x, list(range(len(a)))
-            for row, pivot in enumerate(result[1].tolist()):
-                order[row], order[pivot - 1] = order[pivot - 1], order[row]
+            upper, order = result[0].triu() @ x, row_order(result[1], len(a))
             found, expected = result[0].tril(-1) @ upper + upper, expected[order]
         return (
             ((found - expected).norm() / expected.norm() / (torch.finfo(a.dtype).eps / 2)).nan_to_num(torch.inf).item()

@@ -38,13 +38,11 @@ def _message(worker: Worker, run: Run, in_place: bool, buffer: Tensor) -> tuple[
 
 def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings) -> Chosen:
     """In place. Gives the home part's worker, which knows the rest of the result."""
-    places, dealing = list(team.devices.values()), matrix.dealing
-    workers = {part: method(matrix, part, settings, places.count(device)) for part, device in team.devices.items()}
+    dealing = matrix.dealing
+    workers = {part: method(matrix, part, settings, team.sharers(device)) for part, device in team.devices.items()}
     home = next(iter(workers.values()))
-    runs, in_place = (
-        plan.panels(method.METHOD, matrix.rows, dealing),
-        team.size == 1 and method.SENDS_THE_PANEL,
-    )
+    runs = plan.panels(method.METHOD, matrix.rows, dealing)
+    in_place = team.size == 1 and method.SENDS_THE_PANEL
     room = sum(_sizes(home, runs[0], in_place)) if runs else 0
     buffers = [{p: torch.empty(room, dtype=torch.uint8, device=d) for p, d in team.devices.items()} for _ in range(2)]
     urgent, bulk = ({p: side_lane(d, p, first) for p, d in team.devices.items()} for first in (True, False))

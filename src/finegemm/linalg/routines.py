@@ -1,7 +1,6 @@
 """Each routine on one matrix and a team, with the arguments and results of the torch operator that it stands for."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,14 +10,13 @@ from finegemm.backends.leaves import Method
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
 from finegemm.linalg import lookahead, plan, sweeps
-from finegemm.linalg.methods import Cholesky, Lu, Qr, Worker
+from finegemm.linalg.lookahead import Chosen
+from finegemm.linalg.methods import Cholesky, Lu, Qr
 from finegemm.linalg.refinement import LOWER, Refiner
 from finegemm.linalg.spread import Dealing, Spread
 from finegemm.linalg.sweeps import Sides
 from finegemm.linalg.teams import Team
 from finegemm.ops.emulation import devices
-
-Chosen = TypeVar("Chosen", bound=Worker)
 
 
 def _first(failures: Tensor) -> Tensor:

@@ -84,8 +84,7 @@ def reflect(
     eye: bool = False,
 ) -> None:
     """Multiplies by Q, or by its adjoint. If `eye`, the sides start as the identity, whose zeros need no work."""
-    places = list(team.devices.values())
-    updates = {part: Updates(factors.dtype, d, settings, places.count(d)) for part, d in team.devices.items()}
+    updates = {part: Updates(factors.dtype, d, settings, team.sharers(d)) for part, d in team.devices.items()}
 
     def act(part: int, run: Run, panel: Tensor, b: Tensor) -> None:
         if eye and isinstance(sides, Spread):

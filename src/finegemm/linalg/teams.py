@@ -19,6 +19,10 @@ class Team:
         self.devices, self.size = devices, size  # of the parts here; the number of all
         self.home = next(iter(devices.values()))
 
+    def sharers(self, device: torch.device) -> int:
+        """How many of the parts here are on it."""
+        return list(self.devices.values()).count(device)
+
     def broadcast(self, owner: int, buffers: dict[int, Tensor], lanes: dict[int, Lane] | None = None) -> None:
         """Fills each part's contiguous buffer from the owner's, in the order of its lane or current stream."""
         lanes = lanes or {part: current_lane(device) for part, device in self.devices.items()}

@@ -50,10 +50,10 @@ class Updates:
         (m, n), k, parts = out.shape, a.shape[1], 1 + out.is_complex()
         if not self._allowed or m * n * k < (FEWEST_TERMS if self._rates else 1) or (parts > 1 and out.stride(1) != 1):
             return False
-        shape, room = Shape(m, parts * n, parts * k, out.itemsize // parts), self._room
-        if parts > 1:
-            room -= (m + 2 * n) * k * out.itemsize
-        pieces = pieces_for(shape, self._moduli, room, self._rates, plan.STAIR if first_row else MOST_COLUMNS)
+        shape, copies = choice.real_product(m, n, k, out.dtype)
+        pieces = pieces_for(
+            shape, self._moduli, self._room - copies, self._rates, plan.STAIR if first_row else MOST_COLUMNS
+        )
         if pieces is None:
             return False
         try:

@@ -20,11 +20,17 @@ def _ratio(difference: Tensor, size: Tensor | float, count: int, dtype: torch.dt
     return (_norm(difference) / size / (count * torch.finfo(dtype).eps / 2)).nan_to_num(torch.inf).item()
 
 
-def lu_ratio(a: Tensor, lu: Tensor, pivots: Tensor) -> float:
-    """‖LU - PA‖ / (n ‖A‖ u)."""
-    steps, order = min(a.shape), list(range(len(a)))
+def row_order(pivots: Tensor, rows: int) -> list[int]:
+    """Row i of LU is row order[i] of A."""
+    order = list(range(rows))
     for row, pivot in enumerate(pivots.tolist()):
         order[row], order[pivot - 1] = order[pivot - 1], order[row]
+    return order
+
+
+def lu_ratio(a: Tensor, lu: Tensor, pivots: Tensor) -> float:
+    """‖LU - PA‖ / (n ‖A‖ u)."""
+    steps, order = min(a.shape), row_order(pivots, len(a))
     lower = _wide(lu[:, :steps].tril(-1))
     lower.diagonal().fill_(1)
     return _ratio((lower @ _wide(lu[:steps].triu())).sub_(a[order]), _norm(a), a.shape[1], a.dtype)

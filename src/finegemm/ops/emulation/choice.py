@@ -50,13 +50,18 @@ def may_emulate(m: int, n: int, k: int, device: torch.device, settings: Settings
     return settings.emulate == "always" or (device.type == "cuda" and m * n * k >= FEWEST_TERMS)
 
 
+def real_product(m: int, n: int, k: int, dtype: torch.dtype) -> tuple[Shape, int]:
+    """Its shape, and the most bytes that `as_real` copies for it."""
+    parts = 1 + dtype.is_complex
+    return Shape(m, parts * n, parts * k, dtype.itemsize // parts), (m + 2 * n) * k * dtype.itemsize * dtype.is_complex
+
+
 def weigh(
     steps: Emulator, m: int, n: int, k: int, dtype: torch.dtype, workspace: int, rates: Rates, always: bool
 ) -> Choice | str:
     """The choice, or the reason to run natively whatever the values are."""
     real, parts = dtype.to_real(), 1 + dtype.is_complex
-    shape = Shape(m, parts * n, parts * k, real.itemsize)
-    copies = (m + 2 * n) * k * dtype.itemsize * dtype.is_complex
+    shape, copies = real_product(m, n, k, dtype)
     surveys = 4 * 8 * (shape.m + shape.n + 2 * shape.k)  # a few vectors
     # The real and the imaginary part may each be off by the tolerance.
     tolerance = math.sqrt(k / parts) * 2.0 ** -PRECISIONS[real]
