@@ -17,6 +17,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 TARGETS = [
     (name, d) for d in DEVICES for name, backend in backends.ALL.items() if not backend.obstacle(torch.device(d))

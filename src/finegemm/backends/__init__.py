@@ -4,10 +4,23 @@ import torch
 
 from finegemm.backends import hopper, plain
 from finegemm.backends.interface import Backend
+from finegemm.backends.portable import Portable
 from finegemm.base.notices import warn_once
 
-# Fastest first. The last one serves every device.
-ALL: dict[str, Backend] = {hopper.NAME: hopper, plain.NAME: plain}
+_triton = Portable("triton", "triton", "Triton comes with torch's GPU builds for Linux, or by `pip install triton`")
+_decoding = Portable("triton-decoding", "triton", _triton.remedy)
+_opencl = Portable("opencl", "opencl", "install it with `pip install pyopencl`")
+_cpu = Portable("cpu", "cpu", "install it with `pip install llvmlite`")
+
+# The last one serves every device.
+ALL: dict[str, Backend] = {backend.NAME: backend for backend in (hopper, _triton, _decoding, _opencl, _cpu, plain)}
+
+
+def _candidates(device: torch.device) -> list[Backend]:
+    """Fastest first."""
+    if device.type == "cpu":
+        return [_opencl, _cpu] if _opencl.is_preferred else [_cpu]
+    return [hopper, _triton] if device.type == "cuda" else []
 
 
 def choose(name: str, device: torch.device) -> Backend:
@@ -16,9 +29,11 @@ def choose(name: str, device: torch.device) -> Backend:
         if obstacle := ALL[name].obstacle(device):
             raise ValueError(f"backend is {name!r}, but {obstacle}; use backend='auto'")
         return ALL[name]
-    obstacle = hopper.obstacle(device)
-    if obstacle is None:
-        return hopper
-    if device.type == "cuda":
-        warn_once(f"using the slow {plain.NAME!r} back end, because {obstacle}")
+    obstacles = []
+    for backend in _candidates(device):
+        if (obstacle := backend.obstacle(device)) is None:
+            return backend
+        obstacles.append(obstacle)
+    if obstacles:
+        warn_once(f"using the slow {plain.NAME!r} back end, because {'; and '.join(obstacles)}")
     return plain

@@ -189,7 +189,11 @@ class Prepared(NamedTuple):
 
 class Backend(Protocol):
     NAME: str
-    TUNED: bool  # its emulated products and its leaves can beat torch's own
+    TUNED: bool  # its leaves can beat torch's own
+
+    @property
+    def EMULATES(self) -> bool:  # noqa: N802
+        """Whether its emulated products can beat torch's own."""
 
     def obstacle(self, device: torch.device) -> str | None:
         """Why this back end cannot serve the device, if it cannot."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-BACKENDS = ("hopper", "torch")
+BACKENDS = ("hopper", "triton", "triton-decoding", "opencl", "cpu", "torch")
 
 
 class Settings(NamedTuple):
@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     emulate: str = "auto"
     workspace_bytes: int = -1  # -1: a fifth of the device's memory
     num_gpus: int = 1
+    opencl_device: str = "auto"
 
     @property
     def next_may_start(self) -> bool:
@@ -40,6 +41,7 @@ _RULES = {
     "num_sms": _Rule(int, "a positive integer, or 0 for all", int, lambda count: count >= 0),
     "overlap": _SWITCH,
     "num_gpus": _Rule(int, "a positive integer", int, lambda count: count > 0),
+    "opencl_device": _Rule(str, "auto, or a device's number or a part of its name, as a string", str, bool),
     "emulate": _Rule(str, "one of auto, always, never", str, lambda name: name in ("auto", "always", "never")),
     "workspace_bytes": _Rule(int, "a number of bytes, or -1 for a fifth of the memory", int, lambda size: size >= -1),
 }
@@ -82,7 +84,7 @@ def settings(**changes: Any) -> Iterator[Settings]:
     """Changes settings for this thread, inside a `with` block.
 
     Args:
-        backend: "auto", "hopper" or "torch".
+        backend: "auto", "hopper", "triton", "triton-decoding", "opencl", "cpu" or "torch".
         batch_invariant: make each row's bits independent of the other rows.
         num_sms: the most multiprocessors that a product may occupy; 0 for all.
         overlap: let a kernel start while the one before it ends.
@@ -90,6 +92,7 @@ def settings(**changes: Any) -> Iterator[Settings]:
             wherever it is accurate, or "never".
         workspace_bytes: the most memory that such a product may take; -1 for a fifth of the device's.
         num_gpus: how many GPUs a large factorization is spread over.
+        opencl_device: the "opencl" back end's device: "auto", or its number or a part of its name in `finegemm doctor`.
     """
     chosen = current(changes)
     token = _context.set(chosen)

@@ -144,6 +144,8 @@ SUITES = {
     "linalg_small": _factorizations("linalg_small", FACTORIZATION_KINDS[:4], (16, 512, 2048, 4096)),
     "linalg_parts": _factorizations("linalg_parts", FACTORIZATION_KINDS[:3], [32768], parts=4),
     "quantize": [Case("quantize", f"quantize {block}", (8192, 7168)) for block in ("1x128", "128x128", "128x1")],
+    "cpu": _suite("cpu", "fp8", [(m, n, k) for m in (1, 4, 512) for n, k in _WEIGHTS]),
+    "opencl": _suite("opencl", "opencl", [(m, n, k) for m in (1, 512) for n, k in _WEIGHTS]),
     "host": _suite("host", "host", [(16, 512, 512)]),
     "drop_in_host": [Case("drop_in_host", f"host {kind}", shape) for kind, shape in _SMALL_CALLS.items()],
 }

@@ -39,7 +39,7 @@ class Updates:
         backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
         self._steps, self._moduli = backend.Emulator(device, settings), product.USUAL_MODULI[dtype.to_real()][0]
         self._room = devices.workspace_of(device, settings) // (2 * sharers)  # a part has two lanes
-        self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.TUNED)
+        self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.EMULATES)
         self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
         self.leaves = backend.Leaves(dtype, device, settings)
         self.moduli = 0  # once any product was emulated

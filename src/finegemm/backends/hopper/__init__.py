@@ -16,6 +16,7 @@ from finegemm.base.options import Settings
 from finegemm.jit import compiler
 
 __all__ = [
+    "EMULATES",
     "NAME",
     "TUNED",
     "Emulator",
@@ -28,7 +29,7 @@ __all__ = [
     "prepare_special",
 ]
 
-NAME, TUNED = "hopper", True
+NAME, TUNED, EMULATES = "hopper", True, True
 
 
 def prepare_special(job: Special, settings: Settings) -> Prepared | None:

@@ -11,6 +11,7 @@ from finegemm.backends.plain.quantize import prepare_quantization
 from finegemm.base.options import Settings
 
 __all__ = [
+    "EMULATES",
     "NAME",
     "TUNED",
     "Emulator",
@@ -23,7 +24,7 @@ __all__ = [
     "prepare_special",
 ]
 
-NAME, TUNED = "torch", False
+NAME, TUNED, EMULATES = "torch", False, False
 prepare_mixture = None
 
 

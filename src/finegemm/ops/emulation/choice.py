@@ -86,7 +86,7 @@ def weigh(
 def _choice(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
     backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
     steps = backend.Emulator(device, settings)
-    if not (always or backend.TUNED):
+    if not (always or backend.EMULATES):
         return f"faster than the {backend.NAME} back end"
     rates = devices.H100 if always else devices.rates_of(backend.NAME, device)  # "always" needs them only to cut pieces
     return weigh(steps, m, n, k, dtype, devices.workspace_of(device, settings), rates, always)
