@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from rich import box
 from rich.table import Table
 
-from finegemm.bench.results import DROP_IN, MODES, PARTIAL_PEER, Change, Result, peers, summarize
+from finegemm.bench.results import DROP_IN, MODES, PARTIAL_PEER, WHOLE_CALL, Change, Result, peers, summarize
 
 FASTEST_PEER = "fastest peer"
 _MARKS = "cuBLASLt unscaled", PARTIAL_PEER, DROP_IN  # they do less work, or are ours
+_MODE_TITLES = {"overlapped": "\noverlap", WHOLE_CALL: "\nwhole call"}
 _ROW_RANGES = (("M up to 16", 16), ("M 17 to 1024", 1024), ("M over 1024", float("inf")))
 
 
@@ -24,7 +25,7 @@ def _number(value: float | None, style: str) -> str:
 
 
 def _peer_title(peer: str, mode: str) -> str:
-    return "vs\n" + peer.replace(" ", "\n") + "\noverlap" * (mode != "plain")
+    return "vs\n" + peer.replace(" ", "\n") + _MODE_TITLES.get(mode, "")
 
 
 def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -33,18 +34,16 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def details(suite: str, results: Sequence[Result]) -> Table:
     rivals = peers(results)
-    table = _table(
-        suite, "case", "us", "us\noverlap", "TFLOPS", "GB/s", "of\nfloor", *(_peer_title(*rival) for rival in rivals)
-    )
+    second = WHOLE_CALL if any(r.ours(WHOLE_CALL) for r in results) else "overlapped"
+    titles = "us", "us" + _MODE_TITLES[second], "TFLOPS", "GB/s", "of\nfloor"
+    table = _table(suite, "case", *titles, *(_peer_title(*rival) for rival in rivals))
     for r in results:
         us = r.ours()
         rates = ["", "", ""]
         if us and not r.kind.startswith("host"):
             rates = [_number(r.flops / us / 1e6, ".4g"), f"{r.bytes / us / 1e3:.4g}", f"{r.floor_us / us:.0%}"]
         speedups = (_number(r.speedup(*rival), ".2f") for rival in rivals)
-        table.add_row(
-            str(r.case), _number(us, ".1f") or "WRONG", _number(r.ours("overlapped"), ".1f"), *rates, *speedups
-        )
+        table.add_row(str(r.case), _number(us, ".1f") or "WRONG", _number(r.ours(second), ".1f"), *rates, *speedups)
     return table
 
 

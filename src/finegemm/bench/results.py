@@ -16,6 +16,7 @@ OURS = "finegemm"
 DROP_IN = "finegemm.compat"  # ours, called as DeepGEMM is
 PARTIAL_PEER = "DeepGEMM GEMMs only"
 MODES = ("plain", "overlapped")
+WHOLE_CALL = "whole call"  # a mode, where "plain" is the kernels' time alone
 
 
 @dataclass

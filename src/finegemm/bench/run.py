@@ -122,6 +122,10 @@ def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> 
 
 
 def measure(case: Case, device: torch.device) -> Result:
+    if case.kind == "opencl":
+        from finegemm.bench import opencl  # its library is optional
+
+        return opencl.measure(case)
     work, make_entrants = _workload(case, device, GRAPH_SECONDS)
     entrants = make_entrants(work)
     with fg.monitor() as report:
@@ -142,6 +146,12 @@ def measure(case: Case, device: torch.device) -> Result:
     return Result(case.suite, case.kind, list(case.shape), kernel, work.flops, work.bytes, floor_us, us, left_out)
 
 
+def _opencl_name() -> str:
+    from finegemm.bench import opencl
+
+    return opencl.device_name()
+
+
 def run(cases: Iterable[Case], device: torch.device) -> Run:
     versions = {"finegemm": fg.__version__, "torch": torch.__version__}
     for package in ("sgl-deep-gemm", "deep-gemm"):
@@ -149,4 +159,5 @@ def run(cases: Iterable[Case], device: torch.device) -> Run:
             versions[package] = importlib.metadata.version(package)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         results = [measure(case, device) for case in cases]
-    return Run(device_name(device), datetime.date.today().isoformat(), versions, results)
+    names = dict.fromkeys(_opencl_name() if result.kind == "opencl" else device_name(device) for result in results)
+    return Run(" and ".join(names), datetime.date.today().isoformat(), versions, results)

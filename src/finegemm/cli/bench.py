@@ -10,21 +10,36 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from finegemm import backends
+from finegemm.base import options
 from finegemm.bench import plot, report, results, run
 from finegemm.bench.suites import PRODUCT_KINDS, SUITES, WIDE_KINDS, Case, short_suite
 from finegemm.cli.console import chosen_device, fail, show
 from finegemm.jit.cache import usable_cores
 
 _SUITE_NAMES = ", ".join(["short", *SUITES, "all"])
-_KINDS = *PRODUCT_KINDS, *WIDE_KINDS
+_KINDS = *PRODUCT_KINDS, *WIDE_KINDS, "opencl"
+
+
+def _check_opencl() -> None:
+    """Its cases take CPU tensors, whatever --device is."""
+    if obstacle := backends.ALL["opencl"].obstacle(cpu := torch.device("cpu")):
+        fail(f"the opencl cases cannot run, because {obstacle}")
+    try:
+        backends.ALL["opencl"].Emulator(cpu, options.current())  # finds the device
+    except ValueError as error:
+        fail(str(error))
 
 
 def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device) -> list[Case]:
+    wants_opencl = "opencl" in suites or (kind == "opencl" and bool(shapes))
     known = {
         "short": short_suite(device.type == "cuda"),
         **SUITES,
-        "all": [case for cases in SUITES.values() for case in cases],
+        "all": [case for name, cases in SUITES.items() if name != "opencl" for case in cases],
     }
+    if wants_opencl:
+        _check_opencl()
     if kind not in _KINDS:
         fail(f"--kind is {kind!r}; expected one of {', '.join(_KINDS)}")
     cases = []
@@ -95,7 +110,8 @@ def _compare(old: results.Run, new: results.Run, tolerance: float) -> None:
 
 def bench(
     suite: Annotated[
-        list[str] | None, typer.Option(help=f"One of {_SUITE_NAMES}. May be repeated.", show_default="short")
+        list[str] | None,
+        typer.Option(help=f"One of {_SUITE_NAMES} (but opencl). May be repeated.", show_default="short"),
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, as MxNxK. May be repeated.")] = None,
     kind: Annotated[str, typer.Option(help=f"The product for --shape: {', '.join(_KINDS)}.")] = "fp8",

@@ -12,7 +12,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,9 +65,8 @@ def cubin_of(program: Program) -> bytes:
     """From the cache, or else compiled now and cached if that is possible."""
     if (cubin := read(program)) is not None:
         return cubin
-    start = time.perf_counter()
-    cubin = compiler.compile_program(program).cubin
-    _spent.seconds = seconds_compiling() + time.perf_counter() - start
+    with compiling():
+        cubin = compiler.compile_program(program).cubin
     try:
         write(program, cubin)
     except OSError as error:
@@ -84,9 +83,16 @@ def usable_cores() -> int:
 
 def compile_together(programs: Iterable[Program]) -> None:
     """Caches the first programs that are missing, one for each core, in about the time of one."""
-    start, cores = time.perf_counter(), usable_cores()
-    with ThreadPoolExecutor(cores) as pool:  # NVRTC runs without Python's lock
+    cores = usable_cores()
+    with compiling(), ThreadPoolExecutor(cores) as pool:  # NVRTC runs without Python's lock
         list(pool.map(cubin_of, itertools.islice((program for program in programs if read(program) is None), cores)))
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Counts the block's time as this thread's wait for a compiler."""
+    start = time.perf_counter()
+    yield
     _spent.seconds = seconds_compiling() + time.perf_counter() - start
 
 

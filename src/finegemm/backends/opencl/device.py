@@ -1,0 +1,105 @@
+"""A device in use: its queue, its kernels and its memory."""
+
+import functools
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyopencl as cl
+import torch
+
+from finegemm.backends.opencl import discovery
+from finegemm.backends.opencl.memory import ABSENT, Argument, Memory, works_in_place
+from finegemm.backends.opencl.plan import Limits
+from finegemm.backends.opencl.programs import Program
+from finegemm.jit.cache import compiling
+
+_OPTIONS = struct.Struct("<4i")
+_OUT_OF_MEMORY = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY
+
+
+class Device:
+    """Calls from several threads take turns. `limits` may be stricter than the device's, or of another kind."""
+
+    def __init__(self, handle: Any, limits: Limits | None = None) -> None:
+        self.handle, self.limits = handle, limits or discovery.limits_of(handle)
+        self.queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+        in_place = self.limits.kind == "CPU" and works_in_place(self.queue)
+        self.memory = Memory(self.queue, self.limits.buffer_bytes, self.limits.memory_bytes * 3 // 4, in_place)
+        self.events: list[Any] | None = None  # a list here gets the event of each launch
+        self._kernels: dict[Program, Any] = {}
+        self._lock = threading.RLock()
+
+    def _build(self, program: Program) -> Any:
+        unbuilt = cl.Program(self.queue.context, program.source())
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers talk even when all is well
+                return cl.Kernel(unbuilt.build(["-cl-std=CL1.2"]), program.kernel)
+        except cl.Error as error:  # its text has the compiler's log
+            raise RuntimeError(f"the kernel {program.kernel} does not build for {self.handle.name}:\n{error}") from None
+
+    def kernel(self, program: Program) -> Any:
+        with self._lock:
+            if program not in self._kernels:
+                with compiling():
+                    kernel = self._build(program)
+                    # Some drivers leave most of the compiling to the first launch.
+                    self._enqueue(kernel, program.items, 1, [ABSENT] * (kernel.num_args // 2), ()).wait()
+                self._kernels[program] = kernel
+            return self._kernels[program]
+
+    def _enqueue(
+        self, kernel: Any, items: int, groups: int, matrices: Sequence[Argument], options: Sequence[int]
+    ) -> Any:
+        for i, (buffer, layout) in enumerate(matrices):
+            kernel.set_arg(2 * i, buffer)
+            kernel.set_arg(2 * i + 1, layout)
+        kernel.set_arg(2 * len(matrices), _OPTIONS.pack(*(*options, 0, 0, 0, 0)[:4]))
+        return cl.enqueue_nd_range_kernel(self.queue, kernel, (groups * items,), (items,))
+
+    def launch(self, program: Program, groups: int, matrices: Sequence[Argument], *options: int) -> None:
+        """Only within `run`."""
+        event = self._enqueue(self.kernel(program), program.items, groups, matrices, options)
+        if self.events is not None:
+            self.events.append(event)
+
+    def _attempt(self, launches: Callable[..., None], arguments: Sequence[Any]) -> bool:
+        try:
+            launches(*arguments)
+            return self.memory.deliver()
+        finally:
+            self.memory.end_call()
+
+    def run(self, launches: Callable[..., None], *arguments: Any) -> None:
+        """Calls what launches kernels, perhaps more than once, and returns when their results are on the host."""
+        if obstacle := discovery.obstacle():
+            raise RuntimeError(obstacle)
+        with self._lock:
+            for is_last in False, True:
+                try:
+                    while not self._attempt(launches, arguments):
+                        pass
+                    return
+                except cl.Error as error:
+                    if error.code not in _OUT_OF_MEMORY:
+                        raise
+                    self.memory.release()
+                    if is_last:
+                        raise torch.OutOfMemoryError(f"{self.handle.name} is out of memory ({error})") from None
+
+
+_opening = threading.Lock()
+
+
+@functools.cache
+def _opened(number: int) -> Device:
+    return Device(discovery.devices()[number])
+
+
+def chosen(name: str) -> Device:
+    """As the setting `opencl_device` says."""
+    with _opening:
+        return _opened(discovery.number_of(name))

@@ -1,0 +1,82 @@
+// Loads and decodes chunks: 16 elements of the type FORMAT.
+
+#if FORMAT == FLOAT32
+typedef uint Element;
+typedef uint16 Chunk;
+#define JOINED(v) (Chunk)(v[0], v[1], v[2], v[3])
+#elif FORMAT == BFLOAT16 || FORMAT == FLOAT16
+typedef ushort Element;
+typedef uint8 Chunk;
+#define JOINED(v) (Chunk)(v[0], v[1])
+#else
+typedef uchar Element;
+typedef uint4 Chunk;
+#define JOINED(v) v[0]
+#endif
+#define ELEMENT_BYTES ((int)sizeof(Element))
+
+typedef union {
+  float16 all;
+  float4 quads[4];
+  float each[16];
+} Floats;
+
+INLINE Chunk load_aligned(global const uchar* at) {
+  global const uint4* const vectors = (global const uint4*)at;
+  return JOINED(vectors);
+}
+
+// In any stride, with zeros after the first `count` elements. A GPU faults on a vector that is not aligned.
+INLINE Chunk load_chunk(global const uchar* at, long stride, int count) {
+  if (count >= 16 && stride == ELEMENT_BYTES && ((size_t)at & 15) == 0) return load_aligned(at);
+  union {
+    Chunk all;
+    Element each[16];
+  } chunk;
+  chunk.all = (Chunk)(0);
+#pragma unroll 1
+  for (int i = 0; i < least(count, 16); ++i) chunk.each[i] = *(global const Element*)(at + i * stride);
+  return chunk.all;
+}
+
+INLINE float16 from_fp16(ushort16 bits) { return vload_half16(0, (const private half*)&bits); }
+
+// `moved` gives a chunk's values over GAIN. In FP8 it only moves bits, so it misses NaN.
+#if FORMAT == FLOAT8_E4M3FN && KEEPS_SUBNORMALS
+#define GAIN 0x1p120f
+INLINE float4 moved_word(uint word) {
+  return as_float4(as_uint4(as_int4((uint4)(word << 24, word << 16, word << 8, word)) >> 4) & 0x87f00000u);
+}
+INLINE float16 moved(Chunk x) { return (float16)(moved_word(x.x), moved_word(x.y), moved_word(x.z), moved_word(x.w)); }
+#elif FORMAT == FLOAT8_E4M3FN
+#define GAIN 0x1p8f  // by way of FP16, whose subnormals no device may flush
+INLINE float16 moved(Chunk x) { return from_fp16(as_ushort16(convert_short16(as_char16(x))) << 7 & (ushort16)(0xbf80)); }
+#else
+#define GAIN 1.0f
+INLINE float16 moved(Chunk x) {
+#if FORMAT == FLOAT32
+  return as_float16(x);
+#elif FORMAT == BFLOAT16
+  return as_float16(convert_uint16(as_ushort16(x)) << 16);
+#elif FORMAT == FLOAT16
+  return from_fp16(as_ushort16(x));
+#else
+  return convert_float16(as_char16(x));
+#endif
+}
+#endif
+
+#if FORMAT == FLOAT8_E4M3FN
+// Only a NaN carries into its byte's top bit. Marks may be merged by `|`.
+INLINE uint4 nan_marks(Chunk x) { return (x & 0x7f7f7f7fu) + 0x01010101u; }
+INLINE uint merged(uint4 marks) { return marks.x | marks.y | marks.z | marks.w; }
+INLINE bool shows_nan(uint marks) { return (marks & 0x80808080u) != 0; }
+
+INLINE float16 decoded(Chunk x) {
+  const float16 values = moved(x) * GAIN;
+  if (!shows_nan(merged(nan_marks(x)))) return values;
+  return as_float16(as_int16(values) | (values * values > 448.0f * 448.0f));
+}
+#else
+INLINE float16 decoded(Chunk x) { return moved(x); }
+#endif

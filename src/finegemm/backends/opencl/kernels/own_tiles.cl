@@ -1,0 +1,62 @@
+// For CPUs: a single item has a tile of ROWS x COLUMNS to itself. It decodes a K block of both operands, which stays in
+// the cache, and multiplies it ITEM_ROWS x 16 at a time, which fills the vector registers.
+
+#define EACH_ROW _Pragma("unroll") for (int i = 0; i < ITEM_ROWS; ++i)
+
+INLINE void fill(local float* panel, Matrix x, int first_row, int rows, int first_k) {
+  for (int chunk = 0; chunk < rows * DEPTH / 16; ++chunk)
+    if ((is_k_major(x) ? chunk % rows : chunk / DEPTH * 16) < x.rows - first_row)
+      put(panel, x, rows, chunk, fetch(x, first_row, rows, first_k, chunk));
+}
+
+KERNEL own_tiles(PRODUCT_ARGUMENTS) {
+  local float16 a_lines[DEPTH * PITCH(ROWS) / 16], b_lines[DEPTH * PITCH(COLUMNS) / 16];
+  local float *const a_panel = (local float*)a_lines, *const b_panel = (local float*)b_lines;
+
+  uint place = get_group_id(0);
+  const int first_row = take(&place, ceil_div(out_layout.rows, ROWS)) * ROWS;
+  const int first_column = take(&place, ceil_div(out_layout.columns, COLUMNS)) * COLUMNS, batch = place;
+  const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch);
+  const int rows = least(ROWS, a.rows - first_row), columns = least(COLUMNS, b.rows - first_column);
+
+  float4 totals[ROWS][COLUMNS / 4];
+  for (int row = 0; row < ceil_div(rows, ITEM_ROWS) * ITEM_ROWS; ++row)
+    for (int quad = 0; quad < COLUMNS / 4; ++quad) totals[row][quad] = (float4)(0.0f);
+  // Rows past the last are multiplied too, and subnormal leftovers would slow that down.
+  if (rows < ROWS) for (int i = 0; i < DEPTH * PITCH(ROWS) / 16; ++i) a_lines[i] = (float16)(0.0f);
+  if (columns < COLUMNS) for (int i = 0; i < DEPTH * PITCH(COLUMNS) / 16; ++i) b_lines[i] = (float16)(0.0f);
+
+  for (int k = 0; k < a.columns; k += DEPTH) {
+    fill(a_panel, a, first_row, ROWS, k);
+    fill(b_panel, b, first_column, COLUMNS, k);
+    float a_factors[ROWS];
+    for (int row = 0; row < ROWS; ++row) a_factors[row] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + row, k / 128);
+    const int lines = least(DEPTH, a.columns - k);
+
+    for (int column = 0; column < columns; column += 16) {
+      Floats b_factors;
+      for (int j = 0; j < 16; ++j) b_factors.each[j] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + column + j, k / 128);
+      for (int row = 0; row < rows; row += ITEM_ROWS) {
+        float16 sums[ITEM_ROWS];
+        EACH_ROW sums[i] = (float16)(0.0f);
+        local const float* left = a_panel + row;
+        local const float16* right = b_lines + column / 16;
+        for (int line = 0; line < lines; ++line, left += PITCH(ROWS), right += PITCH(COLUMNS) / 16)
+          EACH_ROW sums[i] += left[i] * *right;
+        EACH_ROW {
+          float4* const total = &totals[row + i][column / 4];
+          const float factor = a_factors[row + i];
+          total[0] = folded(total[0], sums[i].s0123, factor, b_factors.quads[0]);
+          total[1] = folded(total[1], sums[i].s4567, factor, b_factors.quads[1]);
+          total[2] = folded(total[2], sums[i].s89ab, factor, b_factors.quads[2]);
+          total[3] = folded(total[3], sums[i].scdef, factor, b_factors.quads[3]);
+        }
+      }
+    }
+  }
+
+  const Matrix out = MATRIX(out, batch), bias = MATRIX(bias, batch);
+  for (int row = 0; row < rows; ++row)
+    for (int column = 0; column < columns; column += 4)
+      finish_four(out, bias, ACCUMULATES, first_row + row, first_column + column, totals[row][column / 4]);
+}

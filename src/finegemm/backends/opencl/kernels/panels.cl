@@ -1,0 +1,29 @@
+// A panel is DEPTH of K for some rows of an operand, decoded, in local memory: one line of floats for each k.
+// Its chunks run the way that the operand's memory does.
+
+#define PITCH(rows) ((rows) + PADDING)
+
+INLINE bool is_k_major(Matrix x) { return x.column_stride <= x.row_stride || x.rows == 1; }
+
+// Values past K are zero. Rows past the last may hold anything.
+INLINE Chunk fetch(Matrix x, int first_row, int rows, int first_k, int chunk) {
+  const bool along_k = is_k_major(x);
+  const int row = first_row + (along_k ? chunk % rows : chunk / DEPTH * 16);
+  const int k = first_k + (along_k ? chunk / rows * 16 : chunk % DEPTH);
+  const int count = row >= x.rows || k >= x.columns ? 0 : along_k ? x.columns - k : x.rows - row;
+  return load_chunk(AT(uchar, x, row, k), along_k ? x.column_stride : x.row_stride, count);
+}
+
+INLINE void put(local float* panel, Matrix x, int rows, int chunk, Chunk fetched) {
+  Floats values;
+  values.all = decoded(fetched);
+  if (is_k_major(x)) {
+    local float* const first = panel + chunk / rows * 16 * PITCH(rows) + chunk % rows;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) first[i * PITCH(rows)] = values.each[i];
+  } else {
+    local float4* const first = (local float4*)(panel + chunk % DEPTH * PITCH(rows) + chunk / DEPTH * 16);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) first[i] = values.quads[i];
+  }
+}

@@ -1,0 +1,74 @@
+// For GPUs: a work-group shares a tile of ROWS x COLUMNS, and one part of K. Each item keeps ITEM_ROWS x ITEM_COLUMNS
+// of it in registers, in squares of four that are spread so that neighbours read neighbouring vectors.
+// With several parts, `out` has a matrix for each.
+
+#define DOWN (ROWS / ITEM_ROWS)
+#define ACROSS (COLUMNS / ITEM_COLUMNS)
+#define QUADS (ITEM_COLUMNS / 4)
+#define CHUNKS(rows) ((rows) * DEPTH / 16)
+#define EACH_CHUNK(rows) \
+  _Pragma("unroll") for (int i = 0; i * ITEMS < CHUNKS(rows); ++i) \
+    if (CHUNKS(rows) % ITEMS == 0 || i * ITEMS + item < CHUNKS(rows))
+#define EACH_QUAD \
+  _Pragma("unroll") for (int i = 0; i < ITEM_ROWS; ++i) _Pragma("unroll") for (int j = 0; j < QUADS; ++j)
+#define OWN_ROW (4 * (down + i / 4 * DOWN) + i % 4)
+#define OWN_QUAD (across + j * ACROSS)
+
+KERNEL shared_tiles(PRODUCT_ARGUMENTS) {
+  local float4 a_panel[DEPTH][PITCH(ROWS) / 4], b_panel[DEPTH][PITCH(COLUMNS) / 4], b_factors[COLUMNS / 4];
+  local float a_factors[ROWS];
+
+  uint place = get_group_id(0);
+  const int first_row = take(&place, ceil_div(out_layout.rows, ROWS)) * ROWS;
+  const int first_column = take(&place, ceil_div(out_layout.columns, COLUMNS)) * COLUMNS;
+  const int result = place, part = take(&place, PARTS), batch = place;
+  const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch);
+  const int item = get_local_id(0), down = item / ACROSS, across = item % ACROSS;
+  const int span = 128 * ceil_div(ceil_div(a.columns, 128), most(PARTS, 1));
+  const int first_k = part * span, end_k = least(first_k + span, a.columns);
+
+  float4 sums[ITEM_ROWS][QUADS], totals[ITEM_ROWS][QUADS];
+  EACH_QUAD sums[i][j] = totals[i][j] = (float4)(0.0f);
+  Chunk a_next[(CHUNKS(ROWS) + ITEMS - 1) / ITEMS], b_next[(CHUNKS(COLUMNS) + ITEMS - 1) / ITEMS];
+  EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, first_k, i * ITEMS + item);
+  EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, first_k, i * ITEMS + item);
+
+  for (int k = first_k; k < end_k; k += DEPTH) {
+    const bool ends_block = (k + DEPTH) % 128 == 0 || k + DEPTH >= end_k;
+    if (ends_block) {
+      for (int i = item; i < ROWS; i += ITEMS)
+        a_factors[i] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + i, k / 128);
+      for (int i = item; i < COLUMNS; i += ITEMS)
+        ((local float*)b_factors)[i] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + i, k / 128);
+    }
+    EACH_CHUNK(ROWS) put((local float*)a_panel, a, ROWS, i * ITEMS + item, a_next[i]);
+    EACH_CHUNK(COLUMNS) put((local float*)b_panel, b, COLUMNS, i * ITEMS + item, b_next[i]);
+    barrier(CLK_LOCAL_MEM_FENCE);  // every item: the panels and the factors are written
+
+    EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, k + DEPTH, i * ITEMS + item);
+    EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, k + DEPTH, i * ITEMS + item);
+#pragma unroll 8
+    for (int line = 0; line < DEPTH; ++line) {
+#pragma unroll
+      for (int i = 0; i < ITEM_ROWS; i += 4) {
+        const float4 left = a_panel[line][OWN_ROW / 4];
+#pragma unroll
+        for (int j = 0; j < QUADS; ++j) {
+          const float4 right = b_panel[line][OWN_QUAD];
+          sums[i][j] += left.x * right, sums[i + 1][j] += left.y * right;
+          sums[i + 2][j] += left.z * right, sums[i + 3][j] += left.w * right;
+        }
+      }
+    }
+    if (ends_block) {
+      EACH_QUAD {
+        totals[i][j] = folded(totals[i][j], sums[i][j], a_factors[OWN_ROW], b_factors[OWN_QUAD]);
+        sums[i][j] = (float4)(0.0f);
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);  // every item: the panels and the factors are read, and may be overwritten
+  }
+
+  const Matrix out = MATRIX(out, result), bias = MATRIX(bias, batch);
+  EACH_QUAD finish_four(out, bias, ACCUMULATES, first_row + OWN_ROW, first_column + 4 * OWN_QUAD, totals[i][j]);
+}

@@ -1,0 +1,57 @@
+"""The kernels' sources. Nothing here needs a device."""
+
+import functools
+from importlib import resources
+from typing import NamedTuple
+
+import torch
+
+from finegemm.backends.emulator import ALL_ZERO, NOT_FINITE, UNIT
+from finegemm.backends.opencl.plan import Limits, Variant
+from finegemm.base.moduli import MOST_MODULI, period
+
+_DTYPES = "float8_e4m3fn", "bfloat16", "float16", "float32", "float64", "int8", "uint8", "int32"
+TYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_DTYPES, 1)}
+WORDS = period(MOST_MODULI).bit_length() // 32 + 1  # of an emulated product's integers
+
+# With the files that come before their own. Those are joined, since drivers differ in how they find and cache headers.
+KERNELS = {
+    "few_rows": ("chunks", "product"),
+    "shared_tiles": ("chunks", "product", "panels"),
+    "own_tiles": ("chunks", "product", "panels"),
+    "add_parts": ("product",),
+    "quantize": ("chunks",),
+    "survey": ("wide_floats",),
+    "split": ("wide_floats",),
+    "recombine": ("wide_floats",),
+}
+_CONSTANTS = {
+    **{name.upper(): code for code, name in enumerate(_DTYPES, 1)},
+    **{"UNIT_BITS": UNIT.bit_length() - 1, "ALL_ZERO": ALL_ZERO, "NOT_FINITE": NOT_FINITE, "WORDS": WORDS},
+}
+
+
+class Program(NamedTuple):
+    """One kernel, for elements of `dtype` and work-groups of `items`."""
+
+    kernel: str
+    dtype: torch.dtype
+    items: int
+    constants: tuple[tuple[str, int], ...] = ()
+
+    def source(self) -> str:
+        constants = {**_CONSTANTS, "FORMAT": TYPE_CODES[self.dtype], "ITEMS": self.items, **dict(self.constants)}
+        folder = resources.files(__package__) / "kernels"
+        files = (f"{name}.cl" for name in ("matrices", *KERNELS[self.kernel], self.kernel))
+        return "".join(
+            [
+                *(f"#define {name} ({value})\n" for name, value in constants.items()),
+                *(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in files),
+            ]
+        )
+
+
+@functools.cache
+def product_program(variant: Variant, dtype: torch.dtype, limits: Limits) -> Program:
+    sizes = [(name.upper(), value) for name, value in variant._asdict().items() if name not in ("kernel", "items")]
+    return Program(variant.kernel, dtype, variant.items, (*sizes, ("KEEPS_SUBNORMALS", int(limits.keeps_subnormals))))

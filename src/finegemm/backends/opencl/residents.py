@@ -1,0 +1,73 @@
+"""Copies of weights that stay on a device between calls.
+
+Nothing tells of every write to a tensor: its version misses `.data`, NumPy, raw pointers and inference tensors. So each
+use compares a fingerprint of all its bytes.
+"""
+
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+
+from finegemm.backends.opencl.regions import Array, Region
+
+STRIPE_BYTES = 2 << 20  # of one thread at a time
+
+_pool = functools.lru_cache(1)(ThreadPoolExecutor)
+
+
+def _digest(stripe: Array) -> bytes:
+    state = xxhash.xxh3_128()
+    state.update(stripe.data)  # without Python's lock
+    return state.digest()
+
+
+def fingerprint(content: Array) -> list[bytes]:
+    stripes = [content[start : start + STRIPE_BYTES] for start in range(0, len(content), STRIPE_BYTES)]
+    threads = torch.get_num_threads()
+    return list((_pool(threads).map if min(threads, len(stripes)) > 1 else map)(_digest, stripes))
+
+
+@dataclass
+class Resident:
+    buffer: Any
+    size: int
+    storage: weakref.ref[Any]  # whose end removes this
+    fingerprint: list[bytes] | None = None  # of what the buffer holds
+    is_settled: bool = False  # it had not changed at its last use
+
+
+class Residents:
+    """Within `room` bytes: those that were unused for longest go first."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        # A storage may end in any thread at any time, so each use of this is a single step.
+        self._kept: OrderedDict[Hashable, Resident] = OrderedDict()
+
+    @property
+    def bytes(self) -> int:
+        return sum(resident.size for resident in list(self._kept.values()))
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def of(self, region: Region, size: int) -> Resident:
+        """For the region's whole span, or for its elements packed into `size` bytes. A new one has no buffer yet."""
+        key, storage = (region.address, size if size == region.span else region.layout), region.owner.untyped_storage()
+        resident = self._kept.pop(key, None)
+        if resident is None:
+            excess = self.bytes + size - self.room
+            for old in list(self._kept) if excess > 0 else ():
+                if excess > 0 and (dropped := self._kept.pop(old, None)):
+                    excess -= dropped.size
+            resident = Resident(None, size, weakref.ref(storage, lambda _: self._kept.pop(key, None)))
+        if size <= self.room and resident.storage() is not None:
+            self._kept[key] = resident
+        return resident

@@ -1,0 +1,374 @@
+"""What the shared suite cannot see of the "opencl" back end: other devices' kernels and limits, and its memory."""
+
+import ctypes
+import functools
+import gc
+import itertools
+import math
+import re
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    FP64,
+    LAYOUTS,
+    assert_grouped_right,
+    assert_promised,
+    assert_right,
+    assert_surroundings_untouched,
+    blank,
+    emulated,
+    grouped_case,
+    laid_out,
+    operands,
+    output_of,
+    same_bits,
+    spread_out,
+    start_python,
+)
+
+import finegemm as fg
+from finegemm import backends, reference
+from finegemm.base import options
+from finegemm.base.quantized import BLOCKS
+
+CPU = torch.device("cpu")
+if obstacle := backends.ALL["opencl"].obstacle(CPU):
+    pytest.skip(obstacle, allow_module_level=True)
+
+from finegemm.backends import opencl  # noqa: E402
+from finegemm.backends.opencl import device as devices  # noqa: E402
+from finegemm.backends.opencl import discovery, plan, programs  # noqa: E402
+from finegemm.backends.opencl.plan import Limits, Problem  # noqa: E402
+from finegemm.bench import opencl as bench  # noqa: E402
+from finegemm.bench.results import OURS, WHOLE_CALL  # noqa: E402
+from finegemm.bench.suites import Case  # noqa: E402
+
+H100 = Limits("discrete GPU", 132, 1024, 48 << 10, 10 << 30, 80 << 30, keeps_subnormals=True)
+PHONE = Limits("integrated GPU", 2, 64, 16 << 10, 128 << 20, 1 << 30, keeps_subnormals=False)
+POSES = {
+    "gpu": H100,
+    "phone": PHONE,
+    "tight gpu": H100._replace(buffer_bytes=80_000, memory_bytes=640_000),
+    "tight cpu": Limits("CPU", 2, 1, 32 << 10, 80_000, 640_000, keeps_subnormals=False),
+}
+REAL = devices.chosen(options.current().opencl_device)
+
+
+@functools.cache
+def posing_as(name):
+    """The real device, under another's limits."""
+    keeps = POSES[name].keeps_subnormals and REAL.handle.single_fp_config & 1
+    return devices.Device(REAL.handle, POSES[name]._replace(keeps_subnormals=bool(keeps)))
+
+
+@pytest.fixture
+def pose(request, monkeypatch):
+    name = getattr(request, "param", "gpu")
+    monkeypatch.setattr(devices, "chosen", posing_as)
+    with fg.settings(backend="opencl", opencl_device=name):
+        yield posing_as(name)
+
+
+def posed(*names):
+    return pytest.mark.parametrize("pose", names, indirect=True)
+
+
+@pytest.mark.parametrize(
+    ("pose", "kind", "m", "kernel"),
+    [
+        ("gpu", "fp8", 1, "few_rows_1x4"),
+        ("gpu", "wgrad", 7, "few_rows_4x4"),
+        ("gpu", "transposed", 19, "shared_tiles_32x64"),
+        ("gpu", "blocks", 131, "shared_tiles_64x64"),
+        ("gpu", "wgrad", 250, "shared_tiles_128x64"),
+        ("gpu", "bf16", 1, "few_rows_1x4"),
+        ("gpu", "fp16", 19, "shared_tiles_32x64"),
+        ("phone", "fp8", 1, "few_rows_1x4"),
+        ("phone", "wgrad", 70, "shared_tiles_32x32"),
+    ],
+    indirect=["pose"],
+)
+def test_each_gpu_kernel_in_each_layout(pose, kind, m, kernel):
+    dtypes, names = itertools.cycle([BF16, FP32, FP16]), set()
+    for layout, (n, k) in itertools.product(LAYOUTS, [(140, 1040), (67, 101)]):
+        a, b = operands(kind, m, n, k, CPU, (2,), (2,))
+        a, b, out = laid_out(a, layout), laid_out(b.mT, layout).mT, blank((2, m, n), next(dtypes), CPU, layout)
+        with fg.monitor() as report:
+            assert_right(fg.matmul(a, b, out=out), a, b)
+        bias, old = torch.randn(n).to(out.dtype), out.clone()
+        assert_right(fg.matmul(a, b, out=out, bias=bias, accumulate=True), a, b, bias, old)
+        assert_surroundings_untouched(out)
+        names.add(report.rows[0].kernel)
+    assert kernel in names
+
+
+@posed("gpu", "tight cpu")
+@pytest.mark.parametrize("m", [1, 3, 256])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_every_byte_means_its_number_and_nan_spreads(pose, m, layout):
+    data = torch.zeros(256, 16, dtype=torch.uint8)
+    data[range(256), torch.arange(256) % 16] = torch.arange(256, dtype=torch.uint8)
+    every = laid_out(fg.Quantized(data.view(FP8), torch.ones(256, 1), (1, 128)), layout)
+    small = fg.Quantized(torch.full((256, 16), 2.0**-9).to(FP8), torch.ones(256, 1), (1, 128))
+    expected = torch.arange(256, dtype=torch.uint8).view(FP8).float() * 2.0**-9
+    same = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    same(fg.matmul(small[:m], every.mT, out_dtype=FP32), expected.expand(m, -1))
+    for first in range(0, 256, m):
+        same(fg.matmul(every[first : first + m], small[:2].mT, out_dtype=FP32)[:, 0], expected[first : first + m])
+
+
+def test_batch_invariance_holds_across_the_tiles(pose):
+    a, b = operands("fp8", 250, 72, 2000, CPU)
+    with fg.settings(batch_invariant=True):
+        whole = fg.matmul(a, b, out_dtype=FP32)
+        assert_right(whole, a, b)
+        for m in (1, 5, 33, 131):
+            assert same_bits(fg.matmul(a[-m:], b, out_dtype=FP32), whole[-m:])
+
+
+@posed("gpu", "tight cpu")
+@pytest.mark.parametrize(("form", "kind"), [("rows", "blocks"), ("masked", "fp8"), ("summed", "fp8")])
+def test_groups(pose, form, kind):
+    a, b, sizes, shape = grouped_case(form, kind, [1, 0, 290, 5], 300, 330, CPU)
+    out, bias = blank(shape, FP32, CPU).normal_(), torch.randn(4, shape[-1])
+    old = out.clone()
+    assert_grouped_right(fg.grouped_mm(a, b, **sizes, out=out, bias=bias, accumulate=True), a, b, sizes, bias, old)
+    assert_surroundings_untouched(out)
+
+
+@posed("tight gpu", "tight cpu")
+@pytest.mark.parametrize("layout", ["rows", "padded columns", "strided"])
+def test_buffers_past_the_limit_are_split(pose, layout):
+    pose.events = []
+    a, b = operands("blocks", 300, 530, 400, CPU, (2,), (2,))
+    a, b, out = laid_out(a, layout), laid_out(b.mT, layout).mT, blank((2, 300, 530), FP32, CPU, layout).normal_()
+    old, bias = out.clone(), torch.randn(530)
+    assert_right(fg.matmul(a, b, out=out, bias=bias, accumulate=True), a, b, bias, old)
+    assert_surroundings_untouched(out)
+    launches, pose.events = len(pose.events), None
+    assert launches >= out.nbytes / pose.limits.buffer_bytes
+
+    x = laid_out(torch.randn(2, 300, 530), layout)
+    for block in BLOCKS:
+        q, expected = fg.quantize(x, block), reference.quantize(x, block)
+        assert same_bits(q.data, expected.data)
+        assert same_bits(q.scales, expected.scales)
+
+
+@posed("tight gpu")
+def test_what_cannot_be_split_is_refused_before_anything_is_written(pose):
+    a, b, sizes, shape = grouped_case("summed", "bf16", [10, 50_000], 3, 5, CPU)
+    out = torch.ones(shape)
+    with pytest.raises(ValueError, match=r"100000 bytes.*limit for a buffer is 80000 bytes"):
+        fg.grouped_mm(a, b, **sizes, out=out)
+    assert (out == 1).all()
+
+
+@posed("tight gpu")
+def test_fp64_in_pieces_on_a_gpus_kernels(pose):
+    a, b = spread_out((20, 700), 1, FP64, CPU), spread_out((700, 70), 1, FP64, CPU)
+    result, row = emulated(a, b)
+    assert row.moduli >= 15
+    assert_promised(result, a, b)
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP64])
+def test_the_addend_is_added_as_the_hardware_would(dtype):
+    number = torch.finfo(dtype)
+    edges = [0, 1, 1 + number.eps, 2 - number.eps, number.eps / 2, number.eps * 0.75, number.max, number.max / 2]
+    edges += [number.tiny, number.tiny * number.eps, number.tiny * (1 - number.eps), number.max * number.eps / 4]
+    values = torch.cat([torch.tensor(edges, dtype=dtype), spread_out((100,), 12, dtype, CPU)])
+    values = torch.cat([values, -values])
+    addends = torch.cat([values, torch.tensor([math.inf, -math.inf, math.nan], dtype=dtype)])
+    out, ones = addends.repeat(len(values), 1), torch.ones(1, len(addends), dtype=dtype)
+    _, row = emulated(values[:, None], ones, out=out, accumulate=True, backend="opencl")
+    assert row.moduli
+    torch.testing.assert_close(out, values[:, None] + addends, rtol=0, atol=0, equal_nan=True)
+
+
+def test_scales_of_every_mantissa_quantise_as_the_reference():
+    """Each row has a value that its reciprocal's last bit sends up or down."""
+    amax = torch.randint(0x22000000, 0x7F000000, (200_000,), dtype=torch.int32).view(FP32)
+    x = torch.stack([amax, amax * (304 / 448), amax * (1.5 * 2**-9 / 448)], 1)
+    q, expected = fg.quantize(x, backend="opencl"), reference.quantize(x)
+    assert same_bits(q.data, expected.data)
+    assert same_bits(q.scales, expected.scales)
+
+
+def resident_case(n=512, k=512):
+    a, b = operands("fp8", 1, n, k, CPU)
+    return a, b, b.data.mT.view(torch.uint8)
+
+
+def test_weights_are_uploaded_once(pose):
+    a, b, data = resident_case()
+    fg.matmul(a, b)
+    before = pose.memory.uploaded_bytes
+    for _ in range(3):
+        assert_right(fg.matmul(a, b), a, b)
+    assert pose.memory.uploaded_bytes - before < data.nbytes / 10
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_no_change_to_the_weights_is_missed(pose, inference, accumulate):
+    with torch.inference_mode(inference):
+        a, b, data = resident_case(1100, 4096)  # several stripes
+        a.data.view(torch.uint8).fill_(0x7E), data.zero_()
+        changes = [
+            lambda: data.data[0, 0].fill_(0x7E),
+            lambda: data.numpy().__setitem__((600, 77), 0x7E),
+            lambda: ctypes.memset(data.data_ptr() + data.nbytes - 1, 0x7E, 1),
+            lambda: data[:2].copy_(data[:2].flip(0)),
+            lambda: b.scales.data.mul_(2),
+            lambda: fg.quantize(torch.randn(1100, 4096), (128, 128), out=b.mT),
+        ]
+        for change, quiet_calls in itertools.product(changes, (3, 0)):
+            for _ in range(quiet_calls):
+                fg.matmul(a, b)
+            change()
+            out = torch.ones(1, 1100)
+            assert_right(fg.matmul(a, b, out=out, accumulate=accumulate), a, b, out.new_ones(()) * accumulate)
+
+
+def test_views_that_start_at_one_address_keep_their_own_copies(pose):
+    x = torch.randn(1024, 1024).to(FP16)
+    a, b = x[:128:4], x[:256:8]
+    for _ in range(3):
+        assert_right(fg.matmul(a, b.mT), a, b.mT)
+
+
+def test_copies_go_with_their_tensors(pose):
+    pose.memory.release()
+    a, b, data = resident_case()
+    fg.matmul(a, b)
+    gc.collect()
+    assert pose.memory.residents.bytes == data.nbytes
+    del b, data
+    assert pose.memory.residents.bytes == 0
+
+
+@posed("tight gpu")
+def test_copies_stay_within_the_devices_memory(pose):
+    cases = [resident_case(128, 512) for _ in range(12)]
+    for a, b, data in 2 * cases:
+        assert_right(fg.matmul(a, b), a, b)
+        assert data.nbytes <= pose.memory.residents.bytes < pose.limits.memory_bytes < 12 * data.nbytes
+
+
+def test_threads_share_a_device_that_copies(pose):
+    cases, chosen = [resident_case()[:2] for _ in range(4)], options.current()._asdict()
+    expected = [fg.matmul(*case) for case in cases]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda case: fg.matmul(*case, **chosen), 25 * cases))
+    assert all(map(same_bits, results, 25 * expected))
+
+
+sizes = st.one_of(st.integers(1, 600), st.integers(1, 2**17))
+
+
+@settings(max_examples=400)
+@given(
+    problem=st.builds(
+        Problem, st.integers(1, 3), sizes, sizes, sizes, st.sampled_from([FP8, torch.int8]), st.booleans()
+    ),
+    kind=st.sampled_from(["CPU", "discrete GPU", "integrated GPU", "accelerator"]),
+    items=st.sampled_from([1, 16, 48, 64, 256, 1024]),
+    local_bytes=st.sampled_from([32 << 10, 48 << 10, 512 << 10]),
+    invariant=st.booleans(),
+)
+def test_a_plan_keeps_within_the_limits(problem, kind, items, local_bytes, invariant):
+    chosen = plan.plan_for(problem, H100._replace(kind=kind, items=items, local_bytes=local_bytes), invariant)
+    assert chosen.variant.items <= items
+    assert chosen.variant.local_bytes <= local_bytes
+    if chosen.variant.kernel == "few_rows":
+        assert chosen.variant.items % chosen.parts == 0
+    if invariant:
+        assert (chosen.parts, chosen.variant.kernel.endswith("tiles")) == (1, True)
+
+
+def test_no_kernel_computes_in_double_or_half():
+    for kernel in programs.KERNELS:
+        code = re.sub(r"//.*|#line.*", "", programs.Program(kernel, FP64, 1).source())
+        assert not re.search(r"double|#pragma OPENCL", code)
+        assert not re.search(r"\bhalf(?!\*)\d*\b", code.replace("AT(half,", ""))  # only pointers, to load and store
+        literals = re.findall(r"\b(?:0x[\da-f.]+p[-+]?\d+|\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]?\d+)\w?", code)
+        assert [literal for literal in literals if not literal.endswith("f")] == []
+
+
+def test_a_failed_build_shows_its_log():
+    with pytest.raises(RuntimeError, match=r"(?s)few_rows does not build.*few_rows\.cl:\d+.*ITEM_"):
+        REAL.kernel(programs.Program("few_rows", FP8, 1))
+
+
+def test_the_monitor_sees_compile_time(monkeypatch):
+    monkeypatch.setattr(devices, "chosen", lambda name: devices.Device(REAL.handle))
+    with fg.monitor() as report:
+        fg.quantize(torch.ones(3, 5), backend="opencl", opencl_device="a new one")
+    assert report.rows[0].compile_seconds > 0
+
+
+def test_devices_are_listed_and_chosen(monkeypatch):
+    def fake(name, kind, unified, gib):
+        platform = types.SimpleNamespace(name="Maker")
+        return types.SimpleNamespace(
+            name=name,
+            type=kind,
+            host_unified_memory=unified,
+            global_mem_size=gib << 30,
+            platform=platform,
+            extensions="",
+        )
+
+    found = [fake("Core i7", 2, True, 64), fake("Iris 5", 4, True, 16), fake("RTX 3060", 4, False, 8)]
+    monkeypatch.setattr(discovery, "devices", lambda: found)
+    assert [discovery.number_of(name) for name in ("auto", "0", "iris", "3060", "R")] == [2, 0, 1, 2, 2]
+    assert opencl.device_lines()[2] == "2: RTX 3060 (Maker), discrete GPU, 8.0 GiB, without FP64"
+    assert opencl.has_fast_device()
+    for name in ("5", "radeon"):
+        with pytest.raises(ValueError, match=f"opencl_device is '{name}'.*0: Core i7.*2: RTX 3060"):
+            fg.quantize(torch.ones(1, 1), backend="opencl", opencl_device=name)
+    found.pop()
+    assert (discovery.number_of("auto"), opencl.has_fast_device()) == (1, False)
+    found.append(None)
+    assert not opencl.has_fast_device()
+
+
+@pytest.mark.slow
+def test_without_a_driver_it_says_what_to_install(tmp_path):
+    code = """
+        import pytest, torch, finegemm as fg
+        with pytest.raises(ValueError, match="install your GPU's OpenCL driver"):
+            fg.quantize(torch.ones(1, 1), backend="opencl")
+    """
+    output_of(start_python(code, OCL_ICD_VENDORS=tmp_path, OCL_ICD_FILENAMES=""))
+
+
+def test_a_forked_process_is_refused_instead_of_hanging(monkeypatch):
+    x = torch.ones(1, 1)
+    fg.quantize(x, backend="opencl")
+    monkeypatch.setattr(discovery, "os", types.SimpleNamespace(getpid=lambda: -1))
+    with pytest.raises(RuntimeError, match="start method 'spawn'"):
+        fg.quantize(x, backend="opencl")
+
+
+def test_the_benchmark_checks_and_times(pose, monkeypatch):
+    monkeypatch.setattr(bench, "chosen", posing_as)
+    monkeypatch.setattr(bench, "_sgemm", lambda: None)  # it compiles for long
+    monkeypatch.setattr(bench, "LARGE_COPY_BYTES", 1 << 20)
+    case = Case("opencl", "opencl", (1, 256, 512))
+    result = bench.measure(case)
+    assert not result.left_out
+    assert 0 < result.ours() < result.ours(WHOLE_CALL)
+    assert result.speedup("copy", "plain")
+    monkeypatch.setattr(reference, "matmul", lambda a, b, right=reference.matmul: right(a, b, torch.tensor(9.0)))
+    assert bench.measure(case).left_out[OURS].startswith("wrong")
