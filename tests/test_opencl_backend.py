@@ -85,21 +85,19 @@ def posed(*names):
 @pytest.mark.parametrize(
     ("pose", "kind", "m", "kernel"),
     [
-        ("gpu", "fp8", 1, "few_rows_1x4"),
-        ("gpu", "wgrad", 7, "few_rows_4x4"),
+        ("gpu", "fp8", 1, "shared_rows_1x4"),
+        ("gpu", "wgrad", 7, "shared_rows_4x4"),
         ("gpu", "transposed", 19, "shared_tiles_32x64"),
         ("gpu", "blocks", 131, "shared_tiles_64x64"),
         ("gpu", "wgrad", 250, "shared_tiles_128x64"),
-        ("gpu", "bf16", 1, "few_rows_1x4"),
-        ("gpu", "fp16", 19, "shared_tiles_32x64"),
-        ("phone", "fp8", 1, "few_rows_1x4"),
-        ("phone", "wgrad", 70, "shared_tiles_32x32"),
+        ("phone", "bf16", 1, "shared_rows_1x4"),
+        ("phone", "fp16", 70, "shared_tiles_32x32"),
     ],
     indirect=["pose"],
 )
 def test_each_gpu_kernel_in_each_layout(pose, kind, m, kernel):
     dtypes, names = itertools.cycle([BF16, FP32, FP16]), set()
-    for layout, (n, k) in itertools.product(LAYOUTS, [(140, 1040), (67, 101)]):
+    for layout, (n, k) in itertools.product(LAYOUTS, [(140, 1040), (67, 101), (9, 4400)]):
         a, b = operands(kind, m, n, k, CPU, (2,), (2,))
         a, b, out = laid_out(a, layout), laid_out(b.mT, layout).mT, blank((2, m, n), next(dtypes), CPU, layout)
         with fg.monitor() as report:
@@ -290,7 +288,7 @@ def test_a_plan_keeps_within_the_limits(problem, kind, items, local_bytes, invar
     chosen = plan.plan_for(problem, H100._replace(kind=kind, items=items, local_bytes=local_bytes), invariant)
     assert chosen.variant.items <= items
     assert chosen.variant.local_bytes <= local_bytes
-    if chosen.variant.kernel == "few_rows":
+    if chosen.variant.kernel == "shared_rows":
         assert chosen.variant.items % chosen.parts == 0
     if invariant:
         assert (chosen.parts, chosen.variant.kernel.endswith("tiles")) == (1, True)
@@ -306,8 +304,8 @@ def test_no_kernel_computes_in_double_or_half():
 
 
 def test_a_failed_build_shows_its_log():
-    with pytest.raises(RuntimeError, match=r"(?s)few_rows does not build.*few_rows\.cl:\d+.*ITEM_"):
-        REAL.kernel(programs.Program("few_rows", FP8, 1))
+    with pytest.raises(RuntimeError, match=r"(?s)shared_rows does not build.*shared_rows\.cl:\d+.*ITEM_"):
+        REAL.kernel(programs.Program("shared_rows", FP8, 1))
 
 
 def test_the_monitor_sees_compile_time(monkeypatch):

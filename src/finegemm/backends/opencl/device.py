@@ -37,7 +37,7 @@ class Device:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers talk even when all is well
-                return cl.Kernel(unbuilt.build(["-cl-std=CL1.2"]), program.kernel)
+                return cl.Kernel(unbuilt.build(["-cl-std=CL1.2", "-w"]), program.kernel)
         except cl.Error as error:  # its text has the compiler's log
             raise RuntimeError(f"the kernel {program.kernel} does not build for {self.handle.name}:\n{error}") from None
 

@@ -7,7 +7,7 @@ import torch
 
 from finegemm.base.integers import ceil_div
 
-ITEMS_PER_UNIT = 512  # of `few_rows`: with that many loading, a GPU's compute unit hides the memory's latency
+ITEMS_PER_UNIT = 512  # of `shared_rows`: as many as a GPU's compute unit has registers for
 TILE_OVERHEAD = 96  # starting and storing a tile takes as long as that much more of K
 MOST_PARTS = 16
 
@@ -41,7 +41,7 @@ class Variant(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
-        if self.kernel == "few_rows":
+        if self.kernel.endswith("rows"):
             return 4 * self.items * self.item_rows * self.item_columns
         return 4 * (self.depth * (self.rows + self.columns + 2 * self.padding) + self.rows + self.columns)
 
@@ -75,7 +75,7 @@ class Problem(NamedTuple):
 
 class Plan(NamedTuple):
     variant: Variant
-    parts: int = 1  # of K: the items of a team in `few_rows`, or the work-groups of a tile in `shared_tiles`
+    parts: int = 1  # of K: the items of a team in `shared_rows`, or the work-groups of a tile in `shared_tiles`
 
     @property
     def adds_parts(self) -> bool:
@@ -84,20 +84,20 @@ class Plan(NamedTuple):
 
     def groups(self, problem: Problem) -> int:
         v = self.variant
-        if v.kernel == "few_rows":
+        if v.kernel == "shared_rows":
             rows, columns, copies = v.item_rows, v.items // self.parts * v.item_columns, 1
         else:
-            rows, columns, copies = v.rows, v.columns, self.parts
+            rows, columns, copies = v.rows or v.item_rows, v.columns, self.parts
         return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * copies
 
 
 def _few_rows(problem: Problem, limits: Limits) -> Plan:
     if limits.kind == "CPU":
-        return Plan(Variant("few_rows", 1, 128, 1 if problem.m == 1 else 2, 4))
-    variant = Variant("few_rows", 1 << min(limits.items, 128).bit_length() - 1, 16, 1 if problem.m == 1 else 4, 4)
+        return Plan(Variant("own_rows", 1, 4096, 1 if problem.m == 1 else 4, 4 if problem.m == 1 else 2, columns=64))
+    variant = Variant("shared_rows", 1 << min(limits.items, 128).bit_length() - 1, 16, 1 if problem.m == 1 else 4, 4)
     teams = problem.batch * ceil_div(problem.m, variant.item_rows) * ceil_div(problem.n, variant.item_columns)
     members = min(8, variant.items)  # they read a cache line between them
-    while members < variant.items and members * 16 < problem.k and teams * members < limits.units * ITEMS_PER_UNIT:
+    while members < variant.items and members * 16 < problem.k and 2 * teams * members <= limits.units * ITEMS_PER_UNIT:
         members *= 2
     return Plan(variant, members)
 
@@ -129,7 +129,7 @@ def _parts(variant: Variant, problem: Problem, limits: Limits) -> int:
 @functools.lru_cache(4096)
 def plan_for(problem: Problem, limits: Limits, batch_invariant: bool = False) -> Plan:
     """Tiles that do not split K all sum in one order, whatever their size."""
-    streams = problem.m <= (4 if limits.kind == "CPU" else 8) and problem.b_is_k_major and problem.dtype != torch.int8
+    streams = problem.m <= 8 and problem.b_is_k_major and problem.dtype != torch.int8
     if streams and not batch_invariant and (plan := _few_rows(problem, limits)).variant.fits(limits):
         return plan
     variant = _tiles(problem.m, limits)

@@ -16,7 +16,8 @@ WORDS = period(MOST_MODULI).bit_length() // 32 + 1  # of an emulated product's i
 
 # With the files that come before their own. Those are joined, since drivers differ in how they find and cache headers.
 KERNELS = {
-    "few_rows": ("chunks", "product"),
+    "shared_rows": ("chunks", "product"),
+    "own_rows": ("chunks", "product"),
     "shared_tiles": ("chunks", "product", "panels"),
     "own_tiles": ("chunks", "product", "panels"),
     "add_parts": ("product",),

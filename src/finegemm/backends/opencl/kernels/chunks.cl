@@ -39,6 +39,15 @@ INLINE Chunk load_chunk(global const uchar* at, long stride, int count) {
   return chunk.all;
 }
 
+INLINE bool has_aligned_chunks(Matrix x) { return has_aligned_rows(x, ELEMENT_BYTES, 16) && x.columns % 16 == 0; }
+
+// Rows past the last repeat it.
+INLINE Chunk chunk_of_row(Matrix x, int row, int column, bool is_aligned) {
+  global const uchar* const start = AT(uchar, x, least(row, x.rows - 1), 0);
+  if (is_aligned) return load_aligned(start + (uint)column * ELEMENT_BYTES);
+  return load_chunk(start + column * x.column_stride, x.column_stride, x.columns - column);
+}
+
 INLINE float16 from_fp16(ushort16 bits) { return vload_half16(0, (const private half*)&bits); }
 
 // `moved` gives a chunk's values over GAIN. In FP8 it only moves bits, so it misses NaN.
@@ -66,17 +75,11 @@ INLINE float16 moved(Chunk x) {
 }
 #endif
 
+// Marks of the NaN that `moved` misses, which may be merged by `|`. Only a NaN carries into its byte's top bit.
 #if FORMAT == FLOAT8_E4M3FN
-// Only a NaN carries into its byte's top bit. Marks may be merged by `|`.
 INLINE uint4 nan_marks(Chunk x) { return (x & 0x7f7f7f7fu) + 0x01010101u; }
+#else
+INLINE uint4 nan_marks(Chunk x) { return (uint4)(0); }
+#endif
 INLINE uint merged(uint4 marks) { return marks.x | marks.y | marks.z | marks.w; }
 INLINE bool shows_nan(uint marks) { return (marks & 0x80808080u) != 0; }
-
-INLINE float16 decoded(Chunk x) {
-  const float16 values = moved(x) * GAIN;
-  if (!shows_nan(merged(nan_marks(x)))) return values;
-  return as_float16(as_int16(values) | (values * values > 448.0f * 448.0f));
-}
-#else
-INLINE float16 decoded(Chunk x) { return moved(x); }
-#endif

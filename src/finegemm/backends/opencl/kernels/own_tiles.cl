@@ -1,8 +1,6 @@
 // For CPUs: a single item has a tile of ROWS x COLUMNS to itself. It decodes a K block of both operands, which stays in
 // the cache, and multiplies it ITEM_ROWS x 16 at a time, which fills the vector registers.
 
-#define EACH_ROW _Pragma("unroll") for (int i = 0; i < ITEM_ROWS; ++i)
-
 INLINE void fill(local float* panel, Matrix x, int first_row, int rows, int first_k) {
   for (int chunk = 0; chunk < rows * DEPTH / 16; ++chunk)
     if ((is_k_major(x) ? chunk % rows : chunk / DEPTH * 16) < x.rows - first_row)

@@ -15,15 +15,22 @@ INLINE Chunk fetch(Matrix x, int first_row, int rows, int first_k, int chunk) {
 }
 
 INLINE void put(local float* panel, Matrix x, int rows, int chunk, Chunk fetched) {
+  const bool along_k = is_k_major(x);
+  local float* const first =
+      panel + (along_k ? chunk / rows * 16 * PITCH(rows) + chunk % rows : chunk % DEPTH * PITCH(rows) + chunk / DEPTH * 16);
   Floats values;
-  values.all = decoded(fetched);
-  if (is_k_major(x)) {
-    local float* const first = panel + chunk / rows * 16 * PITCH(rows) + chunk % rows;
+  values.all = moved(fetched) * GAIN;
+  if (along_k) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) first[i * PITCH(rows)] = values.each[i];
   } else {
-    local float4* const first = (local float4*)(panel + chunk % DEPTH * PITCH(rows) + chunk / DEPTH * 16);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) first[i] = values.quads[i];
+    for (int i = 0; i < 4; ++i) ((local float4*)first)[i] = values.quads[i];
+  }
+  if (!shows_nan(merged(nan_marks(fetched)))) return;
+#pragma unroll 1
+  for (int i = 0; i < 16; ++i) {
+    local float* const value = first + i * (along_k ? PITCH(rows) : 1);
+    if (fabs(*value) > 448.0f) *value = NAN;
   }
 }

@@ -10,6 +10,9 @@
 #define A_SHIFT options.z  // from a row to that of its scale
 #define B_SHIFT options.w
 
+#define EACH_ROW _Pragma("unroll") for (int i = 0; i < ITEM_ROWS; ++i)
+#define EACH_COLUMN _Pragma("unroll") for (int j = 0; j < ITEM_COLUMNS; ++j)
+
 // Rows past the last have the last one's.
 INLINE float scale_of(Matrix scales, int shift, int row, int block) {
   if (FORMAT == BFLOAT16 || FORMAT == FLOAT16 || (FORMAT == INT8 && !scales.rows)) return 1.0f;

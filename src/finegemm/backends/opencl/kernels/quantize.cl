@@ -36,9 +36,7 @@ INLINE uchar16 to_e4m3(float16 values, float factor) {
   return convert_uchar16((bits < (121 << 23) ? subnormal : normal) | (as_int16(values) >> 24 & 0x80));
 }
 
-INLINE float16 values_at(Matrix x, int row, int column) {
-  return decoded(load_chunk(AT(uchar, x, row, column), x.column_stride, x.columns - column));
-}
+INLINE float16 values_at(Matrix x, int row, int column) { return moved(chunk_of_row(x, row, column, false)); }
 
 INLINE void store_bytes(Matrix data, int row, int column, uchar16 bytes) {
   if (column + 16 <= data.columns && has_aligned_rows(data, 1, 16)) {

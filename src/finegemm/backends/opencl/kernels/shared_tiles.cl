@@ -6,11 +6,11 @@
 #define ACROSS (COLUMNS / ITEM_COLUMNS)
 #define QUADS (ITEM_COLUMNS / 4)
 #define CHUNKS(rows) ((rows) * DEPTH / 16)
-#define EACH_CHUNK(rows) \
-  _Pragma("unroll") for (int i = 0; i * ITEMS < CHUNKS(rows); ++i) \
-    if (CHUNKS(rows) % ITEMS == 0 || i * ITEMS + item < CHUNKS(rows))
-#define EACH_QUAD \
-  _Pragma("unroll") for (int i = 0; i < ITEM_ROWS; ++i) _Pragma("unroll") for (int j = 0; j < QUADS; ++j)
+#define TURN (i * ITEMS + item)
+#define EACH_TURN(count) \
+  _Pragma("unroll") for (int i = 0; i * ITEMS < (count); ++i) if ((count) % ITEMS == 0 || TURN < (count))
+#define EACH_CHUNK(rows) EACH_TURN(CHUNKS(rows))
+#define EACH_QUAD EACH_ROW _Pragma("unroll") for (int j = 0; j < QUADS; ++j)
 #define OWN_ROW (4 * (down + i / 4 * DOWN) + i % 4)
 #define OWN_QUAD (across + j * ACROSS)
 
@@ -30,23 +30,21 @@ KERNEL shared_tiles(PRODUCT_ARGUMENTS) {
   float4 sums[ITEM_ROWS][QUADS], totals[ITEM_ROWS][QUADS];
   EACH_QUAD sums[i][j] = totals[i][j] = (float4)(0.0f);
   Chunk a_next[(CHUNKS(ROWS) + ITEMS - 1) / ITEMS], b_next[(CHUNKS(COLUMNS) + ITEMS - 1) / ITEMS];
-  EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, first_k, i * ITEMS + item);
-  EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, first_k, i * ITEMS + item);
+  EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, first_k, TURN);
+  EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, first_k, TURN);
 
   for (int k = first_k; k < end_k; k += DEPTH) {
     const bool ends_block = (k + DEPTH) % 128 == 0 || k + DEPTH >= end_k;
     if (ends_block) {
-      for (int i = item; i < ROWS; i += ITEMS)
-        a_factors[i] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + i, k / 128);
-      for (int i = item; i < COLUMNS; i += ITEMS)
-        ((local float*)b_factors)[i] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + i, k / 128);
+      EACH_TURN(ROWS) a_factors[TURN] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + TURN, k >> 7);
+      EACH_TURN(COLUMNS) ((local float*)b_factors)[TURN] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + TURN, k >> 7);
     }
-    EACH_CHUNK(ROWS) put((local float*)a_panel, a, ROWS, i * ITEMS + item, a_next[i]);
-    EACH_CHUNK(COLUMNS) put((local float*)b_panel, b, COLUMNS, i * ITEMS + item, b_next[i]);
+    EACH_CHUNK(ROWS) put((local float*)a_panel, a, ROWS, TURN, a_next[i]);
+    EACH_CHUNK(COLUMNS) put((local float*)b_panel, b, COLUMNS, TURN, b_next[i]);
     barrier(CLK_LOCAL_MEM_FENCE);  // every item: the panels and the factors are written
 
-    EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, k + DEPTH, i * ITEMS + item);
-    EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, k + DEPTH, i * ITEMS + item);
+    EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, k + DEPTH, TURN);
+    EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, k + DEPTH, TURN);
 #pragma unroll 8
     for (int line = 0; line < DEPTH; ++line) {
 #pragma unroll

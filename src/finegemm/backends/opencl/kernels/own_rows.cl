@@ -1,0 +1,65 @@
+// For CPUs and few rows of a, where reading b takes the time. A single item has ITEM_ROWS x COLUMNS results to itself.
+// It decodes DEPTH of a's rows, and streams b's past them, ITEM_COLUMNS at a time.
+
+// Adds one K block. b's values stay over GAIN until they are summed, which loses no bit.
+INLINE void sum_block(float8 sums[ITEM_ROWS][ITEM_COLUMNS], uint4* marks, const float16* left, Matrix b, int column, int k,
+                      bool is_aligned) {
+#pragma unroll 1
+  for (int chunk = 0; chunk < 8; ++chunk) {
+    EACH_COLUMN {
+      const Chunk bits = chunk_of_row(b, column + j, k + 16 * chunk, is_aligned);
+      const float16 right = moved(bits);
+      marks[j] |= nan_marks(bits);
+      EACH_ROW {
+        const float16 x = left[i * (DEPTH / 16) + chunk];
+        sums[i][j] = x.hi * right.hi + (x.lo * right.lo + sums[i][j]);
+      }
+    }
+  }
+}
+
+INLINE float whole(float8 sum) {
+  const float4 four = sum.lo + sum.hi;
+  return (four.x + four.z) + (four.y + four.w);
+}
+
+KERNEL own_rows(PRODUCT_ARGUMENTS) {
+  uint place = get_group_id(0);
+  const int first_row = take(&place, ceil_div(out_layout.rows, ITEM_ROWS)) * ITEM_ROWS;
+  const int first_column = take(&place, ceil_div(out_layout.columns, COLUMNS)) * COLUMNS, batch = place;
+  const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch), out = MATRIX(out, batch);
+  const int columns = least(COLUMNS, b.rows - first_column);
+  const int aligned_k = has_aligned_rows(b, ELEMENT_BYTES, 16) ? b.columns : 0;
+  float results[ITEM_ROWS][COLUMNS] = {{0.0f}};
+
+  for (int first_k = 0; first_k < a.columns; first_k += DEPTH) {
+    const int blocks = ceil_div(least(DEPTH, a.columns - first_k), 128);
+    float16 left[ITEM_ROWS * DEPTH / 16];
+    for (int i = 0; i < ITEM_ROWS; ++i) {
+      for (int chunk = 0; chunk < 8 * blocks; ++chunk) {
+        const Chunk bits = chunk_of_row(a, first_row + i, first_k + 16 * chunk, false);
+        left[i * (DEPTH / 16) + chunk] = moved(bits) * (shows_nan(merged(nan_marks(bits))) ? NAN : GAIN);
+      }
+    }
+    for (int own = 0; own < columns; own += ITEM_COLUMNS) {
+      const int column = first_column + own;
+      float8 totals[ITEM_ROWS][ITEM_COLUMNS];
+      uint4 marks[ITEM_COLUMNS];
+      EACH_ROW EACH_COLUMN totals[i][j] = (float8)(0.0f), marks[j] = (uint4)(0);
+      for (int block = 0, k = first_k; block < blocks; ++block, k += 128) {
+        float8 sums[ITEM_ROWS][ITEM_COLUMNS];
+        EACH_ROW EACH_COLUMN sums[i][j] = (float8)(0.0f);
+        if (k + 128 <= aligned_k) sum_block(sums, marks, left + 8 * block, b, column, k, true);
+        else sum_block(sums, marks, left + 8 * block, b, column, k, false);
+        EACH_ROW EACH_COLUMN {
+          const float a_factor = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + i, k >> 7);
+          totals[i][j] += sums[i][j] * GAIN * (a_factor * scale_of(MATRIX(b_scales, batch), B_SHIFT, column + j, k >> 7));
+        }
+      }
+      EACH_ROW EACH_COLUMN results[i][own + j] += shows_nan(merged(marks[j])) ? NAN : whole(totals[i][j]);
+    }
+  }
+
+  for (int i = 0; i < least(ITEM_ROWS, out.rows - first_row); ++i)
+    for (int j = 0; j < columns; ++j) finish(out, MATRIX(bias, batch), ACCUMULATES, first_row + i, first_column + j, results[i][j]);
+}

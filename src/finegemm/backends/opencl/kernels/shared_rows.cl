@@ -1,0 +1,79 @@
+// For GPUs and few rows of a, where reading b takes the time. b goes from memory straight to registers.
+//
+// A team of PARTS items shares ITEM_ROWS x ITEM_COLUMNS results. Its items take turns at the chunks, so that their loads
+// are neighbours. An item's rows are those of a, and then those of b.
+
+#define RESULTS (ITEM_ROWS * ITEM_COLUMNS)
+
+typedef struct {
+  Matrix a, a_scales, b, b_scales;
+  int row, column;
+} Task;
+
+typedef struct {
+  Chunk chunks[ITEM_ROWS + ITEM_COLUMNS];
+  float factors[ITEM_ROWS + ITEM_COLUMNS];
+} Step;
+
+INLINE void load_step(Step* step, Task t, int4 options, int k, bool is_aligned) {
+  EACH_COLUMN step->chunks[ITEM_ROWS + j] = chunk_of_row(t.b, t.column + j, k, is_aligned);
+  EACH_ROW step->chunks[i] = chunk_of_row(t.a, t.row + i, k, is_aligned);
+  EACH_COLUMN step->factors[ITEM_ROWS + j] = scale_of(t.b_scales, B_SHIFT, t.column + j, k >> 7);
+  EACH_ROW step->factors[i] = scale_of(t.a_scales, A_SHIFT, t.row + i, k >> 7);
+}
+
+INLINE float with_four(float sum, float4 x, float4 y) { return x.w * y.w + (x.z * y.z + (x.y * y.y + (x.x * y.x + sum))); }
+
+INLINE float dot16(float16 x, float16 y) {
+  const float half_way = with_four(with_four(0.0f, x.s0123, y.s0123), x.s4567, y.s4567);
+  return with_four(with_four(half_way, x.s89ab, y.s89ab), x.scdef, y.scdef);
+}
+
+// Of every `stride` of K, from `first_k` on. b's values stay over GAIN until they are summed, which loses no bit.
+INLINE void sum_share(local float* share, Task t, int4 options, int first_k, int stride, bool is_aligned) {
+  float totals[ITEM_ROWS][ITEM_COLUMNS] = {{0.0f}};
+  uint marks[ITEM_ROWS + ITEM_COLUMNS] = {0};
+  Step next = {{(Chunk)(0)}, {0.0f}};
+  // Each turn multiplies what the one before it loaded. The branch keeps compilers from moving the loads down.
+#pragma unroll 1
+  for (int k = first_k; k - stride < t.a.columns; k += stride) {
+    const Step step = next;
+    if (k < t.a.columns) load_step(&next, t, options, k, is_aligned);
+    if (k < stride) continue;
+
+    float16 left[ITEM_ROWS];
+    EACH_ROW left[i] = moved(step.chunks[i]) * GAIN, marks[i] |= merged(nan_marks(step.chunks[i]));
+    EACH_COLUMN {
+      const float16 right = moved(step.chunks[ITEM_ROWS + j]);
+      marks[ITEM_ROWS + j] |= merged(nan_marks(step.chunks[ITEM_ROWS + j]));
+      EACH_ROW totals[i][j] += dot16(left[i], right) * GAIN * (step.factors[i] * step.factors[ITEM_ROWS + j]);
+    }
+  }
+  EACH_ROW EACH_COLUMN share[i * ITEM_COLUMNS + j] = shows_nan(marks[i] | marks[ITEM_ROWS + j]) ? NAN : totals[i][j];
+}
+
+KERNEL shared_rows(PRODUCT_ARGUMENTS) {
+  local float shares[ITEMS][RESULTS];
+
+  uint place = get_group_id(0);
+  const int item = get_local_id(0), members = most(PARTS, 1), team_bits = 31 - clz(members);
+  const int columns = (ITEMS >> team_bits) * ITEM_COLUMNS, first_k = 16 * (item & (members - 1));
+  const int first_row = take(&place, ceil_div(out_layout.rows, ITEM_ROWS)) * ITEM_ROWS;
+  const int first_column = take(&place, ceil_div(out_layout.columns, columns)) * columns, batch = place;
+  const Task t = {MATRIX(a, batch), MATRIX(a_scales, batch), MATRIX(b, batch), MATRIX(b_scales, batch),
+                  first_row, first_column + (item >> team_bits) * ITEM_COLUMNS};
+
+  if (has_aligned_chunks(t.a) && has_aligned_chunks(t.b)) sum_share(shares[item], t, options, first_k, 16 * members, true);
+  else sum_share(shares[item], t, options, first_k, 16 * members, false);
+  barrier(CLK_LOCAL_MEM_FENCE);  // every item: its shares are written, for the item that adds up each result
+
+  const Matrix out = MATRIX(out, batch);
+  for (int result = item; result < ITEM_ROWS * columns; result += ITEMS) {
+    const int team = result / RESULTS, own = result % RESULTS;
+    const int row = first_row + own / ITEM_COLUMNS, column = first_column + team * ITEM_COLUMNS + own % ITEM_COLUMNS;
+    float total = 0.0f;
+#pragma unroll 8
+    for (int member = 0; member < members; ++member) total += shares[team * members + member][own];
+    if (row < out.rows && column < out.columns) finish(out, MATRIX(bias, batch), ACCUMULATES, row, column, total);
+  }
+}
