@@ -82,13 +82,11 @@ def _multiply(
             raise Refusal(choice)
         operands = emulation.emulate(choice, left, right, result, addend)
     except Refusal as refusal:
-        reason = str(refusal)
-    else:
-        if accumulate and bias is not None:
-            out.add_(bias)
-        return f"emulated, {operands.moduli} moduli" + ", balanced" * (operands.a.balance is not None), operands.moduli
-    torch_matmul(a, b, out, bias, accumulate)  # only now has the refusal let go of the workspace
-    return f"{NATIVE} ({reason})", 0
+        torch_matmul(a, b, out, bias, accumulate)  # at once, since the device is idle
+        return f"{NATIVE} ({refusal})", 0
+    if accumulate and bias is not None:
+        out.add_(bias)
+    return f"emulated, {operands.moduli} moduli" + ", balanced" * (operands.a.balance is not None), operands.moduli
 
 
 @shielded

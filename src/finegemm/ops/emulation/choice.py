@@ -138,4 +138,4 @@ def emulate(choice: Choice, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | 
         return operands
     except torch.OutOfMemoryError:
         warn_once("a product runs natively for lack of memory; a smaller workspace_bytes may let it be emulated")
-        raise Refusal("out of memory") from None
+    raise Refusal("out of memory")  # only here has the error let go of the workspace

@@ -1,5 +1,6 @@
 """The algorithm, over the steps that a back end supplies. Both operands are real, and [rows, K]."""
 
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from finegemm.ops.emulation.cost import Pieces
 
 # With more moduli than these, it is worth a try whether the summed axis is badly scaled.
 USUAL_MODULI = {torch.float32: range(7, 10), torch.float64: range(15, 17)}
+_thread = threading.local()
 
 
 class Operands(NamedTuple):
@@ -24,11 +26,21 @@ class Refusal(Exception):  # noqa: N818 (it is no error)
     """Why a product must run natively. Nothing has been written."""
 
 
+def _read(largest: Tensor) -> list[list[int]]:
+    """Waits for the device, which then idles until the next launch. Pinned memory shortens that."""
+    if not largest.is_cuda:
+        return largest.tolist()
+    if not hasattr(_thread, "pinned"):
+        with torch.inference_mode(False):
+            _thread.pinned = torch.empty_like(largest, device="cpu", pin_memory=True)
+    return _thread.pinned.copy_(largest).tolist()
+
+
 def _guarded(steps: Emulator, a: Tensor, b: Tensor, balance: Tensor | None, tolerance: float) -> Operands | None:
     balances = balance, None if balance is None else -balance
     largest = torch.full((2, len(Survey._fields)), ALL_ZERO, dtype=torch.int32, device=a.device)
     norms = steps.survey(a, balances[0], largest[0]), steps.survey(b, balances[1], largest[1])
-    left, right = map(Survey._make, largest.tolist())  # waits for the device
+    left, right = map(Survey._make, _read(largest))
     if NOT_FINITE in (left.norm, right.norm):
         if balance is None:
             raise Refusal("an operand has Inf or NaN")
