@@ -14,10 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import finegemm as fg
 from finegemm.reference import residuals
 
-RANK, SIZE, DEVICE = int(os.environ["RANK"]), int(os.environ["SIZE"]), torch.device(os.environ["DEVICE"])
-dist.init_process_group(
-    os.environ["BACKEND"], "file://" + os.environ["MEETING"], datetime.timedelta(seconds=90), SIZE, RANK
-)
+RANK, SIZE, DEVICE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), torch.device(os.environ["DEVICE"])
+dist.init_process_group(os.environ["BACKEND"], os.environ.get("MEETING"), datetime.timedelta(seconds=90), SIZE, RANK)
 GROUP = dist.group.WORLD
 MESH = dist.DeviceMesh.from_group(GROUP, DEVICE.type)
 WHERE = {"process_group": GROUP}
@@ -145,3 +143,7 @@ def main():
     dist.destroy_process_group()
     print("right", flush=True)
     os._exit(0)  # gloo's threads can abort an ordinary exit
+
+
+if __name__ == "__main__":
+    main()

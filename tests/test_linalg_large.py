@@ -45,7 +45,7 @@ def test_a_kernel_matrix_keeps_its_definiteness(hopper):
 
 @pytest.mark.parametrize("count", [1, 300])
 def test_solve(hopper, count):
-    a, b = matrix("random", 16400, 16400, FP64, hopper), matrix("random", 16400, count, FP64, hopper)
+    a, b = matrix("random", 20100, 20100, FP64, hopper), matrix("random", 20100, count, FP64, hopper)
     x, (row,) = routed(lambda: fg.linalg.solve(a, b))
     assert ("GMRES" in row.kernel) == (count == 1)
     ours, torchs = (residuals.solve_ratio(a, found, b) for found in (x, torch.linalg.solve(a, b)))
@@ -92,4 +92,4 @@ def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
     before = torch.cuda.memory_allocated()
     FUNCTIONS[name](a, **where)
     panel = side * plan.block_for(name, side, side, parts) * a.itemsize
-    assert a.nbytes < torch.cuda.max_memory_allocated() - before < a.nbytes + (2 * parts + 2) * panel + workspace
+    assert a.nbytes < torch.cuda.max_memory_allocated() - before < a.nbytes + 2 * parts * panel + workspace

@@ -13,22 +13,22 @@ from torch import Tensor
 from finegemm.base.options import Settings
 from finegemm.linalg import plan
 from finegemm.linalg.lanes import current_lane, side_lane
-from finegemm.linalg.methods import Message, Worker
+from finegemm.linalg.methods import Message, Outline, Worker
 from finegemm.linalg.spread import Run, Spread
 from finegemm.linalg.teams import Team
 
 Chosen = TypeVar("Chosen", bound=Worker)
 
 
-def _sizes(worker: Worker, run: Run, in_place: bool) -> list[int]:
+def _sizes(outline: Outline, in_place: bool) -> list[int]:
     """Of a message's tensors, in bytes. A lone part's panel needs no copy."""
-    outline = worker.outline(worker.matrix.rows - run.first, run.width)
     return [0 if in_place and i == 0 else math.prod(shape) * dtype.itemsize for i, (shape, dtype) in enumerate(outline)]
 
 
 def _message(worker: Worker, run: Run, in_place: bool, buffer: Tensor) -> tuple[Tensor, Message]:
     """Its bytes, and its tensors."""
-    sizes, outline = _sizes(worker, run, in_place), worker.outline(worker.matrix.rows - run.first, run.width)
+    outline = worker.outline(worker.matrix.rows - run.first, run.width)
+    sizes = _sizes(outline, in_place)
     used = buffer[: sum(sizes)]
     return used, [
         part.view(dtype).view(shape) if len(part) else worker.matrix.view(run)[run.first :]
@@ -43,7 +43,7 @@ def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings)
     home = next(iter(workers.values()))
     runs = plan.panels(method.METHOD, matrix.rows, dealing)
     in_place = team.size == 1 and method.SENDS_THE_PANEL
-    room = sum(_sizes(home, runs[0], in_place)) if runs else 0
+    room = sum(_sizes(home.outline(matrix.rows, runs[0].width), in_place)) if runs else 0
     buffers = [{p: torch.empty(room, dtype=torch.uint8, device=d) for p, d in team.devices.items()} for _ in range(2)]
     urgent, bulk = ({p: side_lane(d, p, first) for p, d in team.devices.items()} for first in (True, False))
     sides = [(lanes[part], current_lane(device)) for lanes in (urgent, bulk) for part, device in team.devices.items()]

@@ -3,6 +3,8 @@
 A panel is a run of columns from its diagonal down. Its message is all that the other parts need of it.
 """
 
+import math
+from collections.abc import Iterator
 from typing import ClassVar
 
 import torch
@@ -17,6 +19,7 @@ from finegemm.linalg.spread import Run, Spread
 from finegemm.linalg.updates import Updates
 
 Message = list[Tensor]
+Outline = list[tuple[tuple[int, ...], torch.dtype]]
 
 
 def _part(panel: Tensor, top: int, bottom: int, first: int, end: int) -> Tensor:
@@ -43,10 +46,13 @@ class Worker:
     def __init__(self, matrix: Spread, part: int, settings: Settings, sharers: int) -> None:
         self.matrix, self.part, self.device = matrix, part, matrix.shares[part].device
         self.steps = min(matrix.rows, matrix.dealing.columns)
-        self.updates = Updates(matrix.dtype, self.device, settings, sharers)
+        # What the two messages hold besides their panels counts as workspace.
+        outline = self.outline(matrix.rows, min(matrix.dealing.block, self.steps))[1:]
+        extras = 2 * sum(math.prod(shape) * dtype.itemsize for shape, dtype in outline)
+        self.updates = Updates(matrix.dtype, self.device, settings, sharers, extras)
         self._leaves: list[Leaves] = [self.updates.leaves, backends.plain.Leaves(matrix.dtype, self.device, settings)]
 
-    def outline(self, rows: int, width: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    def outline(self, rows: int, width: int) -> Outline:
         """Of a message's tensors, the largest types first."""
         return [((rows, width), self.matrix.dtype)]
 
@@ -76,6 +82,11 @@ class Worker:
     def _close(self, message: Message, first: int, middle: int, end: int) -> None:
         """The columns first:end are factored. The parts on either side of `middle` are closed, unless it is `end`."""
 
+    def _stretches(self, run: Run, first: int, end: int) -> Iterator[slice]:
+        """The part's share of the columns first:end, cut so that a run's rows of each stretch fit the workspace."""
+        stop, most = self.matrix.dealing.before(self.part, end), self.updates.columns_at_a_time(run.width)
+        return (slice(i, min(i + most, stop)) for i in range(self.matrix.dealing.before(self.part, first), stop, most))
+
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
         """The part's share of the columns first:end, of which there is some, right of the run."""
         raise NotImplementedError
@@ -92,7 +103,7 @@ class Lu(Worker):
         self.pivots = torch.empty(self.steps, dtype=torch.int32, device=self.device)  # as torch has them
         self.order = torch.arange(matrix.rows, device=self.device)  # row i of LU is row order[i] of the matrix
 
-    def outline(self, rows: int, width: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    def outline(self, rows: int, width: int) -> Outline:
         return [*super().outline(rows, width), ((width,), torch.int32), ((rows,), torch.int32)]
 
     def factor(self, panel: Tensor, message: Message) -> None:
@@ -110,15 +121,20 @@ class Lu(Worker):
         self.updates.subtract(rest, lower, upper, levelled=True)
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
-        (panel, _, order), columns = message, self.matrix.columns(self.part, first, end)[run.first :]
+        for stretch in self._stretches(run, first, end):
+            self._update_columns(run, message, self.matrix.shares[self.part][run.first :, stretch])
+
+    def _update_columns(self, run: Run, message: Message, columns: Tensor) -> None:
+        panel, _, order = message
         top = self.updates.leaves.take_rows(columns, order, run.width)
         self.updates.solve_unit_lower(panel[: run.width], top)
         columns[: run.width] = top
         self.updates.subtract(columns[run.width :], panel[run.width :], top, levelled=True)
 
     def finish(self, run: Run, message: Message) -> None:
-        (_, pivots, order), columns = message, self.matrix.columns(self.part, 0, run.first)[run.first :]
-        if columns.numel():
+        _, pivots, order = message
+        for stretch in self._stretches(run, 0, run.first):
+            columns = self.matrix.shares[self.part][run.first :, stretch]
             columns[: run.width] = self.updates.leaves.take_rows(columns, order, run.width)
         torch.add(pivots, run.first + 1, out=self.pivots[run.first : run.end])
         self.order[run.first :] = self.order[run.first :].index_select(0, order)
@@ -138,18 +154,23 @@ class Cholesky(Worker):
         self.updates.subtract(rest, lower, lower[: end - stop].mH)
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
+        lone = self.matrix.dealing.parts == 1  # it needs no temporary
+        for stretch in [slice(first, end)] if lone else self._stretches(run, first, end):
+            self._update_stretch(run, message[0], stretch)
+
+    def _update_stretch(self, run: Run, panel: Tensor, stretch: slice) -> None:
         dealing, part = self.matrix.dealing, self.part
-        below, start = message[0][first - run.first :], dealing.before(part, first)
+        top = int(dealing.column_of(part, stretch.start))
+        below = panel[top - run.first :]
         if dealing.parts == 1:
-            facing, stair = below[: end - first], plan.STAIR
+            facing, stair = below[: stretch.stop - top], plan.STAIR
         else:
-            owned = dealing.owned(part, self.device)[start : dealing.before(part, end)]
-            facing, stair = below[owned - first], min(plan.STAIR, dealing.block)
+            facing, stair = below[dealing.owned(part, self.device)[stretch] - top], min(plan.STAIR, dealing.block)
         self.updates.subtract_below(
-            self.matrix.columns(part, first, end)[first:],
+            self.matrix.shares[part][top:, stretch],
             below,
             facing.mH,
-            lambda index: int(dealing.column_of(part, start + index)) - first,
+            lambda index: int(dealing.column_of(part, stretch.start + index)) - top,
             stair,
         )
 
@@ -168,7 +189,7 @@ class Qr(Worker):
         super().__init__(matrix, part, settings, sharers)
         self.tau = torch.empty(self.steps, dtype=matrix.dtype, device=self.device)
 
-    def outline(self, rows: int, width: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    def outline(self, rows: int, width: int) -> Outline:
         return [(shape, self.matrix.dtype) for shape in ((rows, width), (width, width), (width,))]
 
     def factor(self, panel: Tensor, message: Message) -> None:

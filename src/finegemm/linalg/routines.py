@@ -1,6 +1,7 @@
 """Each routine on one matrix and a team, with the arguments and results of the torch operator that it stands for."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -175,12 +176,8 @@ class Solver:
         team, adjoint = self.job.team, adjoint == left
 
         def act(sides: Sides) -> None:
-            refines = False
-            if (
-                isinstance(sides, Tensor)
-                and (refines := self._gains_by_refining(sides.shape[1]))
-                and self._refined(sides, adjoint)
-            ):
+            refines = isinstance(sides, Tensor) and self._gains_by_refining(sides.shape[1])
+            if refines and self._refined(cast(Tensor, sides), adjoint):
                 return
             if self._full is None:
                 self._full = self.job.factor(self._a, Lu)

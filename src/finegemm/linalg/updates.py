@@ -17,6 +17,7 @@ from finegemm.ops.emulation import choice, cost, devices, product
 from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 
 MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
+FEWEST_COLUMNS = 128  # of a temporary, however small the workspace is
 FEWEST_TERMS = 1 << 26
 HOST_SECONDS = 100e-6  # an emulated product's launches
 LARGEST_TRIANGLE = 256  # that the back end solves with at once
@@ -33,12 +34,15 @@ def pieces_for(shape: Shape, moduli: int, room: int, rates: Rates | None, widest
 
 
 class Updates:
-    """For one part. `sharers` parts have its device, and divide the workspace."""
+    """For one part. `sharers` parts have its device, and divide the workspace, of which `taken` bytes are in use."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, settings: Settings, sharers: int = 1) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, settings: Settings, sharers: int = 1, taken: int = 0
+    ) -> None:
         backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
         self._steps, self._moduli = backend.Emulator(device, settings), product.USUAL_MODULI[dtype.to_real()][0]
-        self._room = devices.workspace_of(device, settings) // (2 * sharers)  # a part has two lanes
+        lane = max(devices.workspace_of(device, settings) // sharers - taken, 0) // 2  # a part has two
+        self._room, self._temporary_elements = lane * 3 // 4, lane // 4 // dtype.itemsize  # for residues, and the rest
         self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.EMULATES)
         self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
         self.leaves = backend.Leaves(dtype, device, settings)
@@ -66,6 +70,10 @@ class Updates:
             return False
         self.moduli = self._moduli
         return True
+
+    def columns_at_a_time(self, rows: int) -> int:
+        """For which a temporary of that many rows fits the workspace."""
+        return max(self._temporary_elements // rows // FEWEST_COLUMNS, 1) * FEWEST_COLUMNS
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         out = a.new_empty(a.shape[0], b.shape[1])
@@ -101,5 +109,7 @@ class Updates:
 
     def reflect(self, v: Tensor, t: Tensor, columns: Tensor) -> None:
         """columns = (I - V T V^H) columns."""
-        for some in columns.split(MOST_COLUMNS, 1) if columns.is_complex() else (columns,):  # which bounds the copies
+        most = self.columns_at_a_time(2 * len(t))
+        most = min(most, MOST_COLUMNS) if columns.is_complex() else most  # which bounds the copies
+        for some in columns.split(most, 1) if columns.shape[1] > most else (columns,):
             self.subtract(some, v, self.product(t, self.product(v.mH, some)))
