@@ -124,6 +124,15 @@ def test_every_byte_means_its_number_and_nan_spreads(pose, m, layout):
         same(fg.matmul(every[first : first + m], small[:2].mT, out_dtype=FP32)[:, 0], expected[first : first + m])
 
 
+@posed("phone")
+def test_a_kernel_that_has_no_room_for_its_items_gives_way(pose, monkeypatch):
+    monkeypatch.setattr(pose, "most_items", lambda kernel: 16)
+    a, b = operands("fp16", 21, 23, 100, CPU)
+    with fg.monitor() as report:
+        assert_right(fg.matmul(a, b), a, b)
+    assert report.rows[0].kernel == "shared_tiles_16x16"
+
+
 def test_batch_invariance_holds_across_the_tiles(pose):
     a, b = operands("fp8", 250, 72, 2000, CPU)
     with fg.settings(batch_invariant=True):
@@ -238,11 +247,14 @@ def test_no_change_to_the_weights_is_missed(pose, inference, accumulate):
             assert_right(fg.matmul(a, b, out=out, accumulate=accumulate), a, b, out.new_ones(()) * accumulate)
 
 
+@posed("phone")
 def test_views_that_start_at_one_address_keep_their_own_copies(pose):
-    x = torch.randn(1024, 1024).to(FP16)
-    a, b = x[:128:4], x[:256:8]
+    pose.memory.release()
+    x, a = torch.randn(256, 1024).to(BF16), torch.randn(1, 1024).to(BF16)
     for _ in range(3):
-        assert_right(fg.matmul(a, b.mT), a, b.mT)
+        for b in x[:128:4], x[:256:8], x[:32]:
+            assert_right(fg.matmul(a, b.mT), a, b.mT)
+    assert pose.memory.residents.bytes == 3 * x[:32].nbytes
 
 
 def test_copies_go_with_their_tensors(pose):

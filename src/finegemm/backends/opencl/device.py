@@ -41,13 +41,17 @@ class Device:
         except cl.Error as error:  # its text has the compiler's log
             raise RuntimeError(f"the kernel {program.kernel} does not build for {self.handle.name}:\n{error}") from None
 
+    def most_items(self, kernel: Any) -> int:
+        """A kernel's registers may leave room for fewer than the device's limit."""
+        return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.handle)
+
     def kernel(self, program: Program) -> Any:
         with self._lock:
             if program not in self._kernels:
                 with compiling():
                     kernel = self._build(program)
-                    # Some drivers leave most of the compiling to the first launch.
-                    self._enqueue(kernel, program.items, 1, [ABSENT] * (kernel.num_args // 2), ()).wait()
+                    if program.items <= self.most_items(kernel):  # some drivers compile most at the first launch
+                        self._enqueue(kernel, program.items, 1, [ABSENT] * (kernel.num_args // 2), ()).wait()
                 self._kernels[program] = kernel
             return self._kernels[program]
 

@@ -38,10 +38,13 @@ class Multiplier(NamedTuple):
         return "gm.", f"g{m}.", "gn.", f"g{n}.", "gmn", "g.n"
 
     def _programs(self, problem: Problem) -> tuple[Plan, list[Program]]:
-        limits = self.device.limits
-        plan = plan_for(problem, limits, self.batch_invariant)
-        adder = [Program("add_parts", problem.dtype, limits.simple_items)] if plan.adds_parts else []
-        return plan, [product_program(plan.variant, problem.dtype, limits), *adder]
+        device, limits = self.device, self.device.limits
+        while True:
+            plan = plan_for(problem, limits, self.batch_invariant)
+            program = product_program(plan.variant, problem.dtype, limits)
+            if program.items <= (most := device.most_items(device.kernel(program))):
+                return plan, [program, *[Program("add_parts", problem.dtype, limits.simple_items)] * plan.adds_parts]
+            limits = limits._replace(items=most)
 
     def compile(self, problem: Problem) -> str:
         """Gives the kernel's name."""
@@ -53,7 +56,9 @@ class Multiplier(NamedTuple):
     def _launch(self, a: Region, a_scales: Region, b: Region, b_scales: Region, out: Region, bias: Region) -> None:
         device, memory, problem = self.device, self.device.memory, _problem(a.layout, b.layout)
         plan, programs = self._programs(problem)
-        operands = [memory.source(region, self.stays) for region in (a, a_scales, b, b_scales)]
+        a_stays = self.stays and problem.m > problem.n  # or else it is hardly the weights
+        operands = [memory.source(x, a_stays) for x in (a, a_scales)]
+        operands += [memory.source(x, self.stays) for x in (b, b_scales)]
         ends = [memory.source(bias), memory.result(out, self.accumulates)]
         shifts = [rows.bit_length() - 1 for rows in self.rows_per_scale]
         if not plan.adds_parts:
