@@ -1,0 +1,122 @@
+"""The product of FP8 or 16-bit operands, dense or grouped. A program makes one tile of the result."""
+
+import triton
+import triton.language as tl
+
+from finegemm.backends.triton.kernels.groups import ends_of, entry, rows_in_slot, rows_with_label, span_of
+from finegemm.backends.triton.kernels.indexing import at, divide, own_tile
+from finegemm.backends.triton.kernels.numbers import narrowed, widened
+from finegemm.backends.triton.kernels.sums import sum_in_parts, sum_in_ways
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, targets: tl.tensor, biases: tl.tensor, wanted: tl.tensor, adds: tl.tensor, ACCUMULATE: tl.constexpr
+) -> None:
+    if biases is not None:
+        total += widened(tl.load(biases, wanted & adds, other=0.0))
+    if ACCUMULATE:
+        total += widened(tl.load(targets, wanted & adds, other=0.0))
+    tl.store(targets, narrowed(total, targets.dtype.element_ty), wanted)
+
+
+@triton.jit
+def product(
+    a: tl.tuple,
+    a_scales: tl.tuple,
+    a_boxes: tl.tensor_descriptor,
+    b: tl.tuple,
+    b_scales: tl.tuple,
+    b_boxes: tl.tensor_descriptor,
+    out: tl.tuple,
+    bias: tl.tuple,
+    groups: tl.tuple,
+    shape: tl.tuple,
+    tiles: tl.tuple,
+    splits: tl.tuple,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    WAYS: tl.constexpr,
+    STAGES: tl.constexpr,
+    A_ROWS_PER_SCALE: tl.constexpr,
+    B_ROWS_PER_SCALE: tl.constexpr,
+    DECODING: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    FORM: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    ROOM: tl.constexpr,
+    CUTS_K: tl.constexpr,
+    FLAT: tl.constexpr,
+    CLEARS_TAIL: tl.constexpr,
+    TRICKS: tl.constexpr,
+) -> None:
+    """Each split of K has `steps` of DEPTH, and a matrix of its own in `out`."""
+    m, n, k = shape
+    layer, slot, tile_column = own_tile(tiles)
+    group, split = divide(layer, splits)
+    a_batch, first_row, end_row, first_k = group, slot.to(tl.int64) * ROWS, m, split * steps * DEPTH
+    length, is_tail = tl.minimum(k - first_k, steps * DEPTH), tl.full((), False, tl.int1)
+
+    if CUTS_K:
+        first_k, end = span_of(ends_of(groups, FORM, ALIGNMENT, ROOM), group)
+        length = end - first_k
+        if a_scales is not None:
+            first_k = (first_k // 128 + (group if FORM == "ends" else 0)) * 128
+            length = tl.minimum(tl.cdiv(length, 128) * 128, k - first_k)
+        if FLAT:
+            a = a[0] + first_k.to(tl.int64) * (m - 1), 0, length, 1
+            b = b[0] + first_k.to(tl.int64) * (n - 1), 0, length, 1
+    elif FORM == "counts":
+        end_row = tl.minimum(tl.maximum(entry(groups, group), 0), m).to(tl.int32)
+    elif FORM == "labels":
+        group, first_row, end_row = rows_with_label(groups, slot, ROWS, ALIGNMENT)
+    elif FORM is not None:
+        group, first_row, end_row = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, ROWS)
+        is_tail = group >= groups[2]
+        length, end_row = tl.where(is_tail, 0, length), tl.where(is_tail, end_row * CLEARS_TAIL, end_row)
+    if first_row >= end_row:
+        return
+
+    top, left_edge = first_row.to(tl.int32), tile_column * COLUMNS
+    left, right = (a, a_scales, a_batch, top, end_row), (b, b_scales, group, left_edge, n)
+    if WAYS > 1:
+        totals = sum_in_ways(
+            left, right, first_k, length, ROWS, COLUMNS, WAYS, STAGES, A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING, TRICKS
+        )
+    else:
+        totals = sum_in_parts(
+            left, right, a_boxes, b_boxes, first_k, length, ROWS // PARTS, COLUMNS, DEPTH, PARTS, STAGES,
+            A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING, WHOLE_STEPS, TRICKS,
+        )  # fmt: skip
+
+    columns = left_edge + tl.arange(0, COLUMNS)[None, :]
+    for part in tl.static_range(PARTS):
+        rows = top + part * (ROWS // PARTS) + tl.arange(0, ROWS // PARTS)[:, None]
+        biases = None if bias is None else at(bias, group, rows * 0, columns)
+        _finish(totals[part], at(out, layer, rows, columns), biases, (rows < end_row) & (columns < n), ~is_tail, ACCUMULATE)
+
+
+@triton.jit
+def add_splits(
+    sums: tl.tuple,
+    out: tl.tuple,
+    bias: tl.tuple,
+    shape: tl.tuple,
+    tiles: tl.tuple,
+    splits: tl.tensor,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    """A tile is COLUMNS of one row. All its loads are in flight together."""
+    batch, row, tile_column = own_tile(tiles)
+    columns = tile_column * COLUMNS + tl.arange(0, COLUMNS)
+    wanted, total = (row < shape[0]) & (columns < shape[1]), tl.zeros((COLUMNS,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(at(sums, batch * splits + split, row, columns), wanted & (split < splits), other=0.0)
+    biases = None if bias is None else at(bias, 0, 0, columns)
+    _finish(total, at(out, batch, row, columns), biases, wanted, True, ACCUMULATE)

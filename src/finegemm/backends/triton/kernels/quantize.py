@@ -1,0 +1,57 @@
+"""Quantises as reference/quantize.py does. A program takes one tile of whole blocks."""
+
+import triton
+import triton.language as tl
+
+from finegemm.backends.triton.kernels.groups import ends_of, entry, rows_in_slot
+from finegemm.backends.triton.kernels.indexing import at, own_tile
+from finegemm.backends.triton.kernels.numbers import codes_of, widened
+
+
+@triton.jit
+def quantize(
+    x: tl.tuple,
+    data: tl.tuple,
+    scales: tl.tuple,
+    groups: tl.tuple,
+    shape: tl.tuple,
+    tiles: tl.tuple,
+    smallest_amax: tl.tensor,
+    power_of_two: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    FORM: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
+    """`shape` is the data's. `smallest_amax` is the bits of an FP32 value."""
+    height, width = shape
+    batch, slot, tile_column = own_tile(tiles)
+    rows = (slot.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    if FORM == "counts":
+        height = tl.minimum(entry(groups, batch), height)
+    sources, wanted = rows, (rows < height) & (columns < width)
+    present = wanted
+    if FORM == "ends":
+        group, first, end = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, ROWS)
+        sources = (first + tl.arange(0, ROWS))[:, None]
+        present = (sources < tl.where(group < groups[2], end, 0)) & (columns < width)
+    values = widened(tl.load(at(x, batch, sources, columns), present, other=0.0))
+
+    amax = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF  # as integers, NaN is the largest
+    scale_rows, scale_columns = rows, columns
+    if BLOCK_COLUMNS > 1:
+        amax, scale_columns = tl.max(amax, 1, keep_dims=True), tl.full((1, 1), tile_column, tl.int32)
+    if BLOCK_ROWS > 1:
+        amax, scale_rows = tl.max(amax, 0, keep_dims=True), tl.full((1, 1), slot, tl.int32)
+    scale = tl.maximum(amax, smallest_amax).to(tl.float32, bitcast=True) * (1 / 448)
+    rounded_up = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    scale = tl.where((power_of_two != 0) & (scale == scale), rounded_up, scale)
+    tl.store(at(scales, batch, scale_rows, scale_columns), scale, (scale_rows < height) & (scale_columns < width))
+
+    scaled = values * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    targets = at(data, batch, rows, columns)
+    tl.store(targets, codes_of(scaled) if data[0].dtype.element_ty == tl.uint8 else scaled.to(tl.float8e4nv), wanted)
