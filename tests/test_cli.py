@@ -6,7 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 import finegemm as fg
-from finegemm.backends import plain
+from finegemm.backends import cpu, plain
 from finegemm.bench import grouped, model, results, run, timing, workloads
 from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, SUITES, WIDE_KINDS, Case
 from finegemm.cli import app
@@ -28,6 +28,7 @@ def invoke(*arguments, status=0):
 def broken_backend(monkeypatch):
     monkeypatch.setattr(matmul, "_routes", Routes())
     monkeypatch.setattr(plain.product, "_add_scaled", lambda *arguments: None)
+    monkeypatch.setattr(cpu, "prepare_product", plain.prepare_product)
 
 
 def test_doctor():

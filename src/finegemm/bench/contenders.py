@@ -31,9 +31,15 @@ def pitched(scales: Tensor, column_major: bool) -> Tensor:
     return copy.mT if column_major else copy
 
 
+def _faces_linear(work: ProductWorkload) -> bool:
+    """On a CPU, torch has no FP8 product to compare with."""
+    return work.kind == "fp8" and work.out.is_cpu
+
+
 def _ours(work: ProductWorkload, overlap: bool) -> Call:
+    x = work.float_x if _faces_linear(work) else work.x  # then it pays for quantising, as a layer does
     return lambda i: fg.matmul(
-        work.x, work.weights[i % work.copies].mT, out=work.out, accumulate=work.accumulates, overlap=overlap
+        x, work.weights[i % work.copies].mT, out=work.out, accumulate=work.accumulates, overlap=overlap
     )
 
 
@@ -88,6 +94,17 @@ def _unscaled(work: ProductWorkload) -> Contender:
     return Contender("cuBLASLt unscaled", "plain", call, error)
 
 
+def _linear(work: ProductWorkload, name: str, dtype: torch.dtype) -> Contender:
+    """On as many copies of the weights, and into a result that exists."""
+    x, w, out = work.float_x.to(dtype), work.weights[0].dequantize(dtype), torch.empty_like(work.out, dtype=dtype)
+    weights = [w, *(w.clone() for _ in range(work.copies - 1))]
+
+    def call(i: int) -> Tensor:
+        return torch.nn.functional.linear(x, weights[i % work.copies], out=out)  # type: ignore[call-arg]
+
+    return Contender(f"linear {name}", "plain", call, lambda: reference.matmul(x, w.mT).worst_error(call(0)))
+
+
 def _error(work: ProductWorkload, call: Call, expected: reference.Expected) -> float:
     work.out.fill_(1.0 if work.accumulates else torch.nan)
     call(0)
@@ -119,7 +136,10 @@ def for_product(work: ProductWorkload) -> list[Contender]:
     def contender(name: str, mode: str, call: Call) -> Contender:
         return Contender(name, mode, call, lambda: _error(work, call, expected))
 
-    return [contender(*key, call) for key, call in calls.items()] + ([_unscaled(work)] if has_cublaslt else [])
+    entrants = [contender(*key, call) for key, call in calls.items()]
+    if _faces_linear(work):
+        entrants += _linear(work, "BF16", torch.bfloat16), _linear(work, "FP32", torch.float32)
+    return entrants + ([_unscaled(work)] if has_cublaslt else [])
 
 
 def for_host_time(work: ProductWorkload) -> list[Contender]:

@@ -8,7 +8,7 @@ from rich.table import Table
 from finegemm.bench.results import DROP_IN, MODES, PARTIAL_PEER, WHOLE_CALL, Change, Result, peers, summarize
 
 FASTEST_PEER = "fastest peer"
-_MARKS = "cuBLASLt unscaled", PARTIAL_PEER, DROP_IN  # they do less work, or are ours
+_MARKS = "cuBLASLt unscaled", "copy", PARTIAL_PEER, DROP_IN  # they do less work, or are ours
 _MODE_TITLES = {"overlapped": "\noverlap", WHOLE_CALL: "\nwhole call"}
 _ROW_RANGES = (("M up to 16", 16), ("M 17 to 1024", 1024), ("M over 1024", float("inf")))
 

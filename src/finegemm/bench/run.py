@@ -146,7 +146,7 @@ def measure(case: Case, device: torch.device) -> Result:
     return Result(case.suite, case.kind, list(case.shape), kernel, work.flops, work.bytes, floor_us, us, left_out)
 
 
-def _opencl_name() -> str:
+def opencl_name() -> str:
     from finegemm.bench import opencl
 
     return opencl.device_name()
@@ -159,5 +159,5 @@ def run(cases: Iterable[Case], device: torch.device) -> Run:
             versions[package] = importlib.metadata.version(package)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         results = [measure(case, device) for case in cases]
-    names = dict.fromkeys(_opencl_name() if result.kind == "opencl" else device_name(device) for result in results)
+    names = dict.fromkeys(opencl_name() if result.kind == "opencl" else device_name(device) for result in results)
     return Run(" and ".join(names), datetime.date.today().isoformat(), versions, results)

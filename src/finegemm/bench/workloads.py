@@ -13,6 +13,7 @@ from finegemm.bench.suites import Case
 GRAPH_SECONDS, LAUNCH_SECONDS = 0.002, 3e-6
 COLD_BYTES = 200e6  # the copies of the weights add up to at least this, several times any L2
 MOST_COPIES = 500
+LEAST_COLD_CPU_BYTES, MOST_CPU_FLOPS = 2e6, 4e9
 
 
 class Ceilings(NamedTuple):
@@ -43,6 +44,16 @@ def copies_for(kind: str, flops: int, traffic: int, size: int, seconds: float, d
     return max(min(max(ceil_div(int(COLD_BYTES), size), round(calls)), MOST_COPIES, room), 1)
 
 
+def cpu_copies_for(flops: int, size: int) -> int:
+    """Enough that each has left the caches when its turn comes again.
+
+    Small weights are measured in the cache, and a product that is bound by arithmetic needs few copies.
+    """
+    if size < LEAST_COLD_CPU_BYTES:
+        return 1
+    return min(ceil_div(int(COLD_BYTES), size), ceil_div(int(MOST_CPU_FLOPS), flops))
+
+
 def cloned(x: Any) -> Any:
     """Of a tensor or a Quantized."""
     if isinstance(x, torch.Tensor):
@@ -66,13 +77,12 @@ class ProductWorkload:
     def __init__(self, case: Case, device: torch.device, seconds: float = GRAPH_SECONDS) -> None:
         m, n, k = case.shape
         self.kind, self.accumulates = case.kind, case.kind == "wgrad"
-        self.x: Any = normal((m, k), device, 0)
+        self.float_x = normal((m, k), device, 0)
+        self.x: Any = self.float_x if case.kind == "bf16" else fg.quantize(self.float_x)
         w = normal((n, k), device, 1)
         self.out = torch.zeros(m, n, dtype=torch.float32 if self.accumulates else torch.bfloat16, device=device)
         self.flops = 2 * m * n * k
         block = (1, 128) if self.accumulates else (128, 128)
-        if case.kind != "bf16":
-            self.x = fg.quantize(self.x)
 
         def new_weights() -> Any:
             return w.clone() if case.kind == "bf16" else fg.quantize(w, block)
@@ -80,6 +90,8 @@ class ProductWorkload:
         weight_bytes = bytes_of(new_weights())
         self.bytes = bytes_of(self.x) + weight_bytes + self.out.nbytes * (1 + self.accumulates)
         self.copies = copies_for(case.kind, self.flops, self.bytes, weight_bytes, seconds, device)
+        if device.type == "cpu" and seconds:
+            self.copies = cpu_copies_for(self.flops, weight_bytes)
         self.weights = [new_weights() for _ in range(self.copies)]
 
 

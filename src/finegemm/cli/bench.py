@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.progress import track
 
 from finegemm import backends
-from finegemm.base import options
 from finegemm.bench import plot, report, results, run
 from finegemm.bench.suites import PRODUCT_KINDS, SUITES, WIDE_KINDS, Case, short_suite
 from finegemm.cli.console import chosen_device, fail, show
@@ -23,10 +22,10 @@ _KINDS = *PRODUCT_KINDS, *WIDE_KINDS, "opencl"
 
 def _check_opencl() -> None:
     """Its cases take CPU tensors, whatever --device is."""
-    if obstacle := backends.ALL["opencl"].obstacle(cpu := torch.device("cpu")):
+    if obstacle := backends.ALL["opencl"].obstacle(torch.device("cpu")):
         fail(f"the opencl cases cannot run, because {obstacle}")
     try:
-        backends.ALL["opencl"].Emulator(cpu, options.current())  # finds the device
+        run.opencl_name()
     except ValueError as error:
         fail(str(error))
 

@@ -72,7 +72,7 @@ class Layer(torch.nn.Module):
 
     def _result_type(self, x: Tensor) -> torch.dtype:
         check_tensor("the input", x, RESULT_TYPES)
-        kind = x.device.type
+        kind = "cpu" if x.is_cpu else x.device.type  # the device is slow to ask for its type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

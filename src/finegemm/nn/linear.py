@@ -78,7 +78,8 @@ class Linear(Layer):
             w = self.weight.mT if self.transposed else self.weight
             result = training.linear(input[None].flatten(0, -2), w, self.bias, dtype, self.keeps_weights)
             return result.view(*input.shape[:-1], self.out_features)
-        weights = unchecked(self.weight, self.weight_scale_inv, BLOCK, self.power_of_two, not self.transposed)
+        own: Any = self._buffers  # as attributes they take a microsecond each
+        weights = unchecked(own["weight"], own["weight_scale_inv"], BLOCK, self.power_of_two, not self.transposed)
         return matmul(input, weights, bias=self.bias, out_dtype=dtype)
 
     def extra_repr(self) -> str:

@@ -88,9 +88,14 @@ def _reporting(prepared: Prepared, before: float, work: Work, device: torch.devi
     return run_monitored
 
 
+def launch_of(run: Callable[..., object]) -> Run | None:
+    """The back end's `launch` behind a function, if it has one. No monitor sees its calls."""
+    return getattr(run, "launch", None)
+
+
 def pinned(run: Run, *examples: Tensor | None) -> Run:
     """A quicker `run` for tensors that have the examples' addresses."""
-    launch, addresses, active = getattr(run, "launch", None), tuple(map(address, examples)), monitoring.active
+    launch, addresses, active = launch_of(run), tuple(map(address, examples)), monitoring.active
     return run if launch is None else lambda *tensors: run(*tensors) if active else launch(*addresses)
 
 

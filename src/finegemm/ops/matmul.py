@@ -1,5 +1,6 @@
 """`matmul`."""
 
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 
 from finegemm import backends
-from finegemm.base import options
-from finegemm.base.layout import contiguous_strides
+from finegemm.base import monitoring, options
+from finegemm.base.integers import round_up
+from finegemm.base.layout import ALIGNMENT, contiguous_strides
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
+from finegemm.jit.driver import address
 from finegemm.ops import library, product, wide
 from finegemm.ops.aliasing import guarded
-from finegemm.ops.calls import Routes, signature
+from finegemm.ops.calls import Routes, Run, launch_of, signature, stored
 from finegemm.ops.checks import HALVES, Result, check_matmul, check_plain, needs_gradient
 from finegemm.ops.product import Fill
 from finegemm.ops.quantize import quantize, quantizer
@@ -151,10 +154,35 @@ def _find_fill(
         if 256 * a.numel() // a.shape[-2] <= QUANTIZED_AT_ONCE < a.numel():
             return in_runs_of_rows
         quantize_a, blank = quantizer(a, (1, 128), b.power_of_two, settings)
+        if a.is_cpu and (job := product.describe(blank, b, out, bias, accumulate)):
+            return _quantizing_on_host(quantize_a, blank, product.run_of(job, settings))
         rest = _find_fill(blank, b, out, bias, accumulate, fp8, settings)
         return lambda a, b, out, bias: rest(quantize_a(a), b, out, bias)
     job = product.describe(a, b, out, bias, accumulate)
     return product.on_backend(job, settings) if job else each_in_first_axis
+
+
+def _quantizing_on_host(quantize_a: Callable[..., Quantized], blank: Quantized, multiply: Run) -> Fill:
+    """On a CPU the host's time adds to the kernels'. Two tensors take as long to make as a small product to run."""
+
+    def by_tensors(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
+        multiply(*stored(quantize_a(a)), b._data, b._scales, out, bias)
+
+    first, second, active = launch_of(quantize_a), launch_of(multiply), monitoring.active
+    if first is None or second is None:
+        return by_tensors
+    data_bytes, scale_bytes = (round_up(x.untyped_storage().nbytes(), ALIGNMENT) for x in (blank._data, blank._scales))
+    zero = array("b", [0])
+
+    def by_addresses(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
+        if active:
+            return by_tensors(a, b, out, bias)
+        room = zero * (ALIGNMENT + data_bytes + scale_bytes)
+        data = room.buffer_info()[0] + ALIGNMENT & -ALIGNMENT
+        first(a.data_ptr(), data, data + data_bytes, 0)
+        second(data, data + data_bytes, b._data.data_ptr(), b._scales.data_ptr(), out.data_ptr(), address(bias))
+
+    return by_addresses
 
 
 class _Differentiable(torch.autograd.Function):

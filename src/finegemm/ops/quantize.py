@@ -20,7 +20,7 @@ from finegemm.base.quantized import FP8, Block, Quantized, scales_shape, uncheck
 from finegemm.base.quantized_groups import Offsets, QuantizedGroups, in_groups, with_offsets
 from finegemm.ops import library
 from finegemm.ops.aliasing import check_distinct_elements, overlap_check
-from finegemm.ops.calls import Routes, Run, dtype_name, groups_of, monitored, signature
+from finegemm.ops.calls import Routes, Run, dtype_name, groups_of, launch_of, monitored, signature
 from finegemm.ops.checks import LONGEST_AXIS, check_plain, check_quantize
 
 # Takes x, out, and offs or counts or None.
@@ -142,7 +142,12 @@ def quantizer(
     allocate = _allocator(x, block, power_of_two, sizes, row_major)
     blank = allocate(sizes)
     fill = _find_fill(x, blank, sizes, settings)
-    return lambda x, sizes=None: fill(x, allocate(sizes), sizes), blank
+
+    def quantized(x: Tensor, sizes: Tensor | None = None) -> Quantized:
+        return fill(x, allocate(sizes), sizes)
+
+    vars(quantized)["launch"] = launch_of(fill)
+    return quantized, blank
 
 
 def _cleared(result: Quantized) -> Quantized:
@@ -217,6 +222,7 @@ def _find_fill(x: Tensor, out: Quantized, sizes: Tensor | None, settings: Settin
         run(x, out._data, out._scales, sizes)
         return out
 
+    vars(directly)["launch"] = launch_of(run)
     return directly
 
 

@@ -1,1 +1,19 @@
-raise ImportError("not written yet")
+"""The "cpu" back end: FP8 kernels that LLVM compiles for this processor. torch multiplies 16-bit operands."""
+
+import torch
+
+from finegemm.backends.cpu.product import prepare_grouped_product, prepare_product
+from finegemm.backends.cpu.quantize import prepare_quantization
+from finegemm.base.options import Settings
+
+__all__ = ["EMULATES", "emulator", "obstacle", "prepare_grouped_product", "prepare_product", "prepare_quantization"]
+
+EMULATES = False  # a CPU multiplies bytes too few times faster than FP64 for that to pay
+
+
+def emulator(device: torch.device, settings: Settings) -> None:
+    return None
+
+
+def obstacle(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else f"it serves only tensors on the CPU, and these are on {device}"

@@ -1,0 +1,1 @@
+"""Each function here writes one kernel, or a part of several, in the language of code.py."""

@@ -1,0 +1,121 @@
+"""A product of few rows. Weights go from memory through the registers, and the lanes of a vector share out K.
+
+Each sum is made in an order that follows from K and the size of the registers alone.
+"""
+
+import math
+import operator
+
+from finegemm.backends.cpu.code import (
+    F32,
+    I8,
+    Value,
+    as_value,
+    least,
+    load,
+    most,
+    multiply_add,
+    on_heap,
+    on_stack,
+    prefetch,
+    steps,
+    store,
+    vector,
+    when,
+)
+from finegemm.backends.cpu.kernels.memory import load_some
+from finegemm.backends.cpu.kernels.numbers import DECODED_SCALE, QUICK_SCALE, decoded, decoded_quickly, shuffled_order
+from finegemm.backends.cpu.kernels.product import BLOCK, Arguments, Operand
+from finegemm.backends.cpu.target import Target
+from finegemm.backends.cpu.tasks import own_tasks
+
+MOST_HEIGHT, MOST_WIDTH = 4, 1024  # of a task
+MOST_STRIDED_WIDTH = 64  # of one that has to copy its weights
+AHEAD = 1024  # bytes that the weights are prefetched
+
+
+def _streams(target: Target, height: int) -> int:
+    """Columns that are summed at once. Their sums take up to half the registers."""
+    return min(target.registers // 2 // height, 4)
+
+
+def _decode_rows(a: Operand, values: Value, scales: Value, target: Target, height: int) -> None:
+    """Values become [K / step, height, step], shuffled as the weights will be; scales [K / BLOCK, height]."""
+    depth, step = a.task.part.depth, 4 * target.lanes
+    for i in steps(0, height):
+        row = least(i, a.task.rows - 1)
+        for k in steps(0, depth, step):
+            e4m3 = load_some(I8, a.at(row, k), a.step, depth - k, step).pick(shuffled_order(step))
+            store(decoded(e4m3, target) * (1 / DECODED_SCALE / QUICK_SCALE), values + (k * height + i * step) * 4)
+        own_scales = a.scales_of(row)
+        for k in steps(0, depth, BLOCK):
+            store(a.scale(own_scales, k), scales + (k // BLOCK * height + i) * 4)
+
+
+def _sums(b: Operand, columns: list[Value], values: Value, scales: Value, target: Target, height: int) -> list[Value]:
+    """For each of the columns in turn, each row's."""
+    register, depth, step = vector(F32, target.lanes), b.task.part.depth, 4 * target.lanes
+    weights, b_scales = [b.at(column, 0) for column in columns], [b.scales_of(column) for column in columns]
+    zeros = [as_value(0.0, register)] * (len(columns) * height)
+    totals = [on_stack(register) for _ in zeros]  # else LLVM may give them the registers that the sums need
+    largest = [as_value(0, vector(I8, step))]  # of the weights' magnitudes, to tell NaN
+
+    def add_products(sums: list[Value], k: Value, e4m3: list[Value]) -> None:
+        rows = values + k * (height * 4)
+        for j, some in enumerate(e4m3):
+            largest[0] = most(some & 0x7F, largest[0])
+            for lane, piece in zip(range(0, step, target.lanes), decoded_quickly(some, target), strict=True):
+                for i in range(height):
+                    value = load(register, rows + (i * step + lane) * 4)
+                    sums[j * height + i] = multiply_add(value, piece, sums[j * height + i])
+
+    def add_scaled(sums: list[Value], k: Value) -> None:
+        a_scales = [as_value(load(F32, scales + (k // BLOCK * height + i) * 4), register) for i in range(height)]
+        factors = [a_scale * b_scale for b_scale in [b.scale(own, k) for own in b_scales] for a_scale in a_scales]
+        for block_sum, factor, total in zip(sums, factors, totals, strict=True):
+            store(multiply_add(block_sum, factor, load(register, total)), total)
+
+    for zero, total in zip(zeros, totals, strict=True):
+        store(zero, total)
+    whole = depth & -step
+    for start in steps(0, whole, BLOCK, largest):
+        for stream in weights:
+            for line in range(0, BLOCK, 64):
+                prefetch(stream + start + (AHEAD + line))
+        sums = list(zeros)
+        for k in steps(start, least(start + BLOCK, whole), step, sums, largest):
+            add_products(sums, k, [load(vector(I8, step), stream + k) for stream in weights])
+        add_scaled(sums, start)
+    with when(whole < depth, largest):
+        sums = list(zeros)
+        add_products(sums, whole, [load_some(I8, stream + whole, 1, depth - whole, step) for stream in weights])
+        add_scaled(sums, whole)
+    with when(largest[0].equals(0x7F).any()):  # a register for each column would slow the usual case
+        for j, stream in enumerate(weights):
+            for k in steps(0, depth):
+                with when((load(I8, stream + k) & 0x7F).equals(0x7F)):
+                    for total in totals[j * height : (j + 1) * height]:
+                        store(as_value(math.nan, register), total)
+    return [load(register, total).reduce(operator.add) for total in totals]
+
+
+def strips(record: Value, *, target: Target, height: int) -> None:
+    given, streams = Arguments(record), _streams(target, height)
+    own, depth = given.constants, given.constants.most_depth + BLOCK
+    sizes = depth * height * 4, depth // BLOCK * height * 4, own.b_is_strided * MOST_STRIDED_WIDTH * depth
+    with on_heap(*sizes, MOST_WIDTH * height * 4) as (values, scales, e4m3, totals):
+        decoded_band = [as_value(-1)]
+        for task in own_tasks(record, decoded_band):
+            a, b = given.operands(task)
+            b = b.contiguous(own.b_is_strided > 0, own.copy_bytes, e4m3, task.columns, 0, task.part.depth)
+            with when(task.band.differs(decoded_band[0])):
+                _decode_rows(a, values, scales, target, height)
+            decoded_band[0] = task.band
+
+            # Each stream has a run of columns, which is one run in memory if b is contiguous.
+            run = (task.columns + streams - 1) // streams
+            for first in steps(0, run):
+                columns = [least(first + run * j, task.columns - 1) for j in range(streams)]
+                for i, total in enumerate(_sums(b, columns, values, scales, target, height)):
+                    store(total, totals + (columns[i // height] + i % height * MOST_WIDTH) * 4)
+            given.finish(task, totals, MOST_WIDTH * 4, 0, task.columns)

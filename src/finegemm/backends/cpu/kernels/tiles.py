@@ -1,0 +1,121 @@
+"""A product of many rows. Both operands are decoded into the cache, a K block at a time, and multiplied in tiles
+whose sums stay in the registers. Each sum runs through K in order.
+
+Ragged tiles are filled with any values, and their spare sums are dropped.
+"""
+
+from finegemm.backends.cpu.code import (
+    F32,
+    I8,
+    LANES,
+    Number,
+    Value,
+    as_value,
+    call,
+    least,
+    load,
+    multiply_add,
+    on_heap,
+    prefetch,
+    steps,
+    store,
+    vector,
+    where,
+)
+from finegemm.backends.cpu.kernels.memory import load_some
+from finegemm.backends.cpu.kernels.numbers import DECODED_SCALE, decoded
+from finegemm.backends.cpu.kernels.product import BLOCK, Arguments, Operand
+from finegemm.backends.cpu.target import Target
+from finegemm.backends.cpu.tasks import own_tasks
+
+MOST_HEIGHT, MOST_WIDTH = 264, 256  # of a task; multiples of every tile's sides
+UNROLLED = 4
+
+
+def tile_of(target: Target) -> tuple[int, int]:
+    """Its sums take three quarters of the registers."""
+    width = max(2 * target.lanes, LANES)
+    return target.registers * 3 // 4 * target.lanes // width, width
+
+
+def _decode_rows(a: Operand, rows: Value, depth: Value, values: Value, target: Target) -> None:
+    for row in steps(0, rows):
+        e4m3 = a.at(least(row, a.task.rows - 1), 0)
+        for k in steps(0, depth, LANES):
+            some = decoded(load_some(I8, e4m3 + k, 1, depth - k), target)
+            store(some * DECODED_SCALE**-2, values + (row * BLOCK + k) * 4)  # that undoes b's too, and is exact
+
+
+def _prefetch_block(x: Operand, first: Number, rows: Number, k: Value) -> None:
+    for row in steps(first, as_value(first) + rows):
+        for line in range(0, BLOCK, 64):
+            prefetch(x.at(row, k + line))
+
+
+def _copy_scales(x: Operand, first: Number, rows: Value, room: Number, k: Value, scales: Value) -> None:
+    for i in steps(0, room):
+        store(x.scale(x.scales_of(least(i, rows - 1) + first), k), scales + i * 4)
+
+
+def _add_tile(
+    a: Value, a_scales: Value, b: Value, b_scales: Value, depth: Value, totals: Value, target: Target
+) -> None:
+    """a is [height, BLOCK], b [BLOCK, width] and the totals [height, width]."""
+    (height, width), register = tile_of(target), vector(F32, target.lanes)
+    pieces = range(0, width * 4, target.lanes * 4)
+    sums = [as_value(0.0, register)] * (height * len(pieces))
+
+    def add_products(k: Value, count: int) -> None:
+        left, right = a + k * 4, b + k * (width * 4)
+        for step in range(count):
+            weights = [load(register, right + (step * width * 4 + piece)) for piece in pieces]
+            for i in range(height):
+                value = as_value(load(F32, left + (i * BLOCK + step) * 4), register)
+                for j, weight in enumerate(weights, i * len(pieces)):
+                    sums[j] = multiply_add(value, weight, sums[j])
+
+    for line in range(0, height * width * 4, 64):
+        prefetch(totals + line)
+    for k in steps(0, depth & -UNROLLED, UNROLLED, sums):
+        add_products(k, UNROLLED)
+    for k in steps(depth & -UNROLLED, depth, 1, sums):
+        add_products(k, 1)
+    for i in range(height):
+        a_scale = load(F32, a_scales + i * 4)
+        for j, piece in enumerate(pieces, i * len(pieces)):
+            factors, total = load(register, b_scales + piece) * a_scale, totals + (i * width * 4 + piece)
+            store(multiply_add(sums[j], factors, load(register, total)), total)
+
+
+def tiles(record: Value, *, target: Target) -> None:
+    given, (height, width) = Arguments(record), tile_of(target)
+    copy_bytes = given.constants.copy_bytes
+    sizes = MOST_HEIGHT * BLOCK, MOST_HEIGHT * BLOCK * 4, MOST_HEIGHT * 4, BLOCK * width * 4, width * 4
+    with on_heap(*sizes, MOST_HEIGHT * MOST_WIDTH * 4) as (e4m3, a_values, a_scales, b_values, b_scales, totals):
+        for task in own_tasks(record):
+            a, b = given.operands(task)
+            # The totals are [columns / width, rows, width].
+            rows, columns = (task.rows + height - 1) // height * height, task.columns + width - 1 & -width
+            for i in steps(0, rows * columns, LANES):
+                store(as_value(0.0, vector(F32)), totals + i * 4)
+
+            for k in steps(0, task.part.depth, BLOCK):
+                depth = least(task.part.depth - k, BLOCK)
+                block = a.contiguous(a.step.differs(1), copy_bytes, e4m3, task.rows, k, depth)
+                _decode_rows(block, rows, depth, a_values, target)
+                _copy_scales(a, 0, task.rows, rows, k, a_scales)
+                for column in steps(0, columns, width):
+                    count = least(task.columns - column, width)
+                    call(copy_bytes, e4m3, width, 1, b.at(column, k), b.step, b.pitch, depth, count)
+                    is_last = column + width >= columns
+                    _prefetch_block(b, where(is_last, 0, column + width), width, where(is_last, k + BLOCK, k))
+                    for i in steps(0, depth * width, LANES):
+                        store(decoded(load(vector(I8), e4m3 + i), target), b_values + i * 4)
+                    _copy_scales(b, column, count, width, k, b_scales)
+                    for row in steps(0, rows, height):
+                        tile, left = totals + (column * rows + row * width) * 4, a_values + row * (BLOCK * 4)
+                        _add_tile(left, a_scales + row * 4, b_values, b_scales, depth, tile, target)
+
+            for column in steps(0, columns, width):
+                count = least(task.columns - column, width)
+                given.finish(task, totals + column * rows * 4, width * 4, column, count)

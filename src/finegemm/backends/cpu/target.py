@@ -1,0 +1,37 @@
+"""The processor that kernels are compiled for."""
+
+import functools
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # FP32 values in a vector register
+    registers: int
+    converts_fp16: bool
+    look_up: str | None  # the intrinsic that looks a register of bytes up in a table of 16
+
+
+def target_of(triple: str, cpu: str, features: dict[str, bool]) -> Target:
+    listed = ",".join(("+" if present else "-") + name for name, present in sorted(features.items()))
+    if triple.startswith(("aarch64", "arm64")):
+        return Target(triple, cpu, listed, 4, 32, True, "llvm.aarch64.neon.tbl1.v16i8")
+    has_f16c = features.get("f16c", False)
+    if features.get("avx512bw"):
+        return Target(triple, cpu, listed, 16, 32, has_f16c, "llvm.x86.avx512.pshuf.b.512")
+    if features.get("avx2"):
+        return Target(triple, cpu, listed, 8, 16, has_f16c, "llvm.x86.avx2.pshuf.b")
+    return Target(triple, cpu, listed, 4, 16, has_f16c, "llvm.x86.ssse3.pshuf.b.128" if features.get("ssse3") else None)
+
+
+@functools.cache
+def host() -> Target:
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask every operating system
+        features = {}
+    return target_of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
