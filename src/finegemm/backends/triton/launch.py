@@ -115,12 +115,12 @@ def _tensor_at(address: int, dtype: torch.dtype) -> torch.Tensor:
 
 def compiled(kernel: Any, arguments: dict[str, Any]) -> Any:
     """For the current device. Triton keeps it, in memory and on disk."""
-    given = {name: value if name.isupper() or name.startswith("num_") else _mapped(_stand_in, value) for name, value in arguments.items()}
+    given = {name: value if name.isupper() or name not in kernel.arg_names else _mapped(_stand_in, value) for name, value in arguments.items()}
     return kernel.warmup(grid=(1,), **given)
 
 
 class Launcher:
-    """Names in capitals are the kernel's constants, and num_warps and num_stages are Triton's options."""
+    """Names in capitals are the kernel's constants, and those that it lacks are Triton's options."""
 
     def __init__(self, kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
         self._device, self._template = device, tuple(arguments[name] for name in kernel.arg_names)

@@ -18,6 +18,10 @@ class Problem(NamedTuple):
     may_split: bool
     has_boxes: bool  # the copy engine can read both operands
 
+    @property
+    def depth(self) -> int:
+        return 128 if self.is_fp8 else 64
+
 
 class Plan(NamedTuple):
     rows: int
@@ -29,7 +33,8 @@ class Plan(NamedTuple):
     splits: int = 1
     boxes: bool = False
     swapped: bool = False
-    tricks: int = 0
+    unroll: int = 1
+    early: bool = False
 
     @property
     def name(self) -> str:

@@ -59,25 +59,19 @@ def _operand(name: str, index: int, operand: Operand, problem: Problem, box: tup
 
 def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, plan: Plan) -> Launcher:
     (layers, m, n), k = job.out.shape, job.a.data.shape[2]
-    depth, a_index, b_index = 128 if problem.is_fp8 else 64, A, B
-    out, bias = matrices(OUT, job.out), matrices(BIAS, job.bias, vectors=False)
-    shape = m if job.a.data.is_row_major else Size(m), Size(n), Size(k)
-    if plan.swapped:
-        assert bias is None
-        job, m, n, a_index, b_index, out = job._replace(a=job.b, b=job.a), n, m, B, A, matrices(OUT, job.out.mT)
-        shape = Size(m), n, Size(k)
+    depth = problem.depth
     programs, tiles = tiling(layers, _slots(m, grouped, plan.rows), ceil_div(n, plan.columns), BAND)
     cuts_k = bool(grouped and grouped.cuts_k)
     return Launcher(
         gemm.product,
         programs,
         job.device,
-        **_operand("a", a_index, job.a, problem, (plan.rows // plan.parts, depth) if plan.boxes else None),
-        **_operand("b", b_index, job.b, problem, (plan.columns, depth) if plan.boxes else None),
+        **_operand("a", A, job.a, problem, (plan.rows // plan.parts, depth) if plan.boxes else None),
+        **_operand("b", B, job.b, problem, (plan.columns, depth) if plan.boxes else None),
         **group_arguments(ENTRIES, grouped.groups if grouped else None),
-        out=out,
-        bias=bias,
-        shape=shape,
+        out=matrices(OUT, job.out),
+        bias=matrices(BIAS, job.bias, vectors=False),
+        shape=(m if job.a.data.is_row_major else Size(m), Size(n), Size(k)),
         tiles=tiles,
         splits=divisor(plan.splits),
         steps=ceil_div(k, depth * plan.splits),
@@ -86,14 +80,16 @@ def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, 
         PARTS=plan.parts,
         DEPTH=depth,
         WAYS=plan.ways,
+        SWAPPED=plan.swapped,
         STAGES=plan.stages,
+        UNROLL=plan.unroll,
         DECODING=problem.decoding,
         WHOLE_STEPS=k % depth == 0 and (problem.is_fp8 or not cuts_k),
         ACCUMULATE=job.accumulate,
         CUTS_K=cuts_k,
         FLAT=bool(grouped and grouped.flat),
         CLEARS_TAIL=bool(grouped and grouped.clears_tail),
-        TRICKS=plan.tricks,
+        EARLY=plan.early,
         num_warps=plan.warps,
         num_stages=plan.stages,
     )
@@ -118,6 +114,8 @@ def _split(job: Product, problem: Problem, plan: Plan) -> Callable[..., None]:
         SPLITS=4 if plan.splits <= 4 else MOST_SPLITS,
         COLUMNS=SUMMED_COLUMNS,
         ACCUMULATE=job.accumulate,
+        EARLY=plan.early,
+        **{"launch_pdl": True} if plan.early else {},
     )
 
     def launch(*addresses: int) -> None:

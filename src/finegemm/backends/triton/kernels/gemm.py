@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from finegemm.backends.triton.kernels.groups import ends_of, entry, rows_in_slot, rows_with_label, span_of
 from finegemm.backends.triton.kernels.indexing import at, divide, own_tile
@@ -40,7 +41,9 @@ def product(
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     WAYS: tl.constexpr,
+    SWAPPED: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     A_ROWS_PER_SCALE: tl.constexpr,
     B_ROWS_PER_SCALE: tl.constexpr,
     DECODING: tl.constexpr,
@@ -52,9 +55,11 @@ def product(
     CUTS_K: tl.constexpr,
     FLAT: tl.constexpr,
     CLEARS_TAIL: tl.constexpr,
-    TRICKS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each split of K has `steps` of DEPTH, and a matrix of its own in `out`."""
+    if EARLY:
+        gdc_launch_dependents()
     m, n, k = shape
     layer, slot, tile_column = own_tile(tiles)
     group, split = divide(layer, splits)
@@ -85,12 +90,18 @@ def product(
     left, right = (a, a_scales, a_batch, top, end_row), (b, b_scales, group, left_edge, n)
     if WAYS > 1:
         totals = sum_in_ways(
-            left, right, first_k, length, ROWS, COLUMNS, WAYS, STAGES, A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING, TRICKS
+            left, right, first_k, length, ROWS, COLUMNS, WAYS, STAGES, A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING
         )
+    elif SWAPPED:
+        totals = sum_in_parts(
+            right, left, b_boxes, a_boxes, first_k, length, COLUMNS, ROWS, DEPTH, 1, STAGES, UNROLL,
+            B_ROWS_PER_SCALE, A_ROWS_PER_SCALE, DECODING, WHOLE_STEPS,
+        )  # fmt: skip
+        totals = (totals[0].T,)
     else:
         totals = sum_in_parts(
-            left, right, a_boxes, b_boxes, first_k, length, ROWS // PARTS, COLUMNS, DEPTH, PARTS, STAGES,
-            A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING, WHOLE_STEPS, TRICKS,
+            left, right, a_boxes, b_boxes, first_k, length, ROWS // PARTS, COLUMNS, DEPTH, PARTS, STAGES, UNROLL,
+            A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING, WHOLE_STEPS,
         )  # fmt: skip
 
     columns = left_edge + tl.arange(0, COLUMNS)[None, :]
@@ -111,11 +122,14 @@ def add_splits(
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A tile is COLUMNS of one row. All its loads are in flight together."""
     batch, row, tile_column = own_tile(tiles)
     columns = tile_column * COLUMNS + tl.arange(0, COLUMNS)
     wanted, total = (row < shape[0]) & (columns < shape[1]), tl.zeros((COLUMNS,), tl.float32)
+    if EARLY:
+        gdc_wait()  # for every program of `product`, whose sums are then written
     for split in tl.static_range(SPLITS):
         total += tl.load(at(sums, batch * splits + split, row, columns), wanted & (split < splits), other=0.0)
     biases = None if bias is None else at(bias, 0, 0, columns)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from finegemm.backends.triton.kernels.indexing import at
-from finegemm.backends.triton.kernels.numbers import for_tensor_cores, restoring
+from finegemm.backends.triton.kernels.numbers import INTERPRETED, for_tensor_cores, restoring
 
 
 @triton.jit
@@ -27,13 +27,12 @@ def _load(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
-    POLICY: tl.constexpr,
 ) -> tl.tensor:
     data, _, batch, first, end = side
     if boxes is None:
         rows, depths = first + skipped + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
         wanted = rows < end if WHOLE_STEPS else (rows < end) & (depths < length - done)
-        values = tl.load(at(data, batch, rows, first_k + depths) + done * data[3], wanted, other=0.0, eviction_policy=POLICY)
+        values = tl.load(at(data, batch, rows, first_k + depths) + done * data[3], wanted, other=0.0)
     else:
         values = boxes.load([batch, first + skipped, first_k + done]).reshape(ROWS, DEPTH)
     return values
@@ -52,45 +51,30 @@ def sum_in_parts(
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     A_ROWS_PER_SCALE: tl.constexpr,
     B_ROWS_PER_SCALE: tl.constexpr,
     DECODING: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
-    TRICKS: tl.constexpr,
 ) -> tl.tuple:
     """In FP8 the parts take turns with the registers for one K block's sum."""
-    totals = (tl.zeros((ROWS, COLUMNS), tl.float32),) * PARTS
-    steps, first_block = tl.cdiv(length, DEPTH), first_k // DEPTH
-    columns = tl.arange(0, COLUMNS) if B_ROWS_PER_SCALE == 1 else 0
-    if TRICKS & 2:
-        coming = (tl.load(_scales_of(b, columns, first_block, B_ROWS_PER_SCALE), length > 0),)
-        for part in tl.static_range(PARTS):
-            coming += (tl.load(_scales_of(a, part * ROWS + tl.arange(0, ROWS)[:, None], first_block, A_ROWS_PER_SCALE), length > 0),)
-    for step in tl.range(0, steps, num_stages=None if TRICKS & 2 else STAGES, loop_unroll_factor=2 if TRICKS & 8 else 1):
-        y = _load(b, b_boxes, 0, first_k, step * DEPTH, length, COLUMNS, DEPTH, WHOLE_STEPS, "evict_first" if TRICKS & 4 else "")
+    totals, first_block = (tl.zeros((ROWS, COLUMNS), tl.float32),) * PARTS, first_k // DEPTH
+    columns = tl.arange(0, COLUMNS) if B_ROWS_PER_SCALE == 1 or COLUMNS < 64 else 0  # few may be a's rows, from anywhere
+    for step in tl.range(0, tl.cdiv(length, DEPTH), num_stages=STAGES, loop_unroll_factor=UNROLL):
+        y = _load(b, b_boxes, 0, first_k, step * DEPTH, length, COLUMNS, DEPTH, WHOLE_STEPS)
         y, sums = for_tensor_cores(y, DECODING).T, ()
-        if TRICKS & 2:
-            now = coming
-            ahead = tl.minimum(step + 1, steps - 1)
-            column_scales = now[0]
-            coming = (tl.load(_scales_of(b, columns, first_block, B_ROWS_PER_SCALE) + ahead * b[1][3]),)
-            for part in tl.static_range(PARTS):
-                coming += (tl.load(_scales_of(a, part * ROWS + tl.arange(0, ROWS)[:, None], first_block, A_ROWS_PER_SCALE) + ahead * a[1][3]),)
-        elif b[1] is not None:
+        if b[1] is not None:
             column_scales = tl.load(_scales_of(b, columns, first_block, B_ROWS_PER_SCALE) + step * b[1][3])
         for part in tl.static_range(PARTS):
-            x = _load(a, a_boxes, part * ROWS, first_k, step * DEPTH, length, ROWS, DEPTH, WHOLE_STEPS, "evict_first" if TRICKS & 16 else "")
+            x = _load(a, a_boxes, part * ROWS, first_k, step * DEPTH, length, ROWS, DEPTH, WHOLE_STEPS)
             x = for_tensor_cores(x, DECODING)
             if a[1] is None:
                 total = tl.dot(x, y, totals[part])
             else:
-                if TRICKS & 2:
-                    row_scales = now[1 + part]
-                else:
-                    rows = part * ROWS + tl.arange(0, ROWS)
-                    row_scales = tl.load(_scales_of(a, rows, first_block, A_ROWS_PER_SCALE) + step * a[1][3])[:, None]
+                rows = part * ROWS + tl.arange(0, ROWS)
+                row_scales = tl.load(_scales_of(a, rows, first_block, A_ROWS_PER_SCALE) + step * a[1][3])[:, None]
                 total = totals[part] + tl.dot(x, y) * restoring(row_scales * column_scales, DECODING)
-                if TRICKS & 1:
+                if PARTS > 1 and not INTERPRETED:  # or else the compiler starts the next part first, and spills
                     total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
             sums += (total,)
         totals = sums
@@ -110,7 +94,6 @@ def sum_in_ways(
     A_ROWS_PER_SCALE: tl.constexpr,
     B_ROWS_PER_SCALE: tl.constexpr,
     DECODING: tl.constexpr,
-    TRICKS: tl.constexpr,
 ) -> tl.tuple:
     """For a few rows in FP8. Each warp sums K blocks of its own, so a narrow tile still keeps many bytes in flight."""
     ways, depths = tl.arange(0, WAYS)[:, None, None], tl.arange(0, 128)
@@ -122,7 +105,7 @@ def sum_in_ways(
     sums = tl.zeros((WAYS, COLUMNS, ROWS), tl.float32)
     for block in tl.range(0, tl.cdiv(length, 128), WAYS, num_stages=STAGES):
         rest = length - (block + ways) * 128
-        y = tl.load(ys + block * 128 * b[0][3], (b[3] + columns < b[4]) & (depths[None, None, :] < rest), other=0.0, eviction_policy="evict_first" if TRICKS & 4 else "")
+        y = tl.load(ys + block * 128 * b[0][3], (b[3] + columns < b[4]) & (depths[None, None, :] < rest), other=0.0)
         x = tl.load(xs + block * 128 * a[0][3], (a[3] + rows < a[4]) & (depths[None, :, None] < rest), other=0.0)
         scales = tl.load(row_scales + block * a[1][3], rest > 0, other=0.0)
         scales *= tl.load(column_scales + block * b[1][3], rest > 0, other=0.0)
