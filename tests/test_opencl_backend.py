@@ -342,7 +342,7 @@ def test_devices_are_listed_and_chosen(monkeypatch):
     found = [fake("Core i7", 2, True, 64), fake("Iris 5", 4, True, 16), fake("RTX 3060", 4, False, 8)]
     monkeypatch.setattr(discovery, "devices", lambda: found)
     assert [discovery.number_of(name) for name in ("auto", "0", "iris", "3060", "R")] == [2, 0, 1, 2, 2]
-    assert opencl.device_lines()[2] == "2: RTX 3060 (Maker), discrete GPU, 8.0 GiB, without FP64"
+    assert discovery.device_lines()[2] == "2: RTX 3060 (Maker), discrete GPU, 8.0 GiB, without FP64"
     assert opencl.has_fast_device()
     for name in ("5", "radeon"):
         with pytest.raises(ValueError, match=f"opencl_device is '{name}'.*0: Core i7.*2: RTX 3060"):

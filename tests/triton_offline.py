@@ -19,6 +19,8 @@ def pose_as(target):
 
     def compile_only(self, kernel, programs, device, **arguments):
         kernels.append(launch.compiled(kernel, arguments))
+        if (shared := kernels[-1].metadata.shared) > target.shared_bytes:
+            raise triton.OutOfResources(shared, target.shared_bytes, "shared memory")
 
     triton.runtime.driver.set_active(_Driver(target.architecture))
     launch.Launcher.__init__ = compile_only

@@ -16,8 +16,8 @@ _cpu = Portable("cpu", "cpu", "install it with `pip install llvmlite`")
 ALL: dict[str, Backend] = {backend.NAME: backend for backend in (hopper, _triton, _decoding, _opencl, _cpu, plain)}
 
 
-def _candidates(device: torch.device) -> list[Backend]:
-    """Fastest first."""
+def candidates(device: torch.device) -> list[Backend]:
+    """For "auto", fastest first."""
     if device.type == "cpu":
         return [_opencl, _cpu] if _opencl.is_preferred else [_cpu]
     return [hopper, _triton] if device.type == "cuda" else []
@@ -30,7 +30,7 @@ def choose(name: str, device: torch.device) -> Backend:
             raise ValueError(f"backend is {name!r}, but {obstacle}; use backend='auto'")
         return ALL[name]
     obstacles = []
-    for backend in _candidates(device):
+    for backend in candidates(device):
         if (obstacle := backend.obstacle(device)) is None:
             return backend
         obstacles.append(obstacle)

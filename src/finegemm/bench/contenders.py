@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import finegemm as fg
-from finegemm import reference
+from finegemm import backends, reference
+from finegemm.base import options
 from finegemm.base.integers import round_up
 from finegemm.bench.results import DROP_IN, MODES, OURS
 from finegemm.bench.timing import Call
@@ -31,9 +32,21 @@ def pitched(scales: Tensor, column_major: bool) -> Tensor:
     return copy.mT if column_major else copy
 
 
+def backend_on(device: torch.device) -> str:
+    return backends.choose(options.current().backend, device).NAME
+
+
 def _faces_linear(work: ProductWorkload) -> bool:
     """On a CPU, torch has no FP8 product to compare with."""
     return work.kind == "fp8" and work.out.is_cpu
+
+
+def automatic(entrants: list[Contender], device: torch.device) -> list[Contender]:
+    """When a back end is named, the one that would have run is a peer."""
+    name = backends.choose("auto", device).NAME
+    unset = fg.settings(backend="auto")
+    ours = [entrant for entrant in entrants if entrant.name == OURS and name != backend_on(device)]
+    return [Contender(f"{OURS} {name}", mode, unset(call), unset(error)) for _, mode, call, error in ours]
 
 
 def _ours(work: ProductWorkload, overlap: bool) -> Call:
@@ -64,13 +77,13 @@ def in_mode(call: Call, mode: str, peer: Any = drop_in) -> Call:
 def deepgemm(work: ProductWorkload, peer: Any) -> Call:
     out = work.out
     function, x, weights = peer.bf16_gemm_nt, work.x, work.weights
-    options: dict[str, Any] = {"compiled_dims": "nk"}
+    keywords: dict[str, Any] = {"compiled_dims": "nk"}
     if work.kind != "bf16":
         function, x = peer.fp8_gemm_nt, (x.data, pitched(x.scales, column_major=True))
         weights = [(w.data, pitched(w.scales, column_major=True) if work.accumulates else w.scales) for w in weights]
     if work.accumulates:
-        options = {"c": out, "recipe": (1, 1, 128), "compiled_dims": "mn"}
-    return lambda i: function(x, weights[i % work.copies], out, **options)
+        keywords = {"c": out, "recipe": (1, 1, 128), "compiled_dims": "mn"}
+    return lambda i: function(x, weights[i % work.copies], out, **keywords)
 
 
 def _block_scaled(work: ProductWorkload) -> Call:
@@ -139,6 +152,8 @@ def for_product(work: ProductWorkload) -> list[Contender]:
     entrants = [contender(*key, call) for key, call in calls.items()]
     if _faces_linear(work):
         entrants += _linear(work, "BF16", torch.bfloat16), _linear(work, "FP32", torch.float32)
+    elif work.kind == "fp8" and backend_on(device) != "hopper":  # many such GPUs have no FP8 peer
+        entrants.append(_linear(work, "BF16", torch.bfloat16))
     return entrants + ([_unscaled(work)] if has_cublaslt else [])
 
 

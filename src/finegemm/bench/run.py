@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import finegemm as fg
+from finegemm.base import options
 from finegemm.bench import contenders, factorizations, grouped, layers, mixture, model, specials, timing, wide
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import DROP_IN, OURS, Result, Run
@@ -128,6 +129,7 @@ def measure(case: Case, device: torch.device) -> Result:
         return opencl.measure(case)
     work, make_entrants = _workload(case, device, GRAPH_SECONDS)
     entrants = make_entrants(work)
+    entrants += contenders.automatic(entrants, device)
     with fg.monitor() as report:
         entrants[0].call(0)
     left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
@@ -154,6 +156,8 @@ def opencl_name() -> str:
 
 def run(cases: Iterable[Case], device: torch.device) -> Run:
     versions = {"finegemm": fg.__version__, "torch": torch.__version__}
+    if (backend := options.current().backend) != "auto":
+        versions["back end"] = backend
     for package in ("sgl-deep-gemm", "deep-gemm"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)

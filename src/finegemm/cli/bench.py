@@ -10,24 +10,13 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from finegemm import backends
 from finegemm.bench import plot, report, results, run
 from finegemm.bench.suites import PRODUCT_KINDS, SUITES, WIDE_KINDS, Case, short_suite
-from finegemm.cli.console import chosen_device, fail, show
+from finegemm.cli.console import Backend, Device, check_backend, fail, running_on, show
 from finegemm.jit.cache import usable_cores
 
 _SUITE_NAMES = ", ".join(["short", *SUITES, "all"])
 _KINDS = *PRODUCT_KINDS, *WIDE_KINDS, "opencl"
-
-
-def _check_opencl() -> None:
-    """Its cases take CPU tensors, whatever --device is."""
-    if obstacle := backends.ALL["opencl"].obstacle(torch.device("cpu")):
-        fail(f"the opencl cases cannot run, because {obstacle}")
-    try:
-        run.opencl_name()
-    except ValueError as error:
-        fail(str(error))
 
 
 def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device) -> list[Case]:
@@ -38,7 +27,7 @@ def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device
         "all": [case for name, cases in SUITES.items() if name != "opencl" for case in cases],
     }
     if wants_opencl:
-        _check_opencl()
+        check_backend("opencl", torch.device("cpu"))  # its cases take CPU tensors, whatever --device is
     if kind not in _KINDS:
         fail(f"--kind is {kind!r}; expected one of {', '.join(_KINDS)}")
     cases = []
@@ -114,9 +103,8 @@ def bench(
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, as MxNxK. May be repeated.")] = None,
     kind: Annotated[str, typer.Option(help=f"The product for --shape: {', '.join(_KINDS)}.")] = "fp8",
-    device: Annotated[
-        str | None, typer.Option(help="cuda:N or cpu.", show_default="the first GPU, else the CPU")
-    ] = None,
+    device: Device = None,
+    backend: Backend = None,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     picture: Annotated[Path | None, typer.Option("--plot", help="Draw the results here: .png, .svg or .pdf.")] = None,
     load: Annotated[Path | None, typer.Option(help="Take the results from this file instead of measuring.")] = None,
@@ -139,8 +127,8 @@ def bench(
         if shape or not measured.results:
             fail(f"--load takes no --shape, and any --suite must be one that {load} holds")
     else:
-        chosen = chosen_device(device)
-        measured = _measure(_cases(suite or [], shape or [], kind, chosen), chosen, peer_jobs)
+        with running_on(device, backend) as chosen:
+            measured = _measure(_cases(suite or [], shape or [], kind, chosen), chosen, peer_jobs)
 
     _print(measured)
     try:

@@ -1,6 +1,8 @@
 """What the commands share."""
 
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, NoReturn
 
 import torch
 import typer
@@ -9,6 +11,9 @@ from rich.table import Table
 
 from finegemm import backends
 from finegemm.base import options
+
+Device = Annotated[str | None, typer.Option(help="cuda:N or cpu.", show_default="the first GPU, else the CPU")]
+Backend = Annotated[str | None, typer.Option(help=f"One of {', '.join(options.BACKENDS)}.", show_default="the fastest")]
 
 
 def show(table: Table) -> None:
@@ -23,13 +28,28 @@ def fail(message: str, status: int = 2) -> NoReturn:
     raise typer.Exit(status)
 
 
-def chosen_device(name: str | None) -> torch.device:
-    known = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
-    chosen = known[0] if name is None else "cuda:0" if name == "cuda" else name
-    if chosen not in known:
-        fail(f"--device is {name!r}; this machine has {', '.join(known)}")
+def check_backend(backend: str, device: torch.device) -> None:
     try:
-        backends.choose(options.current().backend, torch.device(chosen))
+        if backends.choose(backend, device).NAME == "opencl":
+            from finegemm.backends.opencl import discovery  # its library is optional
+
+            discovery.number_of(options.current().opencl_device)
     except ValueError as error:
         fail(str(error))
-    return torch.device(chosen)
+
+
+@contextmanager
+def running_on(device: str | None, backend: str | None) -> Iterator[torch.device]:
+    """As the options say. Without a device, it takes the first that the back end serves."""
+    known = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
+    if device not in (None, *known) and f"{device}:0" not in known:
+        fail(f"--device is {device!r}; this machine has {', '.join(known)}")
+    places = [torch.device(name) for name in known if device is None or name in (device, f"{device}:0")]
+    try:
+        backend = options.current({"backend": backend}).backend
+    except ValueError as error:
+        fail(str(error))
+    place = next((x for x in places if backend == "auto" or not backends.ALL[backend].obstacle(x)), places[0])
+    check_backend(backend, place)
+    with options.settings(backend=backend):
+        yield place

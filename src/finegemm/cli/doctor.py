@@ -16,25 +16,27 @@ from finegemm.cli.console import fail
 from finegemm.cli.kernels import cache_summary
 from finegemm.jit import compiler
 
+_PACKAGES = "cuda-bindings", "triton", "pyopencl", "llvmlite"
 _OPTIONAL = {"matplotlib": "plots from `finegemm bench`", "deep_gemm": "DeepGEMM as a peer in `finegemm bench`"}
 
 
 def _line(name: str, text: str) -> None:
-    typer.echo(f"  {name:<15}{text}")
+    typer.echo(f"  {name:<17}{text}")
 
 
 def _software() -> None:
     typer.echo("Software")
     _line("finegemm", fg.__version__)
     _line("Python", platform.python_version())
+    cuda, hip = torch.version.cuda, torch.version.hip
     _line(
-        "torch",
-        f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"),
+        "torch", f"{torch.__version__}, " + (f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "built for the CPU")
     )
-    try:
-        _line("cuda-bindings", importlib.metadata.version("cuda-bindings"))
-    except importlib.metadata.PackageNotFoundError:
-        _line("cuda-bindings", "missing")
+    for package in _PACKAGES:
+        try:
+            _line(package, importlib.metadata.version(package))
+        except importlib.metadata.PackageNotFoundError:
+            _line(package, "missing")
     try:
         _line("NVRTC", ".".join(map(str, compiler.version())))
     except compiler.CompilerMissingError as error:
@@ -65,11 +67,23 @@ def _self_check(device: torch.device, backend: str) -> tuple[bool, list[str]]:
     return all(right), sorted({row.kernel for row in report.rows})
 
 
+def _opencl_devices() -> None:
+    if not backends.ALL["opencl"].obstacle(torch.device("cpu")):
+        from finegemm.backends.opencl import discovery  # its library is optional
+
+        typer.echo("OpenCL devices, for the setting opencl_device")
+        for line in discovery.device_lines():
+            typer.echo(f"  {line}")
+
+
 def _check_device(device: torch.device) -> bool:
     typer.echo(f"{device}: {device_name(device)}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fg.SlowPathWarning)  # the lines below give its reason
         default = backends.choose("auto", device).NAME
+    order = [backend.NAME for backend in backends.candidates(device)]
+    note = '; "opencl" goes first only with a discrete GPU that torch cannot use' if device.type == "cpu" else ""
+    _line("auto", f"takes {default}, the first available of {', '.join(order)} and torch{note}")
     healthy = True
     for name, backend in backends.ALL.items():
         if obstacle := backend.obstacle(device):
@@ -77,7 +91,7 @@ def _check_device(device: torch.device) -> bool:
             continue
         try:
             passed, kernels = _self_check(device, name)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             passed, kernels = False, [str(error)]
         healthy &= passed
         _line(
@@ -94,6 +108,7 @@ def doctor() -> None:
         _line("settings", ", ".join(f"{name}={value}" for name, value in options.current()._asdict().items()))
     except ValueError as error:
         fail(str(error), 1)
+    _opencl_devices()
     devices = [*(torch.device("cuda", index) for index in range(torch.cuda.device_count())), torch.device("cpu")]
     if not all([_check_device(device) for device in devices]):
         fail("a self-check failed", 1)

@@ -9,7 +9,7 @@ import typer
 
 from finegemm.checkpoints.folder import need
 from finegemm.checkpoints.load import load
-from finegemm.cli.console import chosen_device, fail
+from finegemm.cli.console import Backend, Device, fail, running_on
 
 
 def _peak_bytes(device: torch.device) -> int:
@@ -41,6 +41,7 @@ def _tokens(tokenizer: Any, prompt: str, raw: bool) -> torch.Tensor:
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="The text to answer or to continue.")],
     model: Annotated[str, typer.Option(help="A folder, or a name on the Hugging Face hub.")],
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
@@ -49,12 +50,11 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, even if the model has a chat template.")
     ] = False,
-    device: Annotated[
-        str | None, typer.Option(help="cuda:N or cpu.", show_default="the first GPU, else the CPU")
-    ] = None,
+    device: Device = None,
+    backend: Backend = None,
 ) -> None:
     """Stream text from a language model in FP8, and report its speed and memory."""
-    place = chosen_device(device)
+    place = context.with_resource(running_on(device, backend))
     try:
         network, transformers = load(model, device=place, dtype=torch.bfloat16), need("transformers")
         tokenizer = transformers.AutoTokenizer.from_pretrained(model, config=network.config, trust_remote_code=False)

@@ -5,12 +5,11 @@ import torch
 from finegemm.backends.interface import GroupedProduct, Prepared, Product, Quantization
 from finegemm.backends.opencl import device as devices
 from finegemm.backends.opencl import discovery, emulation, product, quantize
-from finegemm.backends.opencl.discovery import device_lines, has_fast_device
+from finegemm.backends.opencl.discovery import has_fast_device
 from finegemm.base.options import Settings
 
 __all__ = [
     "EMULATES",
-    "device_lines",
     "emulator",
     "has_fast_device",
     "obstacle",

@@ -90,7 +90,12 @@ def group_arguments(index: int, groups: Groups | None) -> dict[str, Any]:
         return {"groups": None, "FORM": None, "ALIGNMENT": 1, "ROOM": 0}
     entries, stride = Pointer(index, groups.entries.dtype, 1), Wide(groups.entries.strides[2])
     room = max(2 ** groups.number.bit_length(), 64) if groups.form in ("ends", "sizes") else 0
-    return {"groups": (entries, stride, groups.number, groups.length), "FORM": groups.form, "ALIGNMENT": groups.alignment, "ROOM": room}
+    return {
+        "groups": (entries, stride, groups.number, groups.length),
+        "FORM": groups.form,
+        "ALIGNMENT": groups.alignment,
+        "ROOM": room,
+    }
 
 
 def _stand_in(value: Any) -> Any:
@@ -115,7 +120,10 @@ def _tensor_at(address: int, dtype: torch.dtype) -> torch.Tensor:
 
 def compiled(kernel: Any, arguments: dict[str, Any]) -> Any:
     """For the current device. Triton keeps it, in memory and on disk."""
-    given = {name: value if name.isupper() or name not in kernel.arg_names else _mapped(_stand_in, value) for name, value in arguments.items()}
+    given = {
+        name: value if name.isupper() or name not in kernel.arg_names else _mapped(_stand_in, value)
+        for name, value in arguments.items()
+    }
     return kernel.warmup(grid=(1,), **given)
 
 

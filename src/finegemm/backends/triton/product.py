@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from finegemm.backends.interface import GroupedProduct, Operand, Prepared, Product
 from finegemm.backends.triton import plan as planner
@@ -24,7 +25,9 @@ BAND = 8  # tiles down the result
 
 def _has_boxes(operand: Operand) -> bool:
     data = operand.data
-    return data.has_aligned_rows() and all(stride or size == 1 for size, stride in zip(data.shape, data.strides, strict=True))
+    return data.has_aligned_rows() and all(
+        stride or size == 1 for size, stride in zip(data.shape, data.strides, strict=True)
+    )
 
 
 def _problem(job: Product, grouped: GroupedProduct | None, settings: Settings) -> Problem:
@@ -126,10 +129,20 @@ def _split(job: Product, problem: Problem, plan: Plan) -> Callable[..., None]:
     return launch
 
 
+def _launcher(job: Product, grouped: GroupedProduct | None, problem: Problem, plan: Plan) -> Callable[..., None]:
+    """Operands that must be transposed or decoded take more shared memory than planned. Stages change no bit."""
+    try:
+        return _split(job, problem, plan) if plan.splits > 1 else _multiplier(job, grouped, problem, plan)
+    except OutOfResources:
+        if plan.stages == 1:
+            raise
+        return _launcher(job, grouped, problem, plan._replace(stages=plan.stages - 1))
+
+
 def _prepare(job: Product, grouped: GroupedProduct | None, settings: Settings) -> Prepared:
     problem = _problem(job, grouped, settings)
     plan = planner.plan_for(problem, target_of(job.device), settings.batch_invariant)
-    launch = _split(job, problem, plan) if plan.splits > 1 else _multiplier(job, grouped, problem, plan)
+    launch = _launcher(job, grouped, problem, plan)
 
     def run(*tensors: Tensor | None) -> None:
         launch(*map(address, tensors))

@@ -131,7 +131,9 @@ def _multiplier(count: int, m: int, n: int, k: int, skipped: int, device: torch.
 
 
 @_kept
-def _recombiner(count: int, digits: int, out: Layout, addend: Layout | None, negated: bool, device: torch.device) -> Launcher:
+def _recombiner(
+    count: int, digits: int, out: Layout, addend: Layout | None, negated: bool, device: torch.device
+) -> Launcher:
     (_, m, n), rows = out.shape, 64 if INTERPRETED else 4
     return Launcher(
         ozaki.recombine,
@@ -180,4 +182,10 @@ class Emulator:
         added = None if addend is None else plain_layout(addend)
         start = _recombiner(count, digits, plain_layout(out), added, negated, self._device)
         shifts = a.norms.data_ptr(), a.width, b.norms.data_ptr(), b.width
-        start(products.data_ptr(), _terms(count, digits, self._device).data_ptr(), *shifts, out.data_ptr(), address(addend))
+        start(
+            products.data_ptr(),
+            _terms(count, digits, self._device).data_ptr(),
+            *shifts,
+            out.data_ptr(),
+            address(addend),
+        )

@@ -1,7 +1,7 @@
 """What the kernels' planning knows of a GPU."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -36,7 +36,7 @@ class Target(NamedTuple):
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return Target("interpreter", 2, 1 << 20)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count, 1 << 16)
     return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

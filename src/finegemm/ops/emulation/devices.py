@@ -7,19 +7,19 @@ from collections.abc import Callable
 import torch
 
 from finegemm import backends
-from finegemm.backends.emulator import residue_bytes
+from finegemm.backends.emulator import UNIT, Integers, residue_bytes
 from finegemm.base.options import Settings
 from finegemm.base.shielding import shielded
 from finegemm.ops.emulation.cost import Rates
 
 H100 = Rates(byte_operations=1500e12, bytes=2.7e12, fp32_flops=52e12, fp64_flops=56e12)  # sustained
-_KNOWN = {"NVIDIA H100 80GB HBM3": H100}
+_KNOWN = {("hopper", "NVIDIA H100 80GB HBM3"): H100}
 
 
 @functools.cache
 def rates_of(backend: str, device: torch.device) -> Rates:
     """Fixed for a known device, so that every process takes the same routes there."""
-    return _KNOWN.get(torch.cuda.get_device_name(device)) or measured_rates(backend, device)
+    return _KNOWN.get((backend, torch.cuda.get_device_name(device))) or measured_rates(backend, device)
 
 
 @shielded
@@ -45,7 +45,11 @@ def measured_rates(backend: str, device: torch.device) -> Rates:
         163, (2, residue_bytes(moduli, side, side)), dtype=torch.uint8, device=device, generator=generator
     )
     operations = 2 * moduli * side**3 / seconds(lambda: emulator.multiply(x, x, moduli, (side, side, side), y))
-    return Rates(operations, 2 * len(x) / seconds(lambda: y.copy_(x)), fp32_flops, fp64_flops)
+    values, out = torch.randn(2, side, side, dtype=torch.float64, device=device, generator=generator)
+    integers = Integers(values, emulator.survey(values, None), 60 * UNIT)
+    splitting = seconds(lambda: emulator.split(integers, moduli, False, x))
+    recombining = seconds(lambda: emulator.recombine(y, moduli, integers, integers, out, None, False))
+    return Rates(operations, 2 * (len(x) + out.nbytes) / (splitting + recombining), fp32_flops, fp64_flops)
 
 
 @functools.cache

@@ -12,7 +12,12 @@ from finegemm.backends.triton.kernels.sums import sum_in_parts, sum_in_ways
 
 @triton.jit
 def _finish(
-    total: tl.tensor, targets: tl.tensor, biases: tl.tensor, wanted: tl.tensor, adds: tl.tensor, ACCUMULATE: tl.constexpr
+    total: tl.tensor,
+    targets: tl.tensor,
+    biases: tl.tensor,
+    wanted: tl.tensor,
+    adds: tl.tensor,
+    ACCUMULATE: tl.constexpr,
 ) -> None:
     if biases is not None:
         total += widened(tl.load(biases, wanted & adds, other=0.0))
@@ -108,7 +113,9 @@ def product(
     for part in tl.static_range(PARTS):
         rows = top + part * (ROWS // PARTS) + tl.arange(0, ROWS // PARTS)[:, None]
         biases = None if bias is None else at(bias, group, rows * 0, columns)
-        _finish(totals[part], at(out, layer, rows, columns), biases, (rows < end_row) & (columns < n), ~is_tail, ACCUMULATE)
+        _finish(
+            totals[part], at(out, layer, rows, columns), biases, (rows < end_row) & (columns < n), ~is_tail, ACCUMULATE
+        )
 
 
 @triton.jit

@@ -231,7 +231,9 @@ def _rounded(digits: tl.tuple, exponent: tl.tensor, dtype: tl.constexpr) -> tl.t
         lost |= digits[i] & ((1 << down) - 1)
     kept |= tl.minimum(lost, 1)
     mantissa, steps = (kept + 1 + ((kept >> 2) & 1)) >> 2, exponent + dropped - LOWEST
-    bits = tl.where(steps < INFINITE_FIELD - 1, (steps.to(dtype) << (PRECISION - 1)) + mantissa, INFINITE_FIELD << (PRECISION - 1))
+    bits = tl.where(
+        steps < INFINITE_FIELD - 1, (steps.to(dtype) << (PRECISION - 1)) + mantissa, INFINITE_FIELD << (PRECISION - 1)
+    )
     return tl.where(top > 0, bits, 0)
 
 
@@ -272,7 +274,7 @@ def recombine(
     negative = _carried(integers, 1)[1]
 
     REAL: tl.constexpr = out[0].dtype.element_ty
-    BITS: tl.constexpr = tl.int64 if REAL == tl.float64 else tl.int32
+    BITS: tl.constexpr = tl.int64 if tl.float64 == REAL else tl.int32
     row_shifts, row_norms = _shifts(a, rows, m)
     column_shifts, column_norms = _shifts(b, columns, n)
     bits = _rounded(_carried(integers, tl.where(negative, -1, 1))[0], -row_shifts - column_shifts, BITS)
