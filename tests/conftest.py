@@ -24,6 +24,11 @@ DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 TARGETS = [
     (name, d) for d in DEVICES for name, backend in backends.ALL.items() if not backend.obstacle(torch.device(d))
 ]
+if ("triton", "cpu") in TARGETS:
+    from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
+
+    TARGETS.remove(("triton-decoding", "cpu"))  # the interpreter always decodes
+    interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)  # it computes checks that nothing reads
 
 
 @pytest.fixture(params=TARGETS, ids="-".join)

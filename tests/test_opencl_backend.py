@@ -155,13 +155,13 @@ def test_groups(pose, form, kind):
 @posed("tight gpu", "tight cpu")
 @pytest.mark.parametrize("layout", ["rows", "padded columns", "strided"])
 def test_buffers_past_the_limit_are_split(pose, layout):
-    pose.events = []
+    pose.recording = []
     a, b = operands("blocks", 300, 530, 400, CPU, (2,), (2,))
     a, b, out = laid_out(a, layout), laid_out(b.mT, layout).mT, blank((2, 300, 530), FP32, CPU, layout).normal_()
     old, bias = out.clone(), torch.randn(530)
     assert_right(fg.matmul(a, b, out=out, bias=bias, accumulate=True), a, b, bias, old)
     assert_surroundings_untouched(out)
-    launches, pose.events = len(pose.events), None
+    launches, pose.recording = len(pose.recording), None
     assert launches >= out.nbytes / pose.limits.buffer_bytes
 
     x = laid_out(torch.randn(2, 300, 530), layout)

@@ -1,7 +1,9 @@
 """FP8 products on the "opencl" back end, beside a copy and FP32 products on the same device.
 
-Our time and the copy's come from the device's profiling events. CLBlast names only the last of its kernels, so its time
-is the host's, with the operands already on the device. The floor is the bytes at the bandwidth of a large copy.
+Our time and the copy's come from the profiling events of launches that follow each other closely. Only the whole call's
+time has the transfers, the weights' fingerprint, and the waking of a device that has idled meanwhile. CLBlast names only
+the last of its kernels, so its time is the host's, with the operands already on the device. The floor is the bytes at
+the bandwidth of a large copy.
 """
 
 import ctypes
@@ -35,7 +37,7 @@ _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112  # as in CBLAS
 
 class Entrant(NamedTuple):
     error: Callable[[], float]  # as in Contender
-    times: Callable[[], dict[str, float]]  # of one more call, in seconds, by mode
+    clocks: dict[str, Callable[[], float]]  # by mode; each gives the seconds of one more call
 
 
 def _device() -> Device:
@@ -52,11 +54,11 @@ def seconds_of(*events: Any) -> float:
     return max(sum(event.profile.end - event.profile.start for event in events), 1) / 1e9
 
 
-def _medians(times: Callable[[], dict[str, float]]) -> dict[str, float]:
-    samples, deadline = [times()], time.perf_counter() + SAMPLING_SECONDS
-    while len(samples) < SAMPLES and time.perf_counter() + max(samples[-1].values()) < deadline:
-        samples.append(times())
-    return {mode: statistics.median(sample[mode] for sample in samples) for mode in samples[0]}
+def _median(clock: Callable[[], float]) -> float:
+    samples, deadline = [clock()], time.perf_counter() + SAMPLING_SECONDS
+    while len(samples) < SAMPLES and time.perf_counter() + samples[-1] < deadline:
+        samples.append(clock())
+    return statistics.median(samples)
 
 
 def _copies(size: int) -> int:
@@ -80,25 +82,31 @@ def _ours(device: Device, x: fg.Quantized, w: fg.Quantized, expected: reference.
     copies = [cloned(w) for _ in range(_copies(bytes_of(w)))]
     weights = itertools.cycle(copies)
 
-    def call(x: fg.Quantized) -> Tensor:
-        return fg.matmul(x, next(weights).mT, out=out[: x.shape[0]], backend="opencl")
+    def call() -> Tensor:
+        return fg.matmul(x, next(weights).mT, out=out, backend="opencl")
 
     def error() -> float:
-        for _ in range(2 * len(copies)):  # they reach the device, and are found unchanged
-            call(x[:1])
+        for w in copies:  # they are found unchanged
+            fg.matmul(x[:1], w.mT, backend="opencl")
         out.fill_(torch.nan)
-        return expected.worst_error(call(x))
+        return expected.worst_error(call())
 
-    def times() -> dict[str, float]:
-        events: list[Any] = []
-        device.events, start = events, time.perf_counter()
+    def whole_call() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    def launches() -> list[Callable[[], Any]]:
+        recording: list[Callable[[], Any]] = []
+        device.recording = recording
         try:
-            call(x)
-            return {WHOLE_CALL: time.perf_counter() - start, "plain": seconds_of(*events)}
+            call()
         finally:
-            device.events = None
+            device.recording = None
+        return recording
 
-    return Entrant(error, times)
+    turns = itertools.cycle([launches() for _ in copies])
+    return Entrant(error, {"plain": lambda: seconds_of(*(again() for again in next(turns))), WHOLE_CALL: whole_call})
 
 
 def _copy(device: Device, size: int) -> Entrant:
@@ -107,22 +115,22 @@ def _copy(device: Device, size: int) -> Entrant:
     pairs = [(_buffer(device, torch.zeros_like(values)), _buffer(device, values)) for _ in range(_copies(2 * size))]
     turns = itertools.cycle(pairs)
 
-    def times() -> dict[str, float]:
-        return {"plain": seconds_of(cl.enqueue_copy(device.queue, *next(turns)))}
+    def clock() -> float:
+        return seconds_of(cl.enqueue_copy(device.queue, *next(turns)))
 
     def error() -> float:
         for _ in pairs:
-            times()
+            clock()
         return 0.0 if torch.equal(_read(device, pairs[0][0], torch.empty_like(values)), values) else torch.inf
 
-    return Entrant(error, times)
+    return Entrant(error, {"plain": clock})
 
 
 @functools.cache
 def copy_bandwidth(device: Device) -> float:
     """Bytes read and written in a second."""
     size = min(LARGE_COPY_BYTES, device.limits.buffer_bytes)
-    return 2 * size / _medians(_copy(device, size).times)["plain"]
+    return 2 * size / _median(_copy(device, size).clocks["plain"])
 
 
 @functools.cache
@@ -143,19 +151,19 @@ def _clblast(device: Device, x: Tensor, w: Tensor, expected: reference.Expected)
     a, out = _buffer(device, x), _buffer(device, torch.zeros(m, n))
     weights = itertools.cycle([_buffer(device, w) for _ in range(_copies(w.nbytes))])
 
-    def times() -> dict[str, float]:
+    def clock() -> float:
         operands, start = (a.int_ptr, 0, k, next(weights).int_ptr, 0, k), time.perf_counter()
         shape, result = (_ROW_MAJOR, _AS_IS, _TRANSPOSED, m, n, k), (out.int_ptr, 0, n)
         if status := _sgemm()(*shape, 1.0, *operands, 0.0, *result, ctypes.byref(queue), None):
             raise RuntimeError(f"status {status}")
         device.queue.finish()
-        return {"plain": time.perf_counter() - start}
+        return time.perf_counter() - start
 
     def error() -> float:
-        times()
+        clock()
         return expected.worst_error(_read(device, out, torch.empty(m, n)))
 
-    return Entrant(error, times)
+    return Entrant(error, {"plain": clock})
 
 
 def _same_gpu(device: Device) -> torch.device | None:
@@ -173,11 +181,11 @@ def _cublas(gpu: torch.device, x: Tensor, w: Tensor, expected: reference.Expecte
     with torch.cuda.device(gpu):
         graph = timing.capture(call, len(weights))
 
-    def times() -> dict[str, float]:
+    def clock() -> float:
         with torch.cuda.device(gpu):
-            return {"plain": timing.replay_seconds(graph) / len(weights)}
+            return timing.replay_seconds(graph) / len(weights)
 
-    return Entrant(lambda: expected.worst_error(call(0).cpu()), times)
+    return Entrant(lambda: expected.worst_error(call(0).cpu()), {"plain": clock})
 
 
 def measure(case: Case) -> Result:
@@ -202,7 +210,7 @@ def measure(case: Case) -> Result:
         try:
             entrant = make()
             if (error := entrant.error()) <= 1:
-                us[name] = {mode: round(seconds * 1e6, 3) for mode, seconds in _medians(entrant.times).items()}
+                us[name] = {mode: round(_median(clock) * 1e6, 3) for mode, clock in entrant.clocks.items()}
             else:
                 left_out[name] = f"wrong: an element is off by {error:.3g} times what is allowed"
             del entrant

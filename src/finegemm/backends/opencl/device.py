@@ -28,7 +28,9 @@ class Device:
         self.queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
         in_place = self.limits.kind == "CPU" and works_in_place(self.queue)
         self.memory = Memory(self.queue, self.limits.buffer_bytes, self.limits.memory_bytes * 3 // 4, in_place)
-        self.events: list[Any] | None = None  # a list here gets the event of each launch
+        self.recording: list[Callable[[], Any]] | None = (
+            None  # gets each launch; a call repeats it, and gives its event
+        )
         self._kernels: dict[Program, Any] = {}
         self._lock = threading.RLock()
 
@@ -66,9 +68,10 @@ class Device:
 
     def launch(self, program: Program, groups: int, matrices: Sequence[Argument], *options: int) -> None:
         """Only within `run`."""
-        event = self._enqueue(self.kernel(program), program.items, groups, matrices, options)
-        if self.events is not None:
-            self.events.append(event)
+        enqueue = functools.partial(self._enqueue, self.kernel(program), program.items, groups, matrices, options)
+        enqueue()
+        if self.recording is not None:
+            self.recording.append(enqueue)
 
     def _attempt(self, launches: Callable[..., None], arguments: Sequence[Any]) -> bool:
         try:

@@ -7,7 +7,7 @@ import torch
 
 from finegemm.base.integers import ceil_div
 
-ITEMS_PER_UNIT = 512  # of `shared_rows`: as many as a GPU's compute unit has registers for
+ITEMS_PER_UNIT = {1: 896, 4: 512}  # of `shared_rows`, by their rows: as many as a GPU's compute unit has registers for
 TILE_OVERHEAD = 96  # starting and storing a tile takes as long as that much more of K
 MOST_PARTS = 16
 
@@ -97,7 +97,8 @@ def _few_rows(problem: Problem, limits: Limits) -> Plan:
     variant = Variant("shared_rows", 1 << min(limits.items, 128).bit_length() - 1, 16, 1 if problem.m == 1 else 4, 4)
     teams = problem.batch * ceil_div(problem.m, variant.item_rows) * ceil_div(problem.n, variant.item_columns)
     members = min(8, variant.items)  # they read a cache line between them
-    while members < variant.items and members * 16 < problem.k and 2 * teams * members <= limits.units * ITEMS_PER_UNIT:
+    at_once = limits.units * ITEMS_PER_UNIT[variant.item_rows]
+    while members < variant.items and members * 16 < problem.k and 2 * teams * members <= at_once:
         members *= 2
     return Plan(variant, members)
 

@@ -1,12 +1,13 @@
 """How a product is cut into programs: a pure function of its shape and the GPU.
 
-The choices were measured on an H100. Other GPUs get the same few-row plans, and tiles that fit their shared memory.
+The choices were measured on an H100. Other GPUs get the same, less what only Hopper has, within their shared memory.
 """
 
 from typing import NamedTuple
 
 from finegemm.backends.triton.targets import Decoding, Target
 from finegemm.base.integers import ceil_div
+from finegemm.base.options import Settings
 
 MOST_SPLITS = 16
 
@@ -43,33 +44,55 @@ class Plan(NamedTuple):
     def name(self) -> str:
         return f"{self.rows}x{self.columns}" + f"_split{self.splits}" * (self.splits > 1)
 
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * self.ways * 128
+
     def tiles(self, problem: Problem) -> int:
         return problem.batch * ceil_div(problem.m, self.rows) * ceil_div(problem.n, self.columns)
 
 
+def _split(plan: Plan, problem: Problem, programs: int) -> Plan:
+    """Into at most that many programs, each with two steps or more."""
+    steps = ceil_div(problem.k, problem.depth * plan.ways)
+    most = min(programs // plan.tiles(problem), steps // 2, MOST_SPLITS) if problem.may_split else 1
+    return plan._replace(splits=ceil_div(steps, ceil_div(steps, most))) if most > 1 else plan
+
+
 def _few_rows(problem: Problem, target: Target) -> Plan:
-    rows, narrow_tiles = 8 if problem.m <= 8 else 16, problem.batch * ceil_div(problem.n, 16)
-    if not problem.is_fp8 or not target.capability or narrow_tiles > 8 * target.multiprocessors:
-        return Plan(16, 64, 4, 4, swapped=True)
-    if narrow_tiles <= 2 * target.multiprocessors:
-        return Plan(rows, 16, 4, 4, ways=4)
-    return Plan(rows, 32, 4, 3, ways=4)
+    """Reading b takes the time, so the aim is many bytes in flight on every multiprocessor."""
+    rows, units = 8 if problem.m <= 8 else 16, target.multiprocessors
+    strips = problem.batch * ceil_div(problem.n, 16)
+    is_decoded = problem.decoding in ("ptx", "plain")
+    if not problem.is_fp8 or (strips > 8 * units and not (is_decoded and rows == 8)):
+        return _split(Plan(16, 64, 4, 4, swapped=True), problem, 2 * units)
+    if strips > 2 * units:
+        return Plan(rows, 32, 4, 3, ways=4) if problem.k > 4096 else Plan(rows, 32, 2, 4, ways=2)
+    if 2 * strips > units:
+        ways = 4 if strips > units else 8
+        return Plan(rows, 16, ways, 4, ways=ways)
+    return _split(Plan(rows, 16, 2, 5, ways=2), problem, 2 * units)
 
 
 def _many_rows(problem: Problem, target: Target) -> Plan:
-    boxes = problem.has_boxes and target.capability == 90
-    large = Plan(128, 128, 4, 3, parts=2, boxes=True) if boxes and problem.decoding == "none" else Plan(128, 128, 8, 3)
-    middle = Plan(64, 128, 4, 3, boxes=boxes)
-    if problem.m > 64 and large.tiles(problem) >= target.multiprocessors:
+    """The largest tiles that fill the GPU. Two programs on a multiprocessor hide each other's scaling."""
+    boxes, units = problem.has_boxes and target.capability == 90, target.multiprocessors
+    in_parts = boxes and problem.is_fp8 and problem.decoding == "none"
+    large = Plan(128, 128, 4, 3, parts=2, boxes=True) if in_parts else Plan(128, 128, 8, 3, boxes=boxes)
+    if problem.m > 64 and large.tiles(problem) > units:
         return large
-    return middle if middle.tiles(problem) >= target.multiprocessors else Plan(64, 64, 4, 4)
+    paired = Plan(64, 64, 4, 6 if boxes else 4, boxes=boxes)
+    if paired.tiles(problem) > 2 * units:
+        return Plan(64, 128, 4, 3, boxes=boxes)
+    alone = _split(Plan(64, 64, 4, 5, unroll=2), problem, units)
+    if problem.k <= 8 * problem.depth * alone.splits:  # too few steps for so deep a pipeline
+        return alone._replace(stages=4, unroll=1)
+    return alone if 0.75 * units <= alone.tiles(problem) * alone.splits <= units else _split(paired, problem, 2 * units)
 
 
-def plan_for(problem: Problem, target: Target, batch_invariant: bool) -> Plan:
-    if batch_invariant:
-        return Plan(64, 128, 4, 3)
-    plan = _few_rows(problem, target) if problem.m <= 16 else _many_rows(problem, target)
-    if not problem.may_split:
-        return plan
-    splits = max(min(target.multiprocessors // plan.tiles(problem), problem.k // 1024, MOST_SPLITS), 1)
-    return plan._replace(splits=splits)
+def plan_for(problem: Problem, target: Target, settings: Settings) -> Plan:
+    choose = _few_rows if problem.m <= 16 else _many_rows
+    plan = Plan(64, 128, 4, 3) if settings.batch_invariant else choose(problem, target)
+    while plan.stages * plan.stage_bytes > target.shared_bytes:
+        plan = plan._replace(stages=plan.stages - 1)
+    return plan._replace(early=plan.splits > 1 and target.capability >= 90 and settings.next_may_start)

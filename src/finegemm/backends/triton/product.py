@@ -77,7 +77,7 @@ def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, 
         shape=(m if job.a.data.is_row_major else Size(m), Size(n), Size(k)),
         tiles=tiles,
         splits=divisor(plan.splits),
-        steps=ceil_div(k, depth * plan.splits),
+        steps=ceil_div(k, depth * plan.ways * plan.splits) * plan.ways,
         ROWS=plan.rows,
         COLUMNS=plan.columns,
         PARTS=plan.parts,
@@ -141,7 +141,7 @@ def _launcher(job: Product, grouped: GroupedProduct | None, problem: Problem, pl
 
 def _prepare(job: Product, grouped: GroupedProduct | None, settings: Settings) -> Prepared:
     problem = _problem(job, grouped, settings)
-    plan = planner.plan_for(problem, target_of(job.device), settings.batch_invariant)
+    plan = planner.plan_for(problem, target_of(job.device), settings)
     launch = _launcher(job, grouped, problem, plan)
 
     def run(*tensors: Tensor | None) -> None:

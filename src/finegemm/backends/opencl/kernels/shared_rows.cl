@@ -10,18 +10,6 @@ typedef struct {
   int row, column;
 } Task;
 
-typedef struct {
-  Chunk chunks[ITEM_ROWS + ITEM_COLUMNS];
-  float factors[ITEM_ROWS + ITEM_COLUMNS];
-} Step;
-
-INLINE void load_step(Step* step, Task t, int4 options, int k, bool is_aligned) {
-  EACH_COLUMN step->chunks[ITEM_ROWS + j] = chunk_of_row(t.b, t.column + j, k, is_aligned);
-  EACH_ROW step->chunks[i] = chunk_of_row(t.a, t.row + i, k, is_aligned);
-  EACH_COLUMN step->factors[ITEM_ROWS + j] = scale_of(t.b_scales, B_SHIFT, t.column + j, k >> 7);
-  EACH_ROW step->factors[i] = scale_of(t.a_scales, A_SHIFT, t.row + i, k >> 7);
-}
-
 INLINE float with_four(float sum, float4 x, float4 y) { return x.w * y.w + (x.z * y.z + (x.y * y.y + (x.x * y.x + sum))); }
 
 INLINE float dot16(float16 x, float16 y) {
@@ -33,20 +21,21 @@ INLINE float dot16(float16 x, float16 y) {
 INLINE void sum_share(local float* share, Task t, int4 options, int first_k, int stride, bool is_aligned) {
   float totals[ITEM_ROWS][ITEM_COLUMNS] = {{0.0f}};
   uint marks[ITEM_ROWS + ITEM_COLUMNS] = {0};
-  Step next = {{(Chunk)(0)}, {0.0f}};
-  // Each turn multiplies what the one before it loaded. The branch keeps compilers from moving the loads down.
-#pragma unroll 1
-  for (int k = first_k; k - stride < t.a.columns; k += stride) {
-    const Step step = next;
-    if (k < t.a.columns) load_step(&next, t, options, k, is_aligned);
-    if (k < stride) continue;
+#pragma unroll 1  // few registers leave room for more items, and so for more loads in flight
+  for (int k = first_k; k < t.a.columns; k += stride) {
+    Chunk chunks[ITEM_ROWS + ITEM_COLUMNS];
+    float factors[ITEM_ROWS + ITEM_COLUMNS];
+    EACH_COLUMN chunks[ITEM_ROWS + j] = chunk_of_row(t.b, t.column + j, k, is_aligned);
+    EACH_ROW chunks[i] = chunk_of_row(t.a, t.row + i, k, is_aligned);
+    EACH_COLUMN factors[ITEM_ROWS + j] = scale_of(t.b_scales, B_SHIFT, t.column + j, k >> 7);
+    EACH_ROW factors[i] = scale_of(t.a_scales, A_SHIFT, t.row + i, k >> 7);
 
     float16 left[ITEM_ROWS];
-    EACH_ROW left[i] = moved(step.chunks[i]) * GAIN, marks[i] |= merged(nan_marks(step.chunks[i]));
+    EACH_ROW left[i] = moved(chunks[i]) * GAIN, marks[i] |= merged(nan_marks(chunks[i]));
     EACH_COLUMN {
-      const float16 right = moved(step.chunks[ITEM_ROWS + j]);
-      marks[ITEM_ROWS + j] |= merged(nan_marks(step.chunks[ITEM_ROWS + j]));
-      EACH_ROW totals[i][j] += dot16(left[i], right) * GAIN * (step.factors[i] * step.factors[ITEM_ROWS + j]);
+      const float16 right = moved(chunks[ITEM_ROWS + j]);
+      marks[ITEM_ROWS + j] |= merged(nan_marks(chunks[ITEM_ROWS + j]));
+      EACH_ROW totals[i][j] += dot16(left[i], right) * GAIN * (factors[i] * factors[ITEM_ROWS + j]);
     }
   }
   EACH_ROW EACH_COLUMN share[i * ITEM_COLUMNS + j] = shows_nan(marks[i] | marks[ITEM_ROWS + j]) ? NAN : totals[i][j];
