@@ -2,6 +2,7 @@
 
 import torch
 
+from finegemm.backends.cpu import target
 from finegemm.backends.cpu.product import prepare_grouped_product, prepare_product
 from finegemm.backends.cpu.quantize import prepare_quantization
 from finegemm.base.options import Settings
@@ -16,4 +17,8 @@ def emulator(device: torch.device, settings: Settings) -> None:
 
 
 def obstacle(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else f"it serves only tensors on the CPU, and these are on {device}"
+    if device.type != "cpu":
+        return f"it serves only tensors on the CPU, and these are on {device}"
+    if (family := target.host().family) not in ("x86_64", "aarch64"):  # others differ in byte order and float modes
+        return f"its kernels are written for x86_64 and aarch64, and this processor is {family}"
+    return None

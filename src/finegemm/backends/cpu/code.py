@@ -193,6 +193,23 @@ def on_heap(*sizes: Number) -> Iterator[list[Value]]:
         _call_named("free", VOID, memory.code)
 
 
+@contextlib.contextmanager
+def default_float_mode(family: str) -> Iterator[None]:
+    """Keeps subnormals. torch.set_flush_denormal changes only some threads, and any thread may get a task."""
+    if family == "x86_64":
+        old, new = on_stack(I32), on_stack(I32)
+        store(as_value(0x1F80, I32), new)
+        _call_named("llvm.x86.sse.stmxcsr", VOID, _pointer(old, I8))
+        _call_named("llvm.x86.sse.ldmxcsr", VOID, _pointer(new, I8))
+        yield
+        _call_named("llvm.x86.sse.ldmxcsr", VOID, _pointer(old, I8))
+    else:
+        old = _call_named("llvm.aarch64.get.fpcr", I64)
+        _call_named("llvm.aarch64.set.fpcr", VOID, I64(0))
+        yield
+        _call_named("llvm.aarch64.set.fpcr", VOID, old.code)
+
+
 def _joined(values: Iterable[Value], source: Any) -> list[Value]:
     """Nodes at the head of the current block, which have these values if it is reached from `source`."""
     nodes = []

@@ -15,10 +15,18 @@ class Target(NamedTuple):
     converts_fp16: bool
     look_up: str | None  # the intrinsic that looks a register of bytes up in a table of 16
 
+    @property
+    def family(self) -> str:
+        return _family_of(self.triple)
+
+
+def _family_of(triple: str) -> str:
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
 
 def target_of(triple: str, cpu: str, features: dict[str, bool]) -> Target:
     listed = ",".join(("+" if present else "-") + name for name, present in sorted(features.items()))
-    if triple.startswith(("aarch64", "arm64")):
+    if _family_of(triple) == "aarch64":
         return Target(triple, cpu, listed, 4, 32, True, "llvm.aarch64.neon.tbl1.v16i8")
     has_f16c = features.get("f16c", False)
     if features.get("avx512bw"):

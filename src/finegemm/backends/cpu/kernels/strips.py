@@ -11,6 +11,7 @@ from finegemm.backends.cpu.code import (
     I8,
     Value,
     as_value,
+    default_float_mode,
     least,
     load,
     most,
@@ -103,7 +104,7 @@ def strips(record: Value, *, target: Target, height: int) -> None:
     given, streams = Arguments(record), _streams(target, height)
     own, depth = given.constants, given.constants.most_depth + BLOCK
     sizes = depth * height * 4, depth // BLOCK * height * 4, own.b_is_strided * MOST_STRIDED_WIDTH * depth
-    with on_heap(*sizes, MOST_WIDTH * height * 4) as (values, scales, e4m3, totals):
+    with default_float_mode(target.family), on_heap(*sizes, MOST_WIDTH * height * 4) as (values, scales, e4m3, totals):
         decoded_band = [as_value(-1)]
         for task in own_tasks(record, decoded_band):
             a, b = given.operands(task)

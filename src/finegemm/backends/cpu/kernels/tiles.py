@@ -12,6 +12,7 @@ from finegemm.backends.cpu.code import (
     Value,
     as_value,
     call,
+    default_float_mode,
     least,
     load,
     multiply_add,
@@ -91,7 +92,10 @@ def tiles(record: Value, *, target: Target) -> None:
     given, (height, width) = Arguments(record), tile_of(target)
     copy_bytes = given.constants.copy_bytes
     sizes = MOST_HEIGHT * BLOCK, MOST_HEIGHT * BLOCK * 4, MOST_HEIGHT * 4, BLOCK * width * 4, width * 4
-    with on_heap(*sizes, MOST_HEIGHT * MOST_WIDTH * 4) as (e4m3, a_values, a_scales, b_values, b_scales, totals):
+    with (
+        default_float_mode(target.family),
+        on_heap(*sizes, MOST_HEIGHT * MOST_WIDTH * 4) as (e4m3, a_values, a_scales, b_values, b_scales, totals),
+    ):
         for task in own_tasks(record):
             a, b = given.operands(task)
             # The totals are [columns / width, rows, width].
