@@ -28,6 +28,7 @@ def test_two_gloo_processes_agree_with_one(device, tmp_path):
         os._exit(0)  # gloo's threads can abort an ordinary exit
     """
     shared = {"FOLDER": tmp_path, "EXAMPLE": EXAMPLE, "DEVICE": device, "FINEGEMM_BACKEND": options.current().backend}
+    shared["FINEGEMM_BATCH_INVARIANT"] = True  # else an expert's number of rows may decide how it sums
     for process in [start_python(code, RANK=rank, **shared) for rank in range(2)]:
         output_of(process)
     for rank in range(2):

@@ -1,9 +1,17 @@
-"""Compiles the Triton back end's kernels for a GPU that is not there. Call it in a process without TRITON_INTERPRET."""
+"""Compiles the Triton back end's kernels for GPUs that are not there. It needs a process without TRITON_INTERPRET."""
 
+import torch
 import triton
+from support import BF16, FP64, grouped_case, laid_out, operands
 from triton.backends.compiler import GPUTarget
 
+import finegemm as fg
+from finegemm.backends import triton as backend
+from finegemm.backends.emulator import UNIT, Integers
 from finegemm.backends.triton import launch, product, quantize, steps
+from finegemm.backends.triton.targets import Target
+
+CPU = torch.device("cpu")
 
 
 class _Driver:
@@ -14,16 +22,44 @@ class _Driver:
 
 
 def pose_as(target):
-    """Gives a list that gets each kernel as its launcher is made."""
+    """From now on calls with CPU tensors compile, and launch nothing. Gives a list that gets each kernel that fits."""
     kernels = []
 
     def compile_only(self, kernel, programs, device, **arguments):
-        kernels.append(launch.compiled(kernel, arguments))
-        if (shared := kernels[-1].metadata.shared) > target.shared_bytes:
-            raise triton.OutOfResources(shared, target.shared_bytes, "shared memory")
+        binary = launch.compiled(kernel, arguments)
+        if binary.metadata.shared > target.shared_bytes:
+            raise triton.OutOfResources(binary.metadata.shared, target.shared_bytes, "shared memory")
+        kernels.append(binary)
 
     triton.runtime.driver.set_active(_Driver(target.architecture))
-    launch.Launcher.__init__ = compile_only
+    launch.Launcher.__init__, launch.Launcher.__call__ = compile_only, lambda *addresses: None
+    backend.obstacle = lambda device: None
     for module in product, quantize, steps:
         module.target_of = lambda device: target
     return kernels
+
+
+def compile_each_kernel(architecture, shared_bytes):
+    """Prints the matrix instructions of the first FP8 product. Few multiprocessors let small shapes reach each plan."""
+    kernels = pose_as(Target(architecture, 4, shared_bytes))
+    with fg.settings(backend="triton"):
+        fg.matmul(*operands("fp8", 256, 384, 256, CPU))
+        assembly = kernels[0].asm["amdgcn" if isinstance(architecture, str) else "ptx"]
+        print(*{word for word in assembly.split() if "mma" in word or "mfma" in word})
+        fg.matmul(*operands("fp8", 257, 400, 640, CPU))
+        assert kernels[0] is kernels[1], "a new shape compiled a new kernel"
+
+        for kind, m, n in ("fp8", 1, 64), ("fp8", 16, 1024), ("bf16", 64, 64):
+            fg.matmul(*operands(kind, m, n, 4096, CPU))
+        a, b = operands("wgrad", 64, 256, 2048, CPU)
+        fg.matmul(laid_out(a, "columns"), b)
+        a, b, sizes, _ = grouped_case("rows", "fp8", [30] * 5, 128, 128, CPU)
+        fg.grouped_mm(a, b, **sizes)
+        fg.quantize(torch.zeros(256, 256, dtype=BF16), (128, 1), **sizes)
+
+    emulator, values, room = steps.Emulator(CPU, None), torch.zeros(16, 16, dtype=FP64), torch.empty(0)
+    integers = Integers(values, emulator.survey(values, None, room), 55 * UNIT)
+    emulator.split(integers, 15, False, room)
+    emulator.multiply(room, room, 15, (16, 16, 16), room)
+    emulator.recombine(room, 15, integers, integers, values, None, False)
+    print(*sorted({kernel.name for kernel in kernels}))

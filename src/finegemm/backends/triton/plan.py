@@ -91,6 +91,9 @@ def _many_rows(problem: Problem, target: Target) -> Plan:
 
 
 def plan_for(problem: Problem, target: Target, settings: Settings) -> Plan:
+    if target.architecture == "interpreter":  # it pays for each operation, almost whatever its size
+        rows, columns = (min(1 << (side - 1).bit_length(), 512) for side in (max(problem.m, 16), max(problem.n, 16)))
+        return Plan(256 if settings.batch_invariant else rows, columns, 4, 1)
     choose = _few_rows if problem.m <= 16 else _many_rows
     plan = Plan(64, 128, 4, 3) if settings.batch_invariant else choose(problem, target)
     while plan.stages * plan.stage_bytes > target.shared_bytes:

@@ -16,13 +16,13 @@ def _finish(
     targets: tl.tensor,
     biases: tl.tensor,
     wanted: tl.tensor,
-    adds: tl.tensor,
+    added: tl.tensor,
     ACCUMULATE: tl.constexpr,
 ) -> None:
     if biases is not None:
-        total += widened(tl.load(biases, wanted & adds, other=0.0))
+        total += widened(tl.load(biases, added, other=0.0))
     if ACCUMULATE:
-        total += widened(tl.load(targets, wanted & adds, other=0.0))
+        total += widened(tl.load(targets, added, other=0.0))
     tl.store(targets, narrowed(total, targets.dtype.element_ty), wanted)
 
 
@@ -113,9 +113,8 @@ def product(
     for part in tl.static_range(PARTS):
         rows = top + part * (ROWS // PARTS) + tl.arange(0, ROWS // PARTS)[:, None]
         biases = None if bias is None else at(bias, group, rows * 0, columns)
-        _finish(
-            totals[part], at(out, layer, rows, columns), biases, (rows < end_row) & (columns < n), ~is_tail, ACCUMULATE
-        )
+        wanted, added = (rows < end_row) & (columns < n), (rows < tl.where(is_tail, 0, end_row)) & (columns < n)
+        _finish(totals[part], at(out, layer, rows, columns), biases, wanted, added, ACCUMULATE)
 
 
 @triton.jit
@@ -134,10 +133,11 @@ def add_splits(
     """A tile is COLUMNS of one row. All its loads are in flight together."""
     batch, row, tile_column = own_tile(tiles)
     columns = tile_column * COLUMNS + tl.arange(0, COLUMNS)
-    wanted, total = (row < shape[0]) & (columns < shape[1]), tl.zeros((COLUMNS,), tl.float32)
+    end, total = tl.where(row < shape[0], shape[1], 0), tl.zeros((COLUMNS,), tl.float32)
     if EARLY:
         gdc_wait()  # for every program of `product`, whose sums are then written
     for split in tl.static_range(SPLITS):
-        total += tl.load(at(sums, batch * splits + split, row, columns), wanted & (split < splits), other=0.0)
+        present = columns < tl.where(split < splits, end, 0)  # the interpreter cannot `&` with a scalar comparison
+        total += tl.load(at(sums, batch * splits + split, row, columns), present, other=0.0)
     biases = None if bias is None else at(bias, 0, 0, columns)
-    _finish(total, at(out, batch, row, columns), biases, wanted, True, ACCUMULATE)
+    _finish(total, at(out, batch, row, columns), biases, columns < end, columns < end, ACCUMULATE)

@@ -59,9 +59,8 @@ def sum_in_parts(
 ) -> tl.tuple:
     """In FP8 the parts take turns with the registers for one K block's sum."""
     totals, first_block = (tl.zeros((ROWS, COLUMNS), tl.float32),) * PARTS, first_k // DEPTH
-    columns = (
-        tl.arange(0, COLUMNS) if B_ROWS_PER_SCALE == 1 or COLUMNS < 64 else 0
-    )  # few may be a's rows, from anywhere
+    # Such tiles lie within one block. Narrower ones may be a's rows, which start anywhere.
+    columns = 0 if B_ROWS_PER_SCALE > 1 and (COLUMNS == 64 or COLUMNS == 128) else tl.arange(0, COLUMNS)
     for step in tl.range(0, tl.cdiv(length, DEPTH), num_stages=STAGES, loop_unroll_factor=UNROLL):
         y = _load(b, b_boxes, 0, first_k, step * DEPTH, length, COLUMNS, DEPTH, WHOLE_STEPS)
         y, sums = for_tensor_cores(y, DECODING).T, ()

@@ -1,0 +1,149 @@
+"""What the shared suite cannot see of the "triton" back end: other GPUs, and plans that only large shapes reach."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    BF16,
+    FP8,
+    FP32,
+    assert_grouped_right,
+    assert_right,
+    assert_surroundings_untouched,
+    blank,
+    grouped_case,
+    laid_out,
+    operands,
+    output_of,
+    start_python,
+)
+
+import finegemm as fg
+from finegemm.base.options import Settings
+from finegemm.ops import grouped_mm, matmul
+from finegemm.ops.calls import Routes
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+
+from finegemm.backends.triton import plan, targets  # noqa: E402
+from finegemm.backends.triton.kernels.numbers import fnuz_of  # noqa: E402
+from finegemm.backends.triton.plan import MOST_SPLITS, Problem, plan_for  # noqa: E402
+from finegemm.backends.triton.targets import Target  # noqa: E402
+
+H100 = Target(90, 132, 232448)
+# With the instruction that each must use for FP8.
+OTHERS = {
+    Target(80, 108, 166912): r"mma\.sync\S*\.f16\.f16",
+    Target(86, 82, 101376): r"mma\.sync\S*\.f16\.f16",
+    Target(89, 128, 101376): r"mma\.sync\S*\.e4m3\.e4m3",
+    Target(100, 148, 232448): r"tcgen05\.mma\S*f8f6f4",
+    Target(120, 170, 101376): r"mma\.sync\S*\.e4m3\.e4m3",
+    Target("gfx90a", 104, 65536): r"v_mfma_f32_\w+f16",
+    Target("gfx942", 304, 65536): r"v_mfma_f32_\w+fp8_fp8",
+}
+SIDES = st.integers(1, 300) | st.integers(1, 1 << 17)
+
+
+def problem(m, n, k, target=H100, is_fp8=True):
+    return Problem(1, m, n, k, is_fp8, target.decoding(Settings()) if is_fp8 else "none", True, True)
+
+
+SHAPES = list(itertools.product((1, 16, 64, 512, 4096), (576, 2112, 4096, 7168, 32768), (2048, 7168)))
+PLANS = sorted({plan_for(problem(*shape), H100, Settings())._replace(splits=1, early=False) for shape in SHAPES})
+
+
+@pytest.fixture(params=["triton", "triton-decoding"][: 1 + torch.cuda.is_available()])
+def place(request):
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    if obstacle := targets.obstacle(device):
+        pytest.skip(obstacle)
+    with fg.settings(backend=request.param):
+        yield device
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def follow(chosen):
+        monkeypatch.setattr(plan, "plan_for", lambda *arguments: chosen)
+        for module in matmul, grouped_mm:
+            monkeypatch.setattr(module, "_routes", Routes())
+
+    return follow
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", OTHERS, ids=lambda target: str(target.architecture))
+def test_each_kernel_compiles_within_the_shared_memory_and_uses_the_tensor_cores(target):
+    code = f"import triton_offline; triton_offline.compile_each_kernel({target.architecture!r}, {target.shared_bytes})"
+    instructions, kernels = output_of(start_python(code, cwd=Path(__file__).parent, TRITON_INTERPRET=0)).splitlines()
+    assert re.search(OTHERS[target], instructions)
+    assert kernels == "add_splits multiply product quantize recombine split survey"
+
+
+@given(SIDES, SIDES, SIDES, st.sampled_from([H100, *OTHERS]), st.booleans(), st.booleans(), st.booleans())
+def test_a_plan_asks_only_for_what_there_is(m, n, k, target, is_fp8, is_dense, overlap):
+    task = problem(m, n, k, target, is_fp8)._replace(may_split=is_dense, has_boxes=is_dense)
+    chosen = plan_for(task, target, Settings(overlap=overlap))
+    assert 0 < chosen.stages * chosen.stage_bytes <= target.shared_bytes
+    assert 1 <= chosen.splits <= (MOST_SPLITS if is_dense else 1)
+    assert is_fp8 or chosen.ways == chosen.parts == 1
+    assert not chosen.boxes or (target is H100 and is_dense)
+    assert not chosen.early or (overlap and target.capability >= 90)
+    invariant = Settings(batch_invariant=True)
+    assert plan_for(task, target, invariant) == plan_for(task._replace(m=1, batch=3), target, invariant)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("chosen", PLANS, ids=lambda chosen: "-".join(str(int(field)) for field in chosen[:-1]))
+def test_each_plan_of_an_h100(place, force, chosen):
+    m, n = chosen.rows + 3, chosen.columns + 16
+    for kind, splits in ("fp8", 1), ("wgrad", 2):
+        force(chosen._replace(splits=splits))
+        a, b = operands(kind, m, n, 1168, place)
+        out, bias = blank((m, n), FP32, place).normal_(), torch.randn(n, device=place)
+        old = out.clone()
+        assert_right(fg.matmul(a, b, out=out, bias=bias, accumulate=True), a, b, bias, old)
+        assert_surroundings_untouched(out)
+    force(chosen)
+    a, b, sizes, shape = grouped_case("rows", "fp8", [5, 0, m], n, 256, place)
+    assert_grouped_right(fg.grouped_mm(a, b, **sizes, out=torch.zeros(shape, dtype=BF16, device=place)), a, b, sizes)
+
+
+@pytest.mark.parametrize("m", [3, 200])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_every_byte_means_its_number_and_nan_spreads(place, m, layout):
+    codes, ones = torch.arange(256, dtype=torch.uint8, device=place), torch.ones(256, 1, device=place)
+    every = laid_out(fg.Quantized(torch.diag(codes).view(FP8), ones.expand(-1, 2), (1, 128)), layout)
+    small = fg.Quantized(ones.expand(-1, 256).mul(2.0**-9).to(FP8), ones.expand(-1, 2), (1, 128))[:m]
+    expected = (codes.view(FP8).float() * 2.0**-9).expand(m, -1)
+    for result in fg.matmul(small, every.mT, out_dtype=FP32), fg.matmul(every, small.mT, out_dtype=FP32).mT:
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@triton.jit
+def _convert(codes):
+    tl.store(codes + tl.arange(0, 256), fnuz_of(tl.load(codes + tl.arange(0, 256))))
+
+
+def test_every_byte_means_the_same_in_the_format_of_an_mi300(place):
+    codes = torch.arange(256, dtype=torch.uint8, device=place)
+    expected = codes.view(FP8).float().cpu()
+    _convert[(1,)](codes)
+    halves = codes.cpu().view(torch.float8_e4m3fnuz).float()
+    torch.testing.assert_close(2 * halves, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_old_gpu_or_an_old_triton_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(targets, "INTERPRETED", False)
+    monkeypatch.setattr(targets, "target_of", lambda device: Target(70, 80, 98304))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "V100")
+    assert "V100 is older than Ampere; backend='opencl'" in targets.obstacle(torch.device("cuda:0"))
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    assert "pip install --upgrade triton" in targets.obstacle(torch.device("cuda:0"))
