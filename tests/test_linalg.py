@@ -65,6 +65,13 @@ def test_edges_of_leaves_and_blocks_with_emulated_updates(device, name, dtype, s
     assert row.moduli in ((7, 15) if side > 256 else (0, 7, 15))
 
 
+@pytest.mark.parametrize("name", ROUTINES)
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_small_workspace_cuts_the_updates_into_stretches(device, name, parts):
+    a = matrix("random", 900, 900, FP64, device, name == "cholesky")
+    check(name, a, **on(device, parts), workspace_bytes=1)
+
+
 @pytest.mark.parametrize("name", ["lu", "qr"])
 @given(st.integers(1, 140), st.integers(1, 140), st.integers(1, 4), st.sampled_from(DTYPES))
 def test_any_rectangle_on_any_parts(device, name, rows, columns, parts, dtype):
