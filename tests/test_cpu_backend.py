@@ -46,10 +46,10 @@ from finegemm.ops.calls import Routes
 
 CPU, HOST = torch.device("cpu"), target.host()
 X86_FEATURES = {
-    "sse2": "sse2",
-    "avx": "ssse3 avx",  # Sandy Bridge, which has neither F16C nor FMA
+    "sse2": "sse2",  # with no F16C, no FMA and no byte shuffle
     "avx2": "ssse3 avx avx2 f16c fma",
     "avx512": "ssse3 avx avx2 f16c fma avx512f avx512bw avx512dq avx512vl",
+    "zen4": "ssse3 avx avx2 f16c fma avx512f avx512bw avx512dq avx512vl avx512bf16 avx512vbmi sse4a",
 }
 equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -75,7 +75,7 @@ def pose(monkeypatch):
     return as_target
 
 
-@pytest.fixture(params=["host", "sse2", "avx", "avx2"])
+@pytest.fixture(params=["host", "sse2", "avx2", "avx512"])
 def processor(request, pose):
     """This one, and the older ones whose code it can run."""
     if request.param != "host":
@@ -172,9 +172,9 @@ def test_quantising_on_each_processor(processor, dtype, block):
     ("triple", "cpu", "features", "instruction"),
     [
         ("aarch64-unknown-linux-gnu", "generic", "neon", r"fmla\s+v\d+\.4s"),
-        ("x86_64-pc-windows-msvc", "x86-64", X86_FEATURES["avx512"], r"vfmadd\w+ps.*zmm"),
+        ("x86_64-pc-windows-msvc", "x86-64", X86_FEATURES["zen4"], r"vdpbf16ps.*zmm"),
     ],
-    ids=["aarch64", "avx512"],
+    ids=["aarch64", "zen4"],
 )
 def test_kernels_compile_to_vector_code_that_needs_only_the_c_library(triple, cpu, features, instruction):
     llvm.initialize_all_targets()

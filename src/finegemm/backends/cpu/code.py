@@ -131,8 +131,11 @@ def _call_named(name: str, result: Type, *arguments: Any) -> Value:
     return Value(_builder.get().call(module.globals.get(name) or ir.Function(module, signature, name), arguments))
 
 
-def multiply_add(x: Value, y: Value, addend: Value) -> Value:
-    """Of FP32 vectors; fused where the processor can."""
+def multiply_add(x: Value, y: Value, addend: Value, per_lane: int = 1) -> Value:
+    """Of FP32 vectors, fused where the processor can; or of factors whose lanes hold two BF16 values each."""
+    if per_lane == 2:
+        pairs = x.view(I32).code, y.view(I32).code
+        return _call_named("llvm.x86.avx512bf16.dpbf16ps.512", addend.type, addend.code, *pairs)
     return _call_named(f"llvm.fmuladd.v{addend.type.count}f32", addend.type, *_matched(x, y, addend))
 
 
@@ -145,6 +148,12 @@ def look_up(table: list[int], indices: Value, instruction: str | None) -> Value:
         return found
     tables = ir.Constant(indices.type, (table + [0] * (16 - len(table))) * (indices.type.count // 16))
     return _call_named(instruction, indices.type, tables, indices.code)
+
+
+def look_up_128(table: list[int], indices: Value) -> Value:
+    """Of 64 bytes, whose top bits are ignored. Needs AVX-512 VBMI."""
+    first, second = (ir.Constant(indices.type, half) for half in (table[:64], table[64:]))
+    return _call_named("llvm.x86.avx512.vpermi2var.qi.512", indices.type, first, indices.code, second)
 
 
 def _pointer(address: Value, kind: Type) -> Any:

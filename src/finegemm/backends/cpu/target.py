@@ -14,6 +14,7 @@ class Target(NamedTuple):
     registers: int
     converts_fp16: bool
     look_up: str | None  # the intrinsic that looks a register of bytes up in a table of 16
+    per_lane: int = 1  # steps of K in a lane of a factor: one FP32 value, or two of BF16
 
     @property
     def family(self) -> str:
@@ -30,7 +31,9 @@ def target_of(triple: str, cpu: str, features: dict[str, bool]) -> Target:
         return Target(triple, cpu, listed, 4, 32, True, "llvm.aarch64.neon.tbl1.v16i8")
     has_f16c = features.get("f16c", False)
     if features.get("avx512bw"):
-        return Target(triple, cpu, listed, 16, 32, has_f16c, "llvm.x86.avx512.pshuf.b.512")
+        # Zen multiplies pairs as fast as single values. SSE4a tells AMD's processors from Intel's, which are untried.
+        pairs = all(map(features.get, ("avx512bf16", "avx512vbmi", "sse4a")))
+        return Target(triple, cpu, listed, 16, 32, has_f16c, "llvm.x86.avx512.pshuf.b.512", 1 + pairs)
     if features.get("avx2"):
         return Target(triple, cpu, listed, 8, 16, has_f16c, "llvm.x86.avx2.pshuf.b")
     return Target(triple, cpu, listed, 4, 16, has_f16c, "llvm.x86.ssse3.pshuf.b.128" if features.get("ssse3") else None)

@@ -2,7 +2,7 @@
 
 import torch
 
-from finegemm.backends.cpu.code import F16, F32, I8, I16, I32, Type, Value, as_value, least, look_up, where
+from finegemm.backends.cpu.code import F16, F32, I8, I16, I32, Type, Value, as_value, least, look_up, look_up_128, where
 from finegemm.backends.cpu.target import Target
 
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
@@ -40,17 +40,35 @@ def shuffled_order(count: int) -> list[int]:
     return [i for half in _halves_of_runs(count) for i in (*half[::2], *half[1::2])]
 
 
+def _joined_bytes(low: Value, high: Value) -> list[Value]:
+    """Two registers of 16-bit lanes."""
+    count = low.type.count
+    return [low.pick([j for i in half for j in (i, count + i)], high).view(I16) for half in _halves_of_runs(count)]
+
+
+def decoded_in_pairs(e4m3: Value) -> list[Value]:
+    """Two registers of BF16 from one, in an order of their own."""
+    magnitudes = torch.arange(128, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn)
+    low, high = (look_up_128(table.tolist(), e4m3) for table in magnitudes.bfloat16().view(torch.int8).view(-1, 2).mT)
+    return [half.view(F32) for half in _joined_bytes(low, high | e4m3 & -0x80)]
+
+
+def paired(first: Value, second: Value) -> Value:
+    """Lanes of two BF16 values, from FP32 ones that need no rounding."""
+    return (second.view(I32) | first.view(I32) >> 16 & 0xFFFF).view(F32)
+
+
 def decoded_quickly(e4m3: Value, target: Target) -> list[Value]:
     """Four registers from one, by integer instructions alone. They hold the values times QUICK_SCALE, which makes the
     smallest one FP32's smallest normal number. NaN becomes a number."""
-    count, magnitudes = e4m3.type.count, e4m3 & 0x7F
+    magnitudes = e4m3 & 0x7F
     # Five bits of exponent and three of mantissa, for the subnormals and the first normal value. The rest count on.
     normalised = 0, 8, 16, 20, 24, 26, 28, 30, 32
     codes = magnitudes + look_up([code - i for i, code in enumerate(normalised)], least(magnitudes, 8), target.look_up)
     signs = (e4m3.view(I16) >> 4 & 0x0808).view(I8)
     values = []
-    for half in _halves_of_runs(count):
-        bf16_pairs = (codes.pick([j for i in half for j in (i, count + i)], signs).view(I16) << 4).view(I32)
+    for half in _joined_bytes(codes, signs):
+        bf16_pairs = (half << 4).view(I32)
         values += [(bf16_pairs << 16).view(F32), (bf16_pairs & -0x10000).view(F32)]
     return values
 

@@ -25,50 +25,78 @@ from finegemm.backends.cpu.code import (
     when,
 )
 from finegemm.backends.cpu.kernels.memory import load_some
-from finegemm.backends.cpu.kernels.numbers import DECODED_SCALE, QUICK_SCALE, decoded, decoded_quickly, shuffled_order
+from finegemm.backends.cpu.kernels.numbers import (
+    DECODED_SCALE,
+    QUICK_SCALE,
+    decoded,
+    decoded_in_pairs,
+    decoded_quickly,
+    shuffled_order,
+)
 from finegemm.backends.cpu.kernels.product import BLOCK, Arguments, Operand
 from finegemm.backends.cpu.target import Target
 from finegemm.backends.cpu.tasks import own_tasks
 
 MOST_HEIGHT, MOST_WIDTH = 4, 1024  # of a task
 MOST_STRIDED_WIDTH = 64  # of one that has to copy its weights
-AHEAD = 1024  # bytes that the weights are prefetched
+AHEAD = 512  # bytes that the weights are prefetched
 
 
 def _streams(target: Target, height: int) -> int:
-    """Columns that are summed at once. Their sums take up to half the registers."""
-    return min(target.registers // 2 // height, 4)
+    """Columns that are summed at once. Their sums take up to half the registers; with a fourth, LLVM spills them."""
+    return min(target.registers // 2 // height, 3)
+
+
+def _row_factors(e4m3: Value, target: Target) -> list[Value]:
+    """The registers that multiply those of `_weight_factors`."""
+    if target.per_lane == 2:
+        return decoded_in_pairs(e4m3)
+    shuffled = e4m3.pick(shuffled_order(e4m3.type.count))
+    return (decoded(shuffled, target) * (1 / DECODED_SCALE / QUICK_SCALE)).split(target.lanes)
+
+
+def _weight_factors(e4m3: Value, target: Target) -> list[Value]:
+    return decoded_in_pairs(e4m3) if target.per_lane == 2 else decoded_quickly(e4m3, target)
 
 
 def _decode_rows(a: Operand, values: Value, scales: Value, target: Target, height: int) -> None:
     """Values become [K / step, height, step], shuffled as the weights will be; scales [K / BLOCK, height]."""
-    depth, step = a.task.part.depth, 4 * target.lanes
+    depth, step, size = a.task.part.depth, 4 * target.lanes, 4 // target.per_lane
     for i in steps(0, height):
         row = least(i, a.task.rows - 1)
         for k in steps(0, depth, step):
-            e4m3 = load_some(I8, a.at(row, k), a.step, depth - k, step).pick(shuffled_order(step))
-            store(decoded(e4m3, target) * (1 / DECODED_SCALE / QUICK_SCALE), values + (k * height + i * step) * 4)
+            for j, factor in enumerate(_row_factors(load_some(I8, a.at(row, k), a.step, depth - k, step), target)):
+                store(factor, values + (k * height + i * step) * size + j * step)
         own_scales = a.scales_of(row)
         for k in steps(0, depth, BLOCK):
             store(a.scale(own_scales, k), scales + (k // BLOCK * height + i) * 4)
 
 
+def _restore_nan(weights: Value, depth: Value, totals: list[Value]) -> None:
+    for k in steps(0, depth):
+        with when((load(I8, weights + k) & 0x7F).equals(0x7F)):
+            for total in totals:
+                store(as_value(math.nan, F32), total)
+
+
 def _sums(b: Operand, columns: list[Value], values: Value, scales: Value, target: Target, height: int) -> list[Value]:
     """For each of the columns in turn, each row's."""
     register, depth, step = vector(F32, target.lanes), b.task.part.depth, 4 * target.lanes
+    size, loses_nan = 4 // target.per_lane, target.per_lane == 1
     weights, b_scales = [b.at(column, 0) for column in columns], [b.scales_of(column) for column in columns]
     zeros = [as_value(0.0, register)] * (len(columns) * height)
     totals = [on_stack(register) for _ in zeros]  # else LLVM may give them the registers that the sums need
     largest = [as_value(0, vector(I8, step))]  # of the weights' magnitudes, to tell NaN
 
     def add_products(sums: list[Value], k: Value, e4m3: list[Value]) -> None:
-        rows = values + k * (height * 4)
+        rows = values + k * (height * size)
         for j, some in enumerate(e4m3):
-            largest[0] = most(some & 0x7F, largest[0])
-            for lane, piece in zip(range(0, step, target.lanes), decoded_quickly(some, target), strict=True):
+            if loses_nan:
+                largest[0] = most(some & 0x7F, largest[0])
+            for piece, factor in enumerate(_weight_factors(some, target)):
                 for i in range(height):
-                    value = load(register, rows + (i * step + lane) * 4)
-                    sums[j * height + i] = multiply_add(value, piece, sums[j * height + i])
+                    value = load(register, rows + (i * size + piece) * step)
+                    sums[j * height + i] = multiply_add(value, factor, sums[j * height + i], target.per_lane)
 
     def add_scaled(sums: list[Value], k: Value) -> None:
         a_scales = [as_value(load(F32, scales + (k // BLOCK * height + i) * 4), register) for i in range(height)]
@@ -91,12 +119,10 @@ def _sums(b: Operand, columns: list[Value], values: Value, scales: Value, target
         sums = list(zeros)
         add_products(sums, whole, [load_some(I8, stream + whole, 1, depth - whole, step) for stream in weights])
         add_scaled(sums, whole)
-    with when(largest[0].equals(0x7F).any()):  # a register for each column would slow the usual case
-        for j, stream in enumerate(weights):
-            for k in steps(0, depth):
-                with when((load(I8, stream + k) & 0x7F).equals(0x7F)):
-                    for total in totals[j * height : (j + 1) * height]:
-                        store(as_value(math.nan, register), total)
+    if loses_nan:
+        with when(largest[0].equals(0x7F).any()):  # a register for each column would slow the usual case
+            for j, stream in enumerate(weights):
+                _restore_nan(stream, depth, totals[j * height : (j + 1) * height])
     return [load(register, total).reduce(operator.add) for total in totals]
 
 

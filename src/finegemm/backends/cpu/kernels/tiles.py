@@ -24,7 +24,7 @@ from finegemm.backends.cpu.code import (
     where,
 )
 from finegemm.backends.cpu.kernels.memory import load_some
-from finegemm.backends.cpu.kernels.numbers import DECODED_SCALE, decoded
+from finegemm.backends.cpu.kernels.numbers import DECODED_SCALE, decoded, paired
 from finegemm.backends.cpu.kernels.product import BLOCK, Arguments, Operand
 from finegemm.backends.cpu.target import Target
 from finegemm.backends.cpu.tasks import own_tasks
@@ -43,8 +43,20 @@ def _decode_rows(a: Operand, rows: Value, depth: Value, values: Value, target: T
     for row in steps(0, rows):
         e4m3 = a.at(least(row, a.task.rows - 1), 0)
         for k in steps(0, depth, LANES):
-            some = decoded(load_some(I8, e4m3 + k, 1, depth - k), target)
-            store(some * DECODED_SCALE**-2, values + (row * BLOCK + k) * 4)  # that undoes b's too, and is exact
+            some = decoded(load_some(I8, e4m3 + k, 1, depth - k), target) * DECODED_SCALE**-2  # undoes b's too
+            if target.per_lane == 2:
+                some = paired(some.pick(range(0, LANES, 2)), some.pick(range(1, LANES, 2)))
+            store(some, values + (row * BLOCK + k) * (4 // target.per_lane))
+
+
+def _decode_columns(e4m3: Value, depth: Value, values: Value, target: Target) -> None:
+    """From [depth, width] bytes, with room for one more row."""
+    _, width = tile_of(target)
+    store(as_value(0, vector(I8, width)), e4m3 + depth * width)  # the last pair may need it
+    for k in steps(0, depth, target.per_lane):
+        for i in range(0, width, LANES):
+            some = [decoded(load(vector(I8), e4m3 + (k + j) * width + i), target) for j in range(target.per_lane)]
+            store(paired(*some) if some[1:] else some[0], values + (k // target.per_lane * width + i) * 4)
 
 
 def _prefetch_block(x: Operand, first: Number, rows: Number, k: Value) -> None:
@@ -61,7 +73,8 @@ def _copy_scales(x: Operand, first: Number, rows: Value, room: Number, k: Value,
 def _add_tile(
     a: Value, a_scales: Value, b: Value, b_scales: Value, depth: Value, totals: Value, target: Target
 ) -> None:
-    """a is [height, BLOCK], b [BLOCK, width] and the totals [height, width]."""
+    """In lanes, a is [height, pitch], b [pitch, width] and the totals [height, width]."""
+    pitch, depth = BLOCK // target.per_lane, (depth + target.per_lane - 1) // target.per_lane
     (height, width), register = tile_of(target), vector(F32, target.lanes)
     pieces = range(0, width * 4, target.lanes * 4)
     sums = [as_value(0.0, register)] * (height * len(pieces))
@@ -71,9 +84,9 @@ def _add_tile(
         for step in range(count):
             weights = [load(register, right + (step * width * 4 + piece)) for piece in pieces]
             for i in range(height):
-                value = as_value(load(F32, left + (i * BLOCK + step) * 4), register)
+                value = as_value(load(F32, left + (i * pitch + step) * 4), register)
                 for j, weight in enumerate(weights, i * len(pieces)):
-                    sums[j] = multiply_add(value, weight, sums[j])
+                    sums[j] = multiply_add(value, weight, sums[j], target.per_lane)
 
     for line in range(0, height * width * 4, 64):
         prefetch(totals + line)
@@ -113,11 +126,11 @@ def tiles(record: Value, *, target: Target) -> None:
                     call(copy_bytes, e4m3, width, 1, b.at(column, k), b.step, b.pitch, depth, count)
                     is_last = column + width >= columns
                     _prefetch_block(b, where(is_last, 0, column + width), width, where(is_last, k + BLOCK, k))
-                    for i in steps(0, depth * width, LANES):
-                        store(decoded(load(vector(I8), e4m3 + i), target), b_values + i * 4)
+                    _decode_columns(e4m3, depth, b_values, target)
                     _copy_scales(b, column, count, width, k, b_scales)
                     for row in steps(0, rows, height):
-                        tile, left = totals + (column * rows + row * width) * 4, a_values + row * (BLOCK * 4)
+                        tile = totals + (column * rows + row * width) * 4
+                        left = a_values + row * (BLOCK * 4 // target.per_lane)
                         _add_tile(left, a_scales + row * 4, b_values, b_scales, depth, tile, target)
 
             for column in steps(0, columns, width):
