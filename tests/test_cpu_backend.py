@@ -1,10 +1,7 @@
 """What the shared suite cannot see of the "cpu" back end: its plans, its threads, its memory and other processors."""
 
-import contextlib
 import functools
-import gc
 import itertools
-import mmap
 import os
 import re
 import signal
@@ -267,8 +264,10 @@ def test_a_forked_child_computes_and_compiles(calls):
             signal.alarm(60)
             result = call()
             torch.set_num_threads(1)  # torch's own operations would hang
-            status = 2 - (same_bits(result, expected) and threads._was_forked())
-            status -= bool(compiler.compiled(count_visitors, other).address)
+            assert same_bits(result, expected)
+            assert threads._was_forked()  # as a child that imports the back end itself must find
+            assert compiler.compiled(count_visitors, other).address
+            status = 0
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
@@ -276,6 +275,7 @@ def test_a_forked_child_computes_and_compiles(calls):
 
 @pytest.mark.parametrize("m", [1, 40])
 def test_flushing_subnormals_changes_no_bit_and_stays_on(m):
+    torch.set_num_threads(1)  # the one that flushes
     a, b = operands("fp8", m, 64, 256, CPU)
     a.scales.mul_(2.0**-60), b.scales.mul_(2.0**-60)  # their products are subnormal, and the results are not
     expected = fg.matmul(a, b, out_dtype=FP32)
@@ -290,26 +290,20 @@ def test_flushing_subnormals_changes_no_bit_and_stays_on(m):
     assert halved == 0
 
 
-@contextlib.contextmanager
-def address_space(size):
-    """Bytes that take memory only where they are touched."""
-    yield torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | 0x4000), dtype=torch.uint8)  # MAP_NORESERVE
-
-
 @on_linux
 @pytest.mark.parametrize("m", [3, 17])
 def test_rows_may_lie_more_than_4_gb_apart(m):
     (a, b), x = operands("fp8", m, 3, 128, CPU), torch.randn(m, 128)
-    with address_space(5 << 30) as space:
+    space = torch.empty(5 << 30, dtype=torch.uint8)  # it takes memory only where it is touched
 
-        def apart(tensor, start):
-            pitch = (9 << 29) // (len(tensor) - 1) // tensor.itemsize
-            return space[start:].view(tensor.dtype).as_strided(tensor.shape, (pitch, 1)).copy_(tensor)
+    def apart(tensor, start):
+        pitch = (9 << 29) // (len(tensor) - 1) // tensor.itemsize
+        return space[start:].view(tensor.dtype).as_strided(tensor.shape, (pitch, 1)).copy_(tensor)
 
-        far_a = fg.Quantized(apart(a.data, 0), apart(a.scales, 512), a.block)
-        far_b = fg.Quantized(apart(b.mT.data, 1024), b.mT.scales, b.block).mT
-        assert_right(fg.matmul(far_a, far_b, out=apart(torch.zeros(m, 3), 2048)), a, b)
-        assert same_bits(fg.quantize(apart(x, 4096)).data, reference.quantize(x).data)
+    far_a = fg.Quantized(apart(a.data, 0), apart(a.scales, 512), a.block)
+    far_b = fg.Quantized(apart(b.mT.data, 1024), b.mT.scales, b.block).mT
+    assert_right(fg.matmul(far_a, far_b, out=apart(torch.zeros(m, 3), 2048)), a, b)
+    assert same_bits(fg.quantize(apart(x, 4096)).data, reference.quantize(x).data)
 
 
 def resident_bytes(field):
@@ -325,7 +319,6 @@ def test_the_weights_are_never_widened(m, strided):
     w = fg.Quantized(torch.ones(side, side, dtype=torch.uint8).view(FP8), torch.ones(48, 48), (128, 128))
     x, w = torch.ones(m, side), w if strided else w.mT
     fg.matmul(x, w[:, :128])  # compiles
-    gc.collect(0)
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")  # starts it anew
     before = resident_bytes("VmRSS")

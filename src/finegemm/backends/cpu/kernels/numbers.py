@@ -1,5 +1,8 @@
 """Conversions between FP32 vectors and the bits of narrower floats. None makes an FP32 subnormal, which is slow."""
 
+import math
+import struct
+
 import torch
 
 from finegemm.backends.cpu.code import F16, F32, I8, I16, I32, Type, Value, as_value, least, look_up, look_up_128, where
@@ -48,8 +51,9 @@ def _joined_bytes(low: Value, high: Value) -> list[Value]:
 
 def decoded_in_pairs(e4m3: Value) -> list[Value]:
     """Two registers of BF16 from one, in an order of their own."""
-    magnitudes = torch.arange(128, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn)
-    low, high = (look_up_128(table.tolist(), e4m3) for table in magnitudes.bfloat16().view(torch.int8).view(-1, 2).mT)
+    magnitudes = [(8 * (i >= 8) + i % 8) * 2.0 ** (max(i // 8, 1) - 10) for i in range(127)]
+    fp32 = struct.pack("<128f", *magnitudes, math.nan)
+    low, high = (look_up_128(list(fp32[byte::4]), e4m3) for byte in (2, 3))
     return [half.view(F32) for half in _joined_bytes(low, high | e4m3 & -0x80)]
 
 

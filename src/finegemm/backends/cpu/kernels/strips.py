@@ -1,6 +1,6 @@
 """A product of few rows. Weights go from memory through the registers, and the lanes of a vector share out K.
 
-Each sum is made in an order that follows from K and the size of the registers alone.
+Each sum is made in an order that follows from K and the target alone.
 """
 
 import math
