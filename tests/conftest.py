@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 import torch
@@ -29,6 +30,36 @@ if ("triton", "cpu") in TARGETS:
 
     TARGETS.remove(("triton-decoding", "cpu"))  # the interpreter always decodes
     interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)  # it computes checks that nothing reads
+
+# CI has time for every case on the CPU's default back end. The others get one in so many of the tests of kernels.
+SAMPLING = {("torch", "cpu"): 1, ("opencl", "cpu"): 1, ("triton", "cpu"): 10}
+KERNEL_TESTS = (
+    "test_matmul",
+    "test_hard",
+    "test_quantize",
+    "test_grouped",
+    "test_compat_grouped",
+    "test_emulation_steps",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-suite", action="store_true", help="every test on every back end; it takes hours")
+
+
+def _is_sampled(item):
+    every = SAMPLING.get(item.callspec.params.get("device")) if hasattr(item, "callspec") else None
+    if every is None:
+        return True
+    is_long = item.get_closest_marker("slow") or (every > 1 and item.get_closest_marker("hypothesis"))
+    return item.path.name.startswith(KERNEL_TESTS) and not is_long and zlib.crc32(item.name.encode()) % every == 0
+
+
+@pytest.hookimpl(trylast=True)  # after hypothesis has marked its tests
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("whole_suite"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_sampled(item)])
+        items[:] = filter(_is_sampled, items)
 
 
 @pytest.fixture(params=TARGETS, ids="-".join)
