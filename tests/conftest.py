@@ -70,15 +70,25 @@ def device(request):
         yield torch.device(name)
 
 
-@pytest.fixture
-def hopper():
-    """A Hopper GPU."""
-    if ("hopper", "cuda:0") not in TARGETS:
-        pytest.skip("needs a Hopper GPU")
-    with fg.settings(backend="hopper"):
+def _gpu_for(backend):
+    if (backend, "cuda:0") not in TARGETS:
+        pytest.skip(f"needs a GPU for the {backend} back end")
+    with fg.settings(backend=backend):
         yield torch.device("cuda:0")
     if torch.cuda.memory_reserved() > 2 << 30:  # other workers share the GPU
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def hopper():
+    """A Hopper GPU."""
+    yield from _gpu_for("hopper")
+
+
+@pytest.fixture(params=["hopper", "triton"])
+def gpu(request):
+    """A GPU, with each back end that has kernels for it."""
+    yield from _gpu_for(request.param)
 
 
 @pytest.fixture(autouse=True)

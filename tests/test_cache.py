@@ -120,5 +120,9 @@ def test_without_nvrtc_a_hopper_gpu_falls_back_and_says_what_to_install(monkeypa
     monkeypatch.setattr(compiler, "version", compiler.version.__wrapped__)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(backends.hopper, "_capability", lambda device: (9, 0))
+    monkeypatch.setattr(backends.ALL["triton"], "obstacle", lambda device: None)
+    with pytest.warns(fg.SlowPathWarning, match="slower 'triton' back end.*pip install"):
+        assert backends.choose("auto", torch.device("cuda:0")).NAME == "triton"
+    monkeypatch.setattr(backends.ALL["triton"], "obstacle", lambda device: "Triton is missing")
     with pytest.warns(fg.SlowPathWarning, match="slow 'torch' back end.*pip install"):
         assert backends.choose("auto", torch.device("cuda:0")).NAME == "torch"

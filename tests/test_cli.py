@@ -6,7 +6,8 @@ import torch
 from typer.testing import CliRunner
 
 import finegemm as fg
-from finegemm.backends import cpu, plain
+from finegemm import backends
+from finegemm.backends import plain
 from finegemm.bench import grouped, model, results, run, timing, workloads
 from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, SUITES, WIDE_KINDS, Case
 from finegemm.cli import app
@@ -28,12 +29,13 @@ def invoke(*arguments, status=0):
 def broken_backend(monkeypatch):
     monkeypatch.setattr(matmul, "_routes", Routes())
     monkeypatch.setattr(plain.product, "_add_scaled", lambda *arguments: None)
-    monkeypatch.setattr(cpu, "prepare_product", plain.prepare_product)
+    monkeypatch.setattr(backends, "candidates", lambda device: [])
 
 
 def test_doctor():
     output = invoke("doctor")
     assert all(word in output for word in ("torch", "NVRTC", "kernel cache", "hopper", "self-check passed"))
+    assert f"takes {backends.choose('auto', torch.device('cpu')).NAME}, the first available" in output
 
 
 @pytest.mark.usefixtures("broken_backend")
@@ -65,6 +67,13 @@ def test_bench_measures_saves_and_plots(device, tmp_path, kind):
     assert (result.kind, result.shape, result.flops) == (kind, [8, 128, 256], 2 * 8 * 128 * 256)
     assert f"{result.ours():.1f}" in output
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_on_a_named_back_end_faces_the_automatic_one(tmp_path):
+    invoke("bench", "--shape", "8x128x256", "--backend", "torch", "--json", tmp_path / "run.json")
+    saved, first = results.load(tmp_path / "run.json"), torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    assert saved.versions["back end"] == "torch"
+    assert saved.results[0].speedup(f"finegemm {backends.choose('auto', first).NAME}", "plain") > 0
 
 
 @pytest.mark.parametrize("kind", [*GROUPED_KINDS, "moe"])
@@ -156,6 +165,8 @@ def test_comparing_flags_regressions(tmp_path, factor, status):
         (["--suite", "fast"], "--suite is 'fast'"),
         (["--kind", "int4"], "--kind is 'int4'"),
         (["--device", "cuda:99"], "this machine has"),
+        (["--backend", "metal"], "backend is 'metal'; expected one of"),
+        (["--backend", "hopper", "--device", "cpu"], "cpu is no NVIDIA GPU"),
         (["--json", "no/such/folder/run.json"], "cannot write"),
         (["--plot", "run.txt"], "--plot is"),
         (["--compare", "missing.json"], "cannot read"),

@@ -64,14 +64,15 @@ def test_threads_with_streams_of_their_own(device):
         assert all(map(same_bits, ours, theirs))
 
 
-def test_a_thread_that_has_no_current_context(hopper):
-    a, b = operands("fp8", 9, 136, 896, hopper)
-    out = torch.empty(9, 136, device=hopper, dtype=BF16)
+@pytest.mark.parametrize("m", [9, 9000])
+def test_a_thread_that_has_no_current_context(gpu, m):
+    a, b = operands("fp8", m, 136, 896, gpu)
+    out, backend = torch.empty(m, 136, device=gpu, dtype=BF16), options.current().backend
 
     def work():
         for _ in range(2):  # the first call prepares, the second only launches
             driver.api().cuCtxSetCurrent(None)
-            fg.matmul(a, b, out=out)
+            fg.matmul(a, b, out=out, backend=backend)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(work).result()
@@ -101,14 +102,14 @@ def test_importing_does_nothing_and_forking_afterwards_works(device, tmp_path):
     assert output_of(start_python(code, FINEGEMM_CACHE_DIR=tmp_path)) == "256.0"
 
 
-def test_a_graph_captured_cold_replays_with_new_values(hopper, tmp_path, monkeypatch):
+def test_a_graph_captured_cold_replays_with_new_values(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path))
     driver.load.cache_clear()
-    x, bias = torch.randn(37, 1152, device=hopper).to(BF16), torch.randn(392, device=hopper)
-    wq, graph = weights(392, 1152, hopper), torch.cuda.CUDAGraph()
+    x, bias = torch.randn(37, 1152, device=gpu).to(BF16), torch.randn(392, device=gpu)
+    wq, graph = weights(392, 1152, gpu), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = layer(x, wq, bias)
-    assert cache.entries()
+    assert cache.entries() or options.current().backend == "triton"  # which has a cache of its own
     for _ in range(3):
         x.normal_(), wq.scales.mul_(1.5)
         graph.replay()
@@ -116,10 +117,10 @@ def test_a_graph_captured_cold_replays_with_new_values(hopper, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("m", [8, 128, 1000])
-def test_overlapped_kernels_see_what_the_one_before_wrote(hopper, m):
+def test_overlapped_kernels_see_what_the_one_before_wrote(gpu, m):
     """Each kernel's operands, weights included, come from the kernel just before it, through reused buffers."""
-    sources = [torch.randn(1024, 1024, device=hopper) / 32 for _ in range(3)]
-    start = torch.randn(m, 1024, device=hopper).to(BF16)
+    sources = [torch.randn(1024, 1024, device=gpu) / 32 for _ in range(3)]
+    start = torch.randn(m, 1024, device=gpu).to(BF16)
 
     def chain():
         x, xq, wq = start.clone(), fg.quantize(start), fg.quantize(sources[0], (128, 128))
@@ -140,11 +141,11 @@ def test_overlapped_kernels_see_what_the_one_before_wrote(hopper, m):
         assert same_bits(result, expected)
 
 
-def test_nothing_waits_for_the_gpu(hopper):
+def test_nothing_waits_for_the_gpu(gpu):
     x, wq, bias = (
-        torch.randn(50, 300, device=hopper).to(BF16),
-        weights(100, 300, hopper),
-        torch.randn(100, device=hopper),
+        torch.randn(50, 300, device=gpu).to(BF16),
+        weights(100, 300, gpu),
+        torch.randn(100, device=gpu),
     )
     layer(x, wq, bias)
     torch.cuda._sleep(500_000_000)

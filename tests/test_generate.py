@@ -12,6 +12,7 @@ from models import small_model, transformers
 from typer.testing import CliRunner
 
 import finegemm as fg
+from finegemm.base import options
 from finegemm.cli import app
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -37,7 +38,8 @@ def with_tokenizer(model, folder):
 def test_streams_what_the_converted_model_generates(device, tmp_path, kind):
     with_tokenizer(model := small_model(kind), tmp_path)
     tokens = fg.convert(model.to(device)).generate(torch.tensor([[5, 9]], device=device), max_new_tokens=4)[0, 2:]
-    output = generate("--model", tmp_path, "--max-tokens", 4, "--device", device, "w5 w9")
+    where = "--device", device, "--backend", options.current().backend
+    output = generate("--model", tmp_path, "--max-tokens", 4, *where, "w5 w9")
     assert re.findall(r"w\d+", output) == [WORDS[token] for token in tokens if token]
     assert re.search(r"4 tokens: .* tokens/s; weights \d+ MB, peak memory \d+ MB", output)
 
@@ -68,8 +70,8 @@ def run_example(name, monkeypatch, *arguments):
 def test_the_serving_example(tmp_path, monkeypatch, capsys):
     with_tokenizer(small_model("qwen3_moe", num_hidden_layers=1), tmp_path)
     outputs = []
-    for options in ["--eager"], []:
-        run_example("serve.py", monkeypatch, tmp_path, "w1 w2 w3", "w7", "--max-tokens", 5, *options)
+    for flags in ["--eager"], []:
+        run_example("serve.py", monkeypatch, tmp_path, "w1 w2 w3", "w7", "--max-tokens", 5, *flags)
         outputs.append(re.findall(r"-> (w\d+ w\d+)", capsys.readouterr().out))
     assert len(outputs[0]) == 2
     assert outputs[0] == outputs[1]

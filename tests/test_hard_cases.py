@@ -101,9 +101,9 @@ def test_a_result_of_over_2_to_the_31_elements(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("m", [3, 130])
-def test_an_operand_of_over_2_to_the_31_elements(hopper, m):
-    w = torch.randn(40, 14336, 4096, device=hopper, dtype=BF16)
-    wq, a = fg.quantize(w, (128, 128)), fg.quantize(torch.randn(40, m, 4096, device=hopper))
+def test_an_operand_of_over_2_to_the_31_elements(gpu, m):
+    w = torch.randn(40, 14336, 4096, device=gpu, dtype=BF16)
+    wq, a = fg.quantize(w, (128, 128)), fg.quantize(torch.randn(40, m, 4096, device=gpu))
     assert same_bits(wq[-1].dequantize(), reference.quantize(w[-1], (128, 128)).dequantize())
     assert_right(fg.matmul(a, wq.mT)[-1], a[-1], wq[-1].mT)
     tall = fg.Quantized(wq.data.flatten(0, 1), wq.scales.flatten(0, 1))

@@ -32,6 +32,8 @@ def choose(name: str, device: torch.device) -> Backend:
     obstacles = []
     for backend in candidates(device):
         if (obstacle := backend.obstacle(device)) is None:
+            if obstacles and hopper.is_made_for(device):
+                warn_once(f"using the slower {backend.NAME!r} back end, because {obstacles[0]}")
             return backend
         obstacles.append(obstacle)
     if obstacles:

@@ -49,6 +49,10 @@ def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
+def is_made_for(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.cuda is not None and _capability(device) == (9, 0)
+
+
 def obstacle(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.cuda is None:
         return f"{device} is no NVIDIA GPU"
