@@ -29,7 +29,7 @@ def choose(name: str, device: torch.device) -> Backend:
         if obstacle := ALL[name].obstacle(device):
             raise ValueError(f"backend is {name!r}, but {obstacle}; use backend='auto'")
         return ALL[name]
-    obstacles = []
+    obstacles: list[str] = []
     for backend in candidates(device):
         if (obstacle := backend.obstacle(device)) is None:
             if obstacles and hopper.is_made_for(device):
