@@ -123,10 +123,10 @@ def test_float_weights_are_quantised_on_the_way(device):
 @pytest.mark.memcheck
 def test_ids_of_no_expert_contribute_nothing(device, kind):
     *operands, ids, weights = layer_case(kind, 40, 4, 5, 128, 128, device)
-    expected = fg.moe(*operands, ids[:, ::3], weights[:, ::3])
     ids[:, 1], ids[:, 2], weights[:, 1:3] = -1, 5, torch.nan
     ids[:20, 1], ids[:20, 2] = 2**32 + 1, -(2**63)
-    assert same_bits(fg.moe(*operands, ids, weights), expected)
+    with fg.settings(batch_invariant=True):  # otherwise twice the rows may be summed in another order
+        assert same_bits(fg.moe(*operands, ids, weights), fg.moe(*operands, ids[:, ::3], weights[:, ::3]))
     assert (fg.moe(*operands, ids[:, 1:3], weights[:, 1:3]) == 0).all()
 
 

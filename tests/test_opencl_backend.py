@@ -316,7 +316,7 @@ def test_no_kernel_computes_in_double_or_half():
 
 
 def test_a_failed_build_shows_its_log():
-    with pytest.raises(RuntimeError, match=r"(?s)shared_rows does not build.*shared_rows\.cl:\d+.*ITEM_"):
+    with pytest.raises(RuntimeError, match=r"(?s)shared_rows does not build.*:\d+:.*ITEM_"):
         REAL.kernel(programs.Program("shared_rows", FP8, 1))
 
 

@@ -1,9 +1,9 @@
 """FP8 products on the "opencl" back end, beside a copy and FP32 products on the same device.
 
 Our time and the copy's come from the profiling events of launches that follow each other closely. Only the whole call's
-time has the transfers, the weights' fingerprint, and the waking of a device that has idled meanwhile. CLBlast names only
-the last of its kernels, so its time is the host's, with the operands already on the device. The floor is the bytes at
-the bandwidth of a large copy.
+time has the transfers, the weights' fingerprint, and the waking of a device that has idled meanwhile. CLBlast names
+only the last of its kernels, so its time is the host's, with the operands already on the device. The floor is the bytes
+at the bandwidth of a large copy.
 """
 
 import ctypes

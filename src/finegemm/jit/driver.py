@@ -40,6 +40,11 @@ def _primary_context(device: int) -> Any:
     return check(api().cuDevicePrimaryCtxRetain(check(api().cuDeviceGet(device))))
 
 
+def is_current(device: int) -> bool:
+    """In a new thread no device's context is, whatever torch calls the current device."""
+    return int(api().cuCtxGetCurrent()[1]) == int(_primary_context(device))
+
+
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
     check(api().cuCtxPushCurrent(_primary_context(device)))

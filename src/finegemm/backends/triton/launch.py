@@ -17,6 +17,7 @@ from finegemm.backends.interface import Groups
 from finegemm.backends.triton.targets import INTERPRETED
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import ALIGNMENT, Layout
+from finegemm.jit import driver
 from finegemm.jit.cache import compiling
 
 _interpreter = threading.Lock()  # it patches Triton's language while it runs
@@ -133,6 +134,7 @@ class Launcher:
     def __init__(self, kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
         self._device, self._template = device, tuple(arguments[name] for name in kernel.arg_names)
         self._arguments = functools.lru_cache(64)(self._filled)
+        self._has_boxes = any(isinstance(value, Boxes) for value in self._template)
         if INTERPRETED:
             self._start = kernel[(programs,)]
             return
@@ -158,6 +160,9 @@ class Launcher:
 
             with _interpreter, numpy.errstate(all="ignore"):
                 self._start(*self._filled(addresses))
+        elif self._has_boxes and not driver.is_current(self._device.index):
+            with driver.on_device(self._device.index):  # Triton encodes the boxes before it sees to a context
+                self(*addresses)
         elif torch.cuda.current_device() == self._device.index:
             self._start(*self._arguments(addresses))
         else:
