@@ -19,6 +19,7 @@ from support import (
 
 import finegemm as fg
 from finegemm import reference
+from finegemm.base import options
 
 KINDS = ["fp8", "bf16", "fp16"]
 
@@ -125,7 +126,8 @@ def test_ids_of_no_expert_contribute_nothing(device, kind):
     *operands, ids, weights = layer_case(kind, 40, 4, 5, 128, 128, device)
     ids[:, 1], ids[:, 2], weights[:, 1:3] = -1, 5, torch.nan
     ids[:20, 1], ids[:20, 2] = 2**32 + 1, -(2**63)
-    with fg.settings(batch_invariant=True):  # otherwise twice the rows may be summed in another order
+    # Triton sums twice the rows in another order, unless it is told not to.
+    with fg.settings(batch_invariant=options.current().backend.startswith("triton")):
         assert same_bits(fg.moe(*operands, ids, weights), fg.moe(*operands, ids[:, ::3], weights[:, ::3]))
     assert (fg.moe(*operands, ids[:, 1:3], weights[:, 1:3]) == 0).all()
 

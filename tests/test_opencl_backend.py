@@ -316,7 +316,8 @@ def test_no_kernel_computes_in_double_or_half():
 
 
 def test_a_failed_build_shows_its_log():
-    with pytest.raises(RuntimeError, match=r"(?s)shared_rows does not build.*:\d+:.*ITEM_"):
+    file = "<kernel>" if "NVIDIA" in REAL.handle.platform.name else r"shared_rows\.cl"  # its compiler ignores #line
+    with pytest.raises(RuntimeError, match=rf"(?s)shared_rows does not build.*{file}:\d+.*ITEM_"):
         REAL.kernel(programs.Program("shared_rows", FP8, 1))
 
 
