@@ -215,3 +215,16 @@ def emulated(a, b, **keywords):
 def assert_promised(result, a, b):
     assert result.shape == (len(a), b.shape[1])
     assert reference.roundings(result, a, b) <= len(b) ** 0.5 + 1
+
+
+def assert_overlap_changes_no_bit(chain):
+    """In a CUDA graph, where kernels follow each other most closely."""
+    with fg.settings(overlap=False):
+        expected = chain()
+    assert expected.abs().mean() > 1e-3
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain()
+    for _ in range(10):
+        graph.replay()
+        assert same_bits(result, expected)

@@ -5,7 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import BF16, FP32, assert_right, compiled, laid_out, operands, output_of, same_bits, start_python
+from support import (
+    BF16,
+    FP32,
+    assert_overlap_changes_no_bit,
+    assert_right,
+    compiled,
+    laid_out,
+    operands,
+    output_of,
+    same_bits,
+    start_python,
+)
 
 import finegemm as fg
 from finegemm.base import notices, options
@@ -117,6 +128,21 @@ def test_a_graph_captured_cold_replays_with_new_values(gpu, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("m", [8, 128, 1000])
+def test_overlapped_products_read_the_result_of_the_one_before(gpu, m):
+    """The kernels that split K let the next one start while they work."""
+    weights = [(torch.randn(n, 4608 - n, device=gpu) / (4608 - n) ** 0.5).to(BF16) for n in (512, 4096)]
+    start = torch.randn(m, 4096, device=gpu).to(BF16)
+
+    def chain():
+        x = start
+        for i in range(20):
+            x = fg.matmul(x, weights[i % 2].mT)
+        return x
+
+    assert_overlap_changes_no_bit(chain)
+
+
+@pytest.mark.parametrize("m", [8, 128, 1000])
 def test_overlapped_kernels_see_what_the_one_before_wrote(gpu, m):
     """Each kernel's operands, weights included, come from the kernel just before it, through reused buffers."""
     sources = [torch.randn(1024, 1024, device=gpu) / 32 for _ in range(3)]
@@ -131,14 +157,7 @@ def test_overlapped_kernels_see_what_the_one_before_wrote(gpu, m):
             fg.matmul(xq, wq.mT, out=x, accumulate=i % 5 == 0)
         return x
 
-    with fg.settings(overlap=False):
-        expected = chain()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain()
-    for _ in range(10):
-        graph.replay()
-        assert same_bits(result, expected)
+    assert_overlap_changes_no_bit(chain)
 
 
 def test_nothing_waits_for_the_gpu(gpu):

@@ -9,6 +9,7 @@ from support import (
     FP16,
     FP32,
     LAYOUTS,
+    assert_overlap_changes_no_bit,
     assert_surroundings_untouched,
     blank,
     compiled,
@@ -213,15 +214,7 @@ def test_overlapped_layers_see_what_the_one_before_wrote(hopper):
             fg.moe(buffers[i % 2], *rest, out=buffers[1 - i % 2], swiglu_limit=1)
         return buffers[0]
 
-    with fg.settings(overlap=False):
-        expected = chain()
-    assert expected.abs().mean() > 1e-3
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain()
-    for _ in range(10):
-        graph.replay()
-        assert same_bits(result, expected)
+    assert_overlap_changes_no_bit(chain)
 
 
 def test_memory_is_the_quantised_activation_and_the_experts_results(hopper):

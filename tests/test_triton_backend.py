@@ -56,7 +56,7 @@ def problem(m, n, k, target=H100, is_fp8=True):
 
 
 SHAPES = list(itertools.product((1, 16, 64, 512, 4096), (576, 2112, 4096, 7168, 32768), (2048, 7168)))
-PLANS = sorted({plan_for(problem(*shape), H100, Settings())._replace(splits=1, early=False) for shape in SHAPES})
+PLANS = sorted({plan_for(problem(*shape), H100, Settings(overlap=False))._replace(splits=1) for shape in SHAPES})
 
 
 @pytest.fixture(params=["triton", "triton-decoding"][: 1 + torch.cuda.is_available()])
@@ -95,13 +95,14 @@ def test_a_plan_asks_only_for_what_there_is(m, n, k, target, is_fp8, is_dense, o
     assert 1 <= chosen.splits <= (MOST_SPLITS if is_dense else 1)
     assert is_fp8 or chosen.ways == chosen.parts == 1
     assert not chosen.boxes or (target is H100 and is_dense)
-    assert not chosen.early or (overlap and target.capability >= 90)
+    assert chosen.early == (overlap and target.capability >= 90)
+    assert chosen.next_may_start == (chosen.early and chosen.splits > 1)
     invariant = Settings(batch_invariant=True)
     assert plan_for(task, target, invariant) == plan_for(task._replace(m=1, batch=3), target, invariant)
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("chosen", PLANS, ids=lambda chosen: "-".join(str(int(field)) for field in chosen[:-1]))
+@pytest.mark.parametrize("chosen", PLANS, ids=lambda chosen: "-".join(str(int(field)) for field in chosen[:-2]))
 def test_each_plan_of_an_h100(place, force, chosen):
     m, n = chosen.rows + 3, chosen.columns + 16
     for kind, splits in ("fp8", 1), ("wgrad", 2):

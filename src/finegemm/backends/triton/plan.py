@@ -38,7 +38,8 @@ class Plan(NamedTuple):
     boxes: bool = False
     swapped: bool = False  # b takes the tensor cores' long side
     unroll: int = 1
-    early: bool = False  # the kernel that adds the splits starts before the product ends
+    early: bool = False  # it is launched before the kernel before it has ended
+    next_may_start: bool = False  # while it still works
 
     @property
     def name(self) -> str:
@@ -98,4 +99,6 @@ def plan_for(problem: Problem, target: Target, settings: Settings) -> Plan:
     plan = Plan(64, 128, 4, 3) if settings.batch_invariant else choose(problem, target)
     while plan.stages * plan.stage_bytes > target.shared_bytes:
         plan = plan._replace(stages=plan.stages - 1)
-    return plan._replace(early=plan.splits > 1 and target.capability >= 90 and settings.next_may_start)
+    early = settings.overlap and target.capability >= 90
+    # Beside a product that is not split, a kernel that waits costs more than it gains.
+    return plan._replace(early=early, next_may_start=early and plan.splits > 1 and settings.next_may_start)

@@ -60,6 +60,11 @@ def _operand(name: str, index: int, operand: Operand, problem: Problem, box: tup
     }
 
 
+def _overlap(plan: Plan) -> dict[str, bool]:
+    option = {"launch_pdl": True} if plan.early else {}  # Triton for AMD does not know it
+    return {"EARLY": plan.early, "NEXT_MAY_START": plan.next_may_start, **option}
+
+
 def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, plan: Plan) -> Launcher:
     (layers, m, n), k = job.out.shape, job.a.data.shape[2]
     depth = problem.depth
@@ -92,7 +97,7 @@ def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, 
         CUTS_K=cuts_k,
         FLAT=bool(grouped and grouped.flat),
         CLEARS_TAIL=bool(grouped and grouped.clears_tail),
-        EARLY=plan.early,
+        **_overlap(plan),
         num_warps=plan.warps,
         num_stages=plan.stages,
     )
@@ -117,8 +122,7 @@ def _split(job: Product, problem: Problem, plan: Plan) -> Callable[..., None]:
         SPLITS=4 if plan.splits <= 4 else MOST_SPLITS,
         COLUMNS=SUMMED_COLUMNS,
         ACCUMULATE=job.accumulate,
-        EARLY=plan.early,
-        **{"launch_pdl": True} if plan.early else {},
+        **_overlap(plan),
     )
 
     def launch(*addresses: int) -> None:
