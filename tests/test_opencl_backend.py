@@ -44,6 +44,8 @@ CPU = torch.device("cpu")
 if obstacle := backends.ALL["opencl"].obstacle(CPU):
     pytest.skip(obstacle, allow_module_level=True)
 
+import pyopencl as cl  # noqa: E402
+
 from finegemm.backends import opencl  # noqa: E402
 from finegemm.backends.opencl import device as devices  # noqa: E402
 from finegemm.backends.opencl import discovery, plan, programs  # noqa: E402
@@ -73,6 +75,8 @@ def posing_as(name):
 @pytest.fixture
 def pose(request, monkeypatch):
     name = getattr(request, "param", "gpu")
+    if POSES[name].kind == "CPU" != REAL.limits.kind:
+        pytest.skip("a GPU would reserve the private arrays of a CPU's kernels for all its threads, many gigabytes")
     monkeypatch.setattr(devices, "chosen", posing_as)
     with fg.settings(backend="opencl", opencl_device=name):
         yield posing_as(name)
@@ -273,6 +277,31 @@ def test_copies_stay_within_the_devices_memory(pose):
     for a, b, data in 2 * cases:
         assert_right(fg.matmul(a, b), a, b)
         assert data.nbytes <= pose.memory.residents.bytes < pose.limits.memory_bytes < 12 * data.nbytes
+
+
+class Full(cl.Error):
+    code = cl.status_code.OUT_OF_HOST_MEMORY
+
+
+@pytest.mark.parametrize("call", [lambda x: fg.matmul(x, x.mT), lambda x: fg.quantize(x).data], ids=["matmul", "cast"])
+def test_a_full_device_at_a_kernels_first_launch(monkeypatch, request, call):
+    device, x = devices.Device(REAL.handle), torch.randn(3, 128).to(BF16)
+    enqueue, errors = device._enqueue, [Full("no room")] * 3
+
+    def failing(*arguments):
+        if errors:
+            raise errors.pop()
+        return enqueue(*arguments)
+
+    monkeypatch.setattr(device, "_enqueue", failing)
+    with fg.settings(backend="opencl"):
+        expected = call(x)
+        monkeypatch.setattr(devices, "chosen", lambda name: device)
+        with fg.settings(opencl_device=request.node.name):
+            with pytest.raises(torch.OutOfMemoryError, match="is out of memory"):
+                call(x)
+            assert len(errors) == 1
+            assert same_bits(call(x), expected)
 
 
 def test_threads_share_a_device_that_copies(pose):

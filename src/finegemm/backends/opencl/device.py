@@ -47,6 +47,7 @@ class Device:
         return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.handle)
 
     def kernel(self, program: Program) -> Any:
+        """Only within `run`: a kernel's first launch takes memory too."""
         with self._lock:
             if program not in self._kernels:
                 with compiling():

@@ -48,10 +48,13 @@ class Multiplier(NamedTuple):
 
     def compile(self, problem: Problem) -> str:
         """Gives the kernel's name."""
-        plan, programs = self._programs(problem)
-        for program in programs:
-            self.device.kernel(program)
-        return str(plan.variant)
+
+        def build() -> None:
+            for program in self._programs(problem)[1]:
+                self.device.kernel(program)
+
+        self.device.run(build)
+        return str(self._programs(problem)[0].variant)
 
     def _launch(self, a: Region, a_scales: Region, b: Region, b_scales: Region, out: Region, bias: Region) -> None:
         device, memory, problem = self.device, self.device.memory, _problem(a.layout, b.layout)

@@ -33,7 +33,7 @@ def prepare(job: Quantization, device: Device) -> Prepared:
     axes = "grk", "grk", "gRK" if is_square else "grK"
     program = Program("quantize", job.x.dtype, 1 if device.limits.kind == "CPU" else device.limits.simple_items)
     options = is_square, job.power_of_two, int(np.float32(job.smallest_amax).view(np.int32))
-    device.kernel(program)
+    device.run(device.kernel, program)
 
     def launch(x: Region, data: Region, scales: Region) -> None:
         memory, (batch, rows, columns) = device.memory, data.shape
