@@ -19,6 +19,7 @@ def real(hopper):
     module = importlib.util.find_spec("deep_gemm") and importlib.import_module("deep_gemm")
     if module in (None, ours):
         pytest.skip("needs DeepGEMM")
+    module.set_pdl(False)  # as it starts; the benchmark's tests leave it on for the process
     return module
 
 
