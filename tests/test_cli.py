@@ -93,7 +93,7 @@ def test_bench_checks_and_times_emulated_products(device, kind, monkeypatch):
         result = run.measure(case, device)
         assert result.speedup("torch", "plain") > 0
         assert "moduli" in result.kernel or "scattered" in kind
-        monkeypatch.setattr(guard, "recipe_for", lambda *_: guard.even_recipe(5))
+        monkeypatch.setattr(guard, "recipe_for", lambda *_: guard.Recipe(5, *[guard.CAPACITIES[4] // 2] * 2))
         assert "wrong" in run.measure(case, device).left_out["finegemm"]
 
 

@@ -152,5 +152,6 @@ def test_a_sum_past_the_range_of_32_bits_is_right(device, steps, dtype):
 def test_without_a_guard_nan_takes_its_row_and_its_column(device, steps, dtype):
     a, b, out = (torch.randn(shape, dtype=dtype, device=device) for shape in ((5, 40), (6, 40), (5, 6)))
     a[1, 7], b[2, 9], a[3], b[4] = math.nan, math.inf, 0, 0
-    product.multiply(steps, product.unguarded(steps, a, b, 9), Pieces(5, 6), out)
+    left, right = (Integers(x, steps.survey(x, None), guard.CAPACITIES[8] // 2) for x in (a, b))
+    product.multiply(steps, product.Operands(left, right, 9), Pieces(5, 6), out)
     assert torch.allclose(out, (a @ b.mT).nan_to_num(math.nan, math.nan, math.nan), atol=1e-5, equal_nan=True)

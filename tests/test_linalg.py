@@ -32,15 +32,15 @@ def ratios(name, a, library, **where):
 
 
 def check(name, *matrices, **where):
-    """Gives the monitor's row."""
+    """Gives the monitor's first row."""
     before = [a.clone() for a in matrices]
-    found, (row,) = routed(lambda: [ratios(name, a, fg.linalg, **where) for a in matrices])
-    assert row.kernel.startswith("blocks")
+    found, rows = routed(lambda: [ratios(name, a, fg.linalg, **where) for a in matrices])
+    assert all(row.kernel.startswith("blocks") for row in rows)
     assert all(map(same_bits, matrices, before))
     both = torch.tensor([found, [ratios(name, a, torch.linalg) for a in matrices]])
     for ours, torchs in both.amax(1).mT.tolist():
         assert_as_good_as_torch(ours, torchs)
-    return row
+    return rows[0]
 
 
 @pytest.mark.parametrize("name", ROUTINES)
@@ -62,7 +62,7 @@ def test_lapacks_matrices(device, name, dtype, kind):
 def test_edges_of_leaves_and_blocks_with_emulated_updates(device, name, dtype, side, parts):
     a = matrix("random", side, side, dtype, device, name == "cholesky")
     row = check(name, a, devices=[device] * parts, emulate="always")
-    assert row.moduli in ((7, 15) if side > 256 else (0, 7, 15))
+    assert side <= 256 or row.moduli >= (15 if dtype.to_real() == FP64 else 7)
 
 
 @pytest.mark.parametrize("name", ROUTINES)

@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 
 import finegemm as fg
 from finegemm import backends
+from finegemm.backends.emulator import Integers
 from finegemm.base.options import Settings
 from finegemm.bench.suites import Case
 from finegemm.bench.timing import sustained_seconds
 from finegemm.bench.wide import WideWorkload
-from finegemm.ops.emulation import product
+from finegemm.ops.emulation import guard, product
 from finegemm.ops.emulation.cost import Pieces
 
 SIDE, DEVICE = 8192, torch.device("cuda", 0)
@@ -21,7 +22,8 @@ COUNTS = {"fp32": range(5, 10), "fp64": range(12, 18)}
 
 def with_moduli(work, count):
     steps, out = backends.choose("auto", DEVICE).Emulator(DEVICE, Settings()), torch.empty_like(work.a)
-    product.multiply(steps, product.unguarded(steps, work.a, work.b.mT, count), Pieces(SIDE, SIDE), out)
+    a, b = (Integers(x, steps.survey(x, None), guard.CAPACITIES[count - 1] // 2) for x in (work.a, work.b.mT))
+    product.multiply(steps, product.Operands(a, b, count), Pieces(SIDE, SIDE), out)
     return out
 
 

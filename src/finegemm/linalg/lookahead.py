@@ -84,12 +84,10 @@ def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings)
 
 def diagonal_of(team: Team, matrix: Spread) -> Tensor:
     """On the home device of every process."""
-    length, terms = min(matrix.rows, matrix.dealing.columns), []
     if team.size == 1:
         return matrix.shares[0].diagonal()
+    dealing, diagonals = matrix.dealing._replace(columns=min(matrix.rows, matrix.dealing.columns)), {}
     for part, share in matrix.shares.items():
-        owned = matrix.dealing.owned(part, share.device)[: matrix.dealing.before(part, length)]
-        terms.append(
-            share.new_zeros(length).index_put_((owned,), share[owned, torch.arange(len(owned), device=share.device)])
-        )
-    return team.total(terms)
+        owned = dealing.owned(part, share.device)
+        diagonals[part] = share[owned, torch.arange(len(owned), device=share.device)]
+    return team.joined(dealing, diagonals)

@@ -42,6 +42,7 @@ class Worker:
     METHOD: ClassVar[Method]
     READS_ABOVE_THE_DIAGONAL = True
     SENDS_THE_PANEL = True  # as its message's first tensor
+    NEEDS_EMULATION = False  # as in Updates
 
     def __init__(self, matrix: Spread, part: int, settings: Settings, sharers: int) -> None:
         self.matrix, self.part, self.device = matrix, part, matrix.shares[part].device
@@ -49,7 +50,7 @@ class Worker:
         # What the two messages hold besides their panels counts as workspace.
         outline = self.outline(matrix.rows, min(matrix.dealing.block, self.steps))[1:]
         extras = 2 * sum(math.prod(shape) * dtype.itemsize for shape, dtype in outline)
-        self.updates = Updates(matrix.dtype, self.device, settings, sharers, extras)
+        self.updates = Updates(matrix.dtype, self.device, settings, sharers, extras, self.NEEDS_EMULATION)
         self._leaves: list[Leaves] = [self.updates.leaves, backends.plain.Leaves(matrix.dtype, self.device, settings)]
 
     def outline(self, rows: int, width: int) -> Outline:
@@ -113,12 +114,12 @@ class Lu(Worker):
     def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         leaves.lu(panel, first, stop, end, *message[1:])
         if stop < end:
-            self.updates.subtract(*_around(panel, first, stop, end), levelled=True)
+            self.updates.subtract(*_around(panel, first, stop, end))
 
     def _eliminate(self, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         rest, lower, upper = _around(panel, first, stop, end)
         self.updates.solve_unit_lower(_part(panel, first, stop, first, stop), upper)
-        self.updates.subtract(rest, lower, upper, levelled=True)
+        self.updates.subtract(rest, lower, upper)
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
         for stretch in self._stretches(run, first, end):
@@ -129,7 +130,7 @@ class Lu(Worker):
         top = self.updates.leaves.take_rows(columns, order, run.width)
         self.updates.solve_unit_lower(panel[: run.width], top)
         columns[: run.width] = top
-        self.updates.subtract(columns[run.width :], panel[run.width :], top, levelled=True)
+        self.updates.subtract(columns[run.width :], panel[run.width :], top)
 
     def finish(self, run: Run, message: Message) -> None:
         _, pivots, order = message
@@ -138,6 +139,12 @@ class Lu(Worker):
             columns[: run.width] = self.updates.leaves.take_rows(columns, order, run.width)
         torch.add(pivots, run.first + 1, out=self.pivots[run.first : run.end])
         self.order[run.first :] = self.order[run.first :].index_select(0, order)
+
+
+class EmulatedLu(Lu):
+    """For FP32 factors that save time only if their updates are emulated. It may raise Refusal."""
+
+    NEEDS_EMULATION = True
 
 
 class Cholesky(Worker):
@@ -215,7 +222,7 @@ class Qr(Worker):
             t[left, left] = self.updates.triangle_of(v[first:, left], tau[left])
         else:
             overlaps = self.updates.product(v[middle:, left].mH, v[middle:, right])
-            self.updates.subtract(t[left, right], self.updates.product(t[left, left], overlaps), t[right, right])
+            t[left, right].addmm_(t[left, left] @ overlaps, t[right, right], alpha=-1)
 
     def update(self, run: Run, message: Message, first: int, end: int) -> None:
         self.updates.reflect(message[0], message[1].mH, self.matrix.columns(self.part, first, end)[run.first :])

@@ -9,14 +9,15 @@ from finegemm.base.options import Settings
 from finegemm.linalg import lookahead, sweeps
 from finegemm.linalg.methods import Lu
 from finegemm.linalg.spread import Spread
+from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
 
 LOWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 FEWEST_ITERATIONS, MOST_ITERATIONS = 5, 30  # between these it gives up if its pace would need twice the most
-# Residuals, in units of u |A||x| in the 1-norm: where GMRES's own estimate may stop it, and what a true one may be.
-# Within these ranges they follow the first residual in FP32's units, since an LU in FP64 would leave about as many.
-AIMS, ACCEPTED = (0.1, 1.0), (2.0, 10.0)
-POLISHED = 0.01  # an easy system, which an LU may solve exactly, is refined towards this for as long as that pays
+# The first residual, in FP32's units of |A||x| and in the 1-norm, is about what an LU in FP64 would leave in its own.
+# Within these ranges, in units of u, it sets where GMRES's own estimate may stop, and the backward error to accept.
+AIMS, ACCEPTED = (0.1, 1.0), (4.0, 16.0)
+EASY = 2.0  # below this an LU may solve the system exactly, so it is refined for as long as that pays
 LARGEST_GROWTH = 2.0**40  # from b to x. Beyond it the matrix may be singular, which FP64 must decide.
 _UNIT, _LOWER_UNIT = 2.0**-53, 2.0**-24
 
@@ -33,37 +34,31 @@ def _norms(x: Tensor, order: float, axis: int = 0) -> Tensor:
 class Refiner:
     """It works on B = A / row_sizes / column_sizes, whose rows and columns have 1-norms near 1."""
 
-    def __init__(self, team: Team, matrix: Spread, lower: Spread, settings: Settings) -> None:
-        """`lower` is room for the factors."""
-        self._team, self._matrix, self._factors, self.iterations = team, matrix, lower, 0
-        self._owned = {part: matrix.dealing.owned(part, device) for part, device in team.devices.items()}
+    def __init__(self, team: Team, matrix: Spread, method: type[Lu], settings: Settings) -> None:
+        self._team, self._matrix, self.iterations = team, matrix, 0
+        self._factors = lower = team.blank(matrix.rows, matrix.dealing, LOWER[matrix.dtype])
         self._row_sizes = _power_near(team.total([_norms(share, 1, 1) for share in matrix.shares.values()]))[:, None]
         for part, share in matrix.shares.items():
             torch.div(share, self._row_sizes.to(share.device), out=lower.shares[part])
         sizes = {part: _norms(share, 1)[:, None].double() for part, share in lower.shares.items()}
-        self._column_sizes = _power_near(self._joined(sizes))  # LU does not mind them, so the factors keep them
-        self.worker = lookahead.factor(team, lower, Lu, settings)
+        self._column_sizes = _power_near(team.joined(matrix.dealing, sizes))  # LU does not mind them, so they stay in
+        self.worker = lookahead.factor(team, lower, method, settings)
 
-    def _joined(self, rows: dict[int, Tensor]) -> Tensor:
-        """From each part's rows for its own columns."""
-        if self._team.size == 1:
-            return rows[0]
-        blanks = {part: x.new_zeros(self._matrix.rows, x.shape[1]) for part, x in rows.items()}
-        return self._team.total([blanks[part].index_put_((self._owned[part],), x) for part, x in rows.items()])
+    def _sizes(self, adjoint: bool) -> tuple[Tensor, Tensor]:
+        """Of the system's rows and columns."""
+        return (self._column_sizes, self._row_sizes) if adjoint else (self._row_sizes, self._column_sizes)
 
-    def _times(self, x: Tensor, adjoint: bool) -> Tensor:
-        shares, x = self._matrix.shares, x / (self._row_sizes if adjoint else self._column_sizes)
-        if adjoint:
-            return self._joined({p: share.mH @ x.to(share.device) for p, share in shares.items()}) / self._column_sizes
-        return self._team.total([s @ x.to(s.device)[self._owned[p]] for p, s in shares.items()]) / self._row_sizes
+    def _times(self, system: System, x: Tensor) -> Tensor:
+        rows, columns = self._sizes(system.adjoint)
+        return system.times(x / columns) / rows
 
     def _roughly_solved(self, b: Tensor, adjoint: bool) -> Tensor:
         x = (b * self._column_sizes if adjoint else b).to(self._factors.dtype).contiguous()
         sweeps.solve_by_lu(self._team, self._factors, self.worker.order, x, self._factors.dealing.block, adjoint)
         return x.to(b.dtype) if adjoint else x * self._column_sizes
 
-    def _correction(self, residual: Tensor, aims: Tensor, adjoint: bool) -> Tensor | None:
-        """One cycle of GMRES for each column, side by side. None if it does not get within `aims` in the 2-norm."""
+    def _gmres(self, system: System, residual: Tensor, aims: Tensor) -> Tensor | None:
+        """One cycle for each column, side by side. None if it does not get within `aims` in the 2-norm."""
         lengths = _norms(residual, 2)
         basis, directions = [residual / lengths.where(lengths > 0, 1)], []
         hessenberg = torch.zeros(len(aims), MOST_ITERATIONS + 1, MOST_ITERATIONS, dtype=residual.dtype)
@@ -71,8 +66,8 @@ class Refiner:
         goal[:, 0, 0], aims = lengths.cpu(), aims.cpu()
         for count in range(1, MOST_ITERATIONS - self.iterations + 1):
             self.iterations += 1
-            directions.append(self._roughly_solved(basis[-1], adjoint))
-            new, old = self._times(directions[-1], adjoint), torch.stack(basis)
+            directions.append(self._roughly_solved(basis[-1], system.adjoint))
+            new, old = self._times(system, directions[-1]), torch.stack(basis)
             overlaps = old.new_zeros(count, len(aims))
             for _ in range(2):  # once would lose the basis' orthogonality
                 overlaps += (found := (old.conj() * new).sum(1))
@@ -94,24 +89,22 @@ class Refiner:
         return None
 
     def solve(self, b: Tensor, adjoint: bool) -> Tensor | None:
-        """None if it stalls, or meets NaN."""
-        before, after = (self._column_sizes, self._row_sizes) if adjoint else (self._row_sizes, self._column_sizes)
-        sizes = _power_near(_norms(b / before, math.inf))
-        b, self.iterations = b / before / sizes, 0
-        x = self._roughly_solved(b, adjoint)
-        residual = b - self._times(x, adjoint)
-        first = (_norms(residual, 1) / (_LOWER_UNIT * _norms(x, 1))).nan_to_num()
-        aims, accepted = (first / 10).clamp(*AIMS), first.clamp(*ACCEPTED)
-        wanted, best, last = accepted.masked_fill(first < ACCEPTED[0], POLISHED), None, math.inf
-        while (step := self._correction(residual, aims * _UNIT * _norms(x, 1) / len(x) ** 0.5, adjoint)) is not None:
-            x = x + step
-            residual, lengths = b - self._times(x, adjoint), _norms(x, 1)
-            units = _norms(residual, 1) / (_UNIT * lengths.where(lengths > 0, 1))
-            units.masked_fill_(~(lengths <= LARGEST_GROWTH * _norms(b, 1)), math.inf)
-            excess, distance = self._team.agreed((units / torch.stack([accepted, wanted])).amax(1)).tolist()
-            if excess <= 1 and (best is None or distance < last):
-                best = x
-            if not 1 < distance < last / 2:
-                break
-            last = distance
-        return None if best is None else self._team.agreed(best / after * sizes)
+        """None unless every column's componentwise backward error is as small as an LU in FP64 would make it."""
+        system, (rows, columns) = System(self._team, self._matrix, adjoint), self._sizes(adjoint)
+        sizes = _power_near(_norms(b / rows, math.inf))
+        b, self.iterations = b / sizes, 0
+        rough = self._roughly_solved(b / rows, adjoint)
+        residual = b - system.times(x := rough / columns)
+        first = (_norms(residual / rows, 1) / (_LOWER_UNIT * _norms(rough, 1))).nan_to_num()
+        aims = (first / 10).clamp(*AIMS) * _UNIT / len(b) ** 0.5
+
+        def correction(residual: Tensor, x: Tensor) -> Tensor | None:
+            step = self._gmres(system, residual / rows, aims * _norms(x * columns, 1))
+            return None if step is None else step / columns
+
+        if (step := correction(residual, x)) is None:
+            return None
+        accepted = first.clamp(*ACCEPTED) * _UNIT
+        x, errors = system.refined(x + step, b, correction, accepted.masked_fill(first < EASY, 0))
+        is_bounded = _norms(x * columns, 1) <= LARGEST_GROWTH * _norms(b / rows, 1)
+        return x * sizes if self._team.agreed((is_bounded & (errors <= accepted)).all()) else None

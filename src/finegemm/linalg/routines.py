@@ -1,7 +1,6 @@
 """Each routine on one matrix and a team, with the arguments and results of the torch operator that it stands for."""
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,12 +11,16 @@ from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
 from finegemm.linalg import lookahead, plan, sweeps
 from finegemm.linalg.lookahead import Chosen
-from finegemm.linalg.methods import Cholesky, Lu, Qr
+from finegemm.linalg.methods import Cholesky, EmulatedLu, Lu, Qr
 from finegemm.linalg.refinement import LOWER, Refiner
 from finegemm.linalg.spread import Dealing, Spread
 from finegemm.linalg.sweeps import Sides
+from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
 from finegemm.ops.emulation import devices
+from finegemm.ops.emulation.product import Refusal
+
+STALLED = "refinement stalled"
 
 
 def _first(failures: Tensor) -> Tensor:
@@ -41,6 +44,7 @@ class Job:
 
     def noted(self, worker: Chosen) -> Chosen:
         self.route, self.moduli = f"blocks of {worker.matrix.dealing.block}", worker.updates.moduli
+        self.route += ", with updates refused by the guard" * worker.updates.was_refused
         return worker
 
     def on_sides(self, b: Tensor, left: bool, act: Callable[[Sides], None]) -> Tensor:
@@ -146,45 +150,68 @@ class Solver:
         self._full: Lu | None = None
         self.info = torch.zeros((), dtype=torch.int32)
 
-    def _gains_by_refining(self, count: int) -> bool:
-        """A smaller FP64 factorization is bound by its panels, unless the device's FP64 units are slow."""
+    def _method_to_refine(self, count: int) -> type[Lu] | None:
+        """How to factor in FP32, if that is faster. A smaller FP64 factorization is bound by its panels."""
         a, team, settings = self._a, self.job.team, self.job.settings
-        if a.dtype not in LOWER or self._full or not (0 < count <= plan.FEW_COLUMNS and len(a)):
-            return False
+        if a.dtype not in LOWER or settings.emulate == "never" or not (0 < count <= plan.FEW_COLUMNS and len(a)):
+            return None
         backend = backends.choose(settings.backend, team.home)
         if team.size > 1 or settings.emulate == "always" or not backend.TUNED:
-            return True
+            return Lu
         rates = devices.rates_of(backend.NAME, team.home)
-        return len(a) >= plan.SMALLEST_REFINED[count > 1] or rates.fp32_flops > 4 * rates.fp64_flops
+        if rates.fp32_flops > 4 * rates.fp64_flops:
+            return Lu
+        return EmulatedLu if len(a) >= plan.SMALLEST_REFINED[count > 1] else None
 
-    def _refined(self, x: Tensor, adjoint: bool) -> bool:
-        job, team = self.job, self.job.team
-        if self._refiner is None:
-            matrix = team.lend(self._a, job.block("lu", self._a))
-            lower = team.blank(matrix.rows, matrix.dealing, LOWER[x.dtype])
-            self._refiner = Refiner(team, matrix, lower, job.settings)
-        solution = self._refiner.solve(x, adjoint)
-        if solution is None:
+    def _lent(self) -> Spread:
+        return self.job.team.lend(self._a, self.job.block("lu", self._a))
+
+    def _solve_in_fp32(self, x: Tensor, method: type[Lu], adjoint: bool) -> str | None:
+        """In place, unless it gives the reason why not."""
+        job = self.job
+        try:
+            self._refiner = self._refiner or Refiner(job.team, self._lent(), method, job.settings)
+        except Refusal:
+            return "the guard refused FP32"
+        if (solution := self._refiner.solve(x, adjoint)) is None:
             self._refiner = None
-            return False
+            return STALLED
         job.noted(self._refiner.worker)
         job.route += f" in FP32, {self._refiner.iterations} GMRES iterations"
         x.copy_(solution)
-        return True
+        return None
+
+    def _solve_in_full(self, sides: Sides, adjoint: bool) -> None:
+        if self._full is None:
+            self._full = self.job.factor(self._a, Lu)
+            self.info = _first(lookahead.diagonal_of(self.job.team, self._full.matrix) == 0)
+        factors = self._full.matrix
+        sweeps.solve_by_lu(self.job.team, factors, self._full.order, sides, factors.dealing.block, adjoint)
+
+    def _solve_a_hard_system(self, b: Tensor, adjoint: bool) -> float:
+        """In place, in full precision and refined. Gives the backward error."""
+
+        def solved(sides: Tensor, _: object = None) -> Tensor:
+            self._solve_in_full(x := sides.clone(memory_format=torch.contiguous_format), adjoint)
+            return x
+
+        x = solved(b)
+        x, errors = System(self.job.team, self._lent(), adjoint).refined(x, b, solved, torch.finfo(b.dtype).eps)
+        b.copy_(x)
+        return errors.max().item()
 
     def solve(self, b: Tensor, left: bool, adjoint: bool = False) -> Tensor:
-        team, adjoint = self.job.team, adjoint == left
+        adjoint = adjoint == left
 
         def act(sides: Sides) -> None:
-            refines = isinstance(sides, Tensor) and self._gains_by_refining(sides.shape[1])
-            if refines and self._refined(cast(Tensor, sides), adjoint):
-                return
-            if self._full is None:
-                self._full = self.job.factor(self._a, Lu)
-                self.job.route += ", after refinement stalled" * refines
-                self.info = _first(lookahead.diagonal_of(team, self._full.matrix) == 0)
-            factors = self._full.matrix
-            sweeps.solve_by_lu(team, factors, self._full.order, sides, factors.dealing.block, adjoint)
+            if self._full or isinstance(sides, Spread) or not (method := self._method_to_refine(sides.shape[1])):
+                self._solve_in_full(sides, adjoint)
+            elif (reason := self._solve_in_fp32(sides, method, adjoint)) == STALLED:
+                error = self._solve_a_hard_system(sides, adjoint)
+                self.job.route += f", after {reason}; backward error {error:.0e}"
+            elif reason:
+                self._solve_in_full(sides, adjoint)
+                self.job.route += f", after {reason}"
 
         return self.job.on_sides(b, left, act)
 

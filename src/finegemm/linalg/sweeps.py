@@ -87,13 +87,16 @@ def reflect(
     updates = {part: Updates(factors.dtype, d, settings, team.sharers(d)) for part, d in team.devices.items()}
 
     def act(part: int, run: Run, panel: Tensor, b: Tensor) -> None:
-        if eye and isinstance(sides, Spread):
-            b = b[:, sides.dealing.before(part, run.first) :]
-        if b.numel():
+        stretches = [b]
+        if eye and isinstance(sides, Spread):  # the run's own columns go apart, or their zeros would put the guard off
+            first, end = (sides.dealing.before(part, column) for column in (run.first, run.end))
+            stretches = [b[:, first:end], b[:, end:]]
+        if stretches := [columns for columns in stretches if columns.numel()]:
             v = panel.tril(-1)
             v.diagonal().fill_(1)
             t = updates[part].triangle_of(v, tau[run.first : run.end].to(v.device))
-            updates[part].reflect(v, t.mH if adjoint else t, b)
+            for columns in stretches:
+                updates[part].reflect(v, t.mH if adjoint else t, columns)
 
     runs = factors.dealing.runs(len(tau), block)[:: 1 if adjoint else -1]
     _sweep(team, factors, runs, lambda run: slice(run.first, None), sides, act)

@@ -37,6 +37,13 @@ class Team:
         """The sum over all parts, on the home device. It may take over the first term's memory."""
         return sum((term.to(self.home) for term in terms[1:]), terms[0])
 
+    def joined(self, dealing: Dealing, rows: dict[int, Tensor]) -> Tensor:
+        """A row for each column of a matrix, from the parts' rows for their own. On the home device."""
+        if self.size == 1:
+            return rows[0]
+        blanks = {part: x.new_zeros(dealing.columns, *x.shape[1:]) for part, x in rows.items()}
+        return self.total([blanks[part].index_put_((dealing.owned(part, x.device),), x) for part, x in rows.items()])
+
     def agreed(self, value: Tensor) -> Tensor:
         """The first process's value, so that all go the same way."""
         return value

@@ -1,7 +1,7 @@
-"""The products inside the factorizations: emulated where that is faster, with a fixed count of moduli.
+"""The products inside the factorizations: emulated where that is faster and the guard allows it, else native.
 
-An entry's error then follows its row's and its column's norms, and is below that of a native product. The
-factorizations need no more, and the host never waits for a guard.
+A bound in the norms of rows and columns would pass LAPACK's ratios, but lose the small entries of graded and sparse
+matrices. So each product keeps the entrywise promise of `matmul`, and the host waits for its guard.
 """
 
 import functools
@@ -15,6 +15,7 @@ from finegemm.base.options import Settings
 from finegemm.linalg import plan
 from finegemm.ops.emulation import choice, cost, devices, product
 from finegemm.ops.emulation.cost import Pieces, Rates, Shape
+from finegemm.ops.emulation.product import Refusal
 
 MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
 FEWEST_COLUMNS = 128  # of a temporary, however small the workspace is
@@ -34,41 +35,60 @@ def pieces_for(shape: Shape, moduli: int, room: int, rates: Rates | None, widest
 
 
 class Updates:
-    """For one part. `sharers` parts have its device, and divide the workspace, of which `taken` bytes are in use."""
+    """For one part. `sharers` parts have its device, and divide the workspace, of which `taken` bytes are in use.
+
+    If it `needs_emulation`, it raises Refusal when the guard refuses a product larger than all emulated ones together.
+    """
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, settings: Settings, sharers: int = 1, taken: int = 0
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        settings: Settings,
+        sharers: int = 1,
+        taken: int = 0,
+        needs_emulation: bool = False,
     ) -> None:
         backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
-        self._steps, self._moduli = backend.Emulator(device, settings), product.USUAL_MODULI[dtype.to_real()][0]
+        self._steps, self._dtype, self._needs_emulation = backend.Emulator(device, settings), dtype, needs_emulation
         lane = max(devices.workspace_of(device, settings) // sharers - taken, 0) // 2  # a part has two
         self._room, self._temporary_elements = lane * 3 // 4, lane // 4 // dtype.itemsize  # for residues, and the rest
         self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.EMULATES)
         self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
+        self._emulated_terms = 0
         self.leaves = backend.Leaves(dtype, device, settings)
-        self.moduli = 0  # once any product was emulated
+        self.moduli, self.was_refused = 0, False  # the most of any product; whether the guard sent any to torch
+
+    def _pieces(self, m: int, n: int, k: int, widest: int = MOST_COLUMNS, moduli: int = 0) -> Pieces | None:
+        """For that many moduli, or the usual number. None if the product is to run natively."""
+        if not self._allowed or m * n * k < (FEWEST_TERMS if self._rates else 1):
+            return None
+        (shape, copies), usual = choice.real_product(m, n, k, self._dtype), product.USUAL_MODULI[self._dtype.to_real()]
+        return pieces_for(shape, moduli or usual[0], self._room - copies, self._rates, widest)
 
     def _emulated(
-        self, out: Tensor, a: Tensor, b: Tensor, subtracts: bool, levelled: bool, first_row: Callable[[int], int] | None
+        self, out: Tensor, a: Tensor, b: Tensor, subtracts: bool, first_row: Callable[[int], int] | None = None
     ) -> bool:
         (m, n), k, parts = out.shape, a.shape[1], 1 + out.is_complex()
-        if not self._allowed or m * n * k < (FEWEST_TERMS if self._rates else 1) or (parts > 1 and out.stride(1) != 1):
-            return False
-        shape, copies = choice.real_product(m, n, k, out.dtype)
-        pieces = pieces_for(
-            shape, self._moduli, self._room - copies, self._rates, plan.STAIR if first_row else MOST_COLUMNS
-        )
-        if pieces is None:
+        widest = plan.STAIR if first_row else MOST_COLUMNS
+        if not self._pieces(m, n, k, widest) or (parts > 1 and out.stride(1) != 1):
             return False
         try:
             if parts > 1:
                 (a, b), out = choice.as_real(a, b), torch.view_as_real(out).flatten(1)
-            operands = product.unguarded(self._steps, a, b.mT, self._moduli, levelled)
+            operands = product.guarded(self._steps, a, b.mT, choice.tolerance_for(k, self._dtype), may_balance=True)
+            if not (pieces := self._pieces(m, n, k, widest, operands.moduli)):
+                raise Refusal(f"faster than {operands.moduli} moduli")
             stairs = (lambda column: first_row(column // parts)) if first_row else (lambda column: 0)
             product.multiply(self._steps, operands, pieces, out, out if subtracts else None, subtracts, stairs)
         except torch.OutOfMemoryError:
             return False
-        self.moduli = self._moduli
+        except Refusal:
+            if self._needs_emulation and m * n * k > self._emulated_terms:
+                raise
+            self.was_refused = True
+            return False
+        self.moduli, self._emulated_terms = max(self.moduli, operands.moduli), self._emulated_terms + m * n * k
         return True
 
     def columns_at_a_time(self, rows: int) -> int:
@@ -77,16 +97,16 @@ class Updates:
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         out = a.new_empty(a.shape[0], b.shape[1])
-        return out if self._emulated(out, a, b, False, False, None) else torch.mm(a, b, out=out)
+        return out if self._emulated(out, a, b, False) else torch.mm(a, b, out=out)
 
-    def subtract(self, out: Tensor, a: Tensor, b: Tensor, levelled: bool = False) -> None:
-        """out -= a @ b. `levelled` is for a b whose rows may differ greatly in size, and a's columns inversely."""
-        if not self._emulated(out, a, b, True, levelled, None):
+    def subtract(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        """out -= a @ b."""
+        if not self._emulated(out, a, b, True):
             out.addmm_(a, b, alpha=-1)
 
     def subtract_below(self, out: Tensor, a: Tensor, b: Tensor, first_row: Callable[[int], int], stair: int) -> None:
         """As `subtract`, but each column matters only from its `first_row` down. Above that it may get anything."""
-        if not self._emulated(out, a, b, True, False, first_row):
+        if not self._emulated(out, a, b, True, first_row):
             for column in range(0, out.shape[1], stair):
                 row, columns = first_row(column), slice(column, column + stair)
                 out[row:, columns].addmm_(a[row:], b[:, columns], alpha=-1)
@@ -98,7 +118,7 @@ class Updates:
             return
         half = triangle.shape[0] // 2
         self.solve_unit_lower(triangle[:half, :half], b[:half])
-        self.subtract(b[half:], triangle[half:, :half], b[:half], levelled=True)
+        self.subtract(b[half:], triangle[half:, :half], b[:half])
         self.solve_unit_lower(triangle[half:, half:], b[half:])
 
     def triangle_of(self, v: Tensor, tau: Tensor) -> Tensor:
@@ -108,8 +128,13 @@ class Updates:
         return transposed.mT
 
     def reflect(self, v: Tensor, t: Tensor, columns: Tensor) -> None:
-        """columns = (I - V T V^H) columns."""
+        """columns = (I - V T V^H) columns. The guard would refuse the triangles, T and V's top, for their zeros."""
         most = self.columns_at_a_time(2 * len(t))
         most = min(most, MOST_COLUMNS) if columns.is_complex() else most  # which bounds the copies
         for some in columns.split(most, 1) if columns.shape[1] > most else (columns,):
-            self.subtract(some, v, self.product(t, self.product(v.mH, some)))
+            weights, width = t @ self.product(v.mH, some), len(t)
+            if self._pieces(len(v) - width, some.shape[1], width):
+                self.subtract(some[width:], v[width:], weights)
+                some[:width].addmm_(v[:width], weights, alpha=-1)
+            else:
+                some.addmm_(v, weights, alpha=-1)

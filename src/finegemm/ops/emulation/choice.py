@@ -56,6 +56,11 @@ def real_product(m: int, n: int, k: int, dtype: torch.dtype) -> tuple[Shape, int
     return Shape(m, parts * n, parts * k, dtype.itemsize // parts), (m + 2 * n) * k * dtype.itemsize * dtype.is_complex
 
 
+def tolerance_for(k: int, dtype: torch.dtype) -> float:
+    """Of an entry, as a share of |A||B|. The real and the imaginary part may each be off by it."""
+    return math.sqrt(k / (1 + dtype.is_complex)) * 2.0 ** -PRECISIONS[dtype.to_real()]
+
+
 def weigh(
     steps: Emulator, m: int, n: int, k: int, dtype: torch.dtype, workspace: int, rates: Rates, always: bool
 ) -> Choice | str:
@@ -63,9 +68,8 @@ def weigh(
     real, parts = dtype.to_real(), 1 + dtype.is_complex
     shape, copies = real_product(m, n, k, dtype)
     surveys = 4 * 8 * (shape.m + shape.n + 2 * shape.k)  # a few vectors
-    # The real and the imaginary part may each be off by the tolerance.
-    tolerance = math.sqrt(k / parts) * 2.0 ** -PRECISIONS[real]
-    choice = Choice(steps, shape, tolerance, workspace - copies - surveys, rates, math.inf, may_balance=True)
+    room = workspace - copies - surveys
+    choice = Choice(steps, shape, tolerance_for(k, dtype), room, rates, math.inf, may_balance=True)
     if choice.room <= 0:
         return "workspace_bytes is too small"
     if always:

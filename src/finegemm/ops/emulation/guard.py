@@ -45,8 +45,3 @@ def recipe_for(a: Survey, b: Survey, k: int, tolerance: float) -> Recipe | None:
         return min(max(spare // 2, spare - others_use), use)
 
     return Recipe(index + 1, a_width + share(a_use, b_use), b_width + share(b_use, a_use))
-
-
-def even_recipe(moduli: int) -> Recipe:
-    """Without a guard. An entry's error then follows its row's and its column's norms, not |A||B|."""
-    return Recipe(moduli, CAPACITIES[moduli - 1] // 2, CAPACITIES[moduli - 1] // 2)

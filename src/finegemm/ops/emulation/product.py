@@ -69,17 +69,6 @@ def guarded(steps: Emulator, a: Tensor, b: Tensor, tolerance: float, may_balance
     return min(filter(None, tries), key=lambda operands: operands.moduli)
 
 
-def unguarded(steps: Emulator, a: Tensor, b: Tensor, moduli: int, levelled: bool = False) -> Operands:
-    """As guard.even_recipe says. The host does not wait. If `levelled`, the sizes of b's columns move over to a's."""
-    recipe, balance, counterweight = guard.even_recipe(moduli), None, None
-    if levelled:
-        norms = steps.survey(b.mT, None)
-        balance = torch.where(norms.abs() == NOT_FINITE, 0, norms // UNIT)
-        counterweight = -balance
-    left = Integers(a, steps.survey(a, balance), recipe.a_width, balance)
-    return Operands(left, Integers(b, steps.survey(b, counterweight), recipe.b_width, counterweight), moduli)
-
-
 def multiply(
     steps: Emulator,
     operands: Operands,
