@@ -116,6 +116,10 @@ def poison_rows(x, rows):
         x[rows] = torch.nan
 
 
+def zero_rows(x, rows):
+    (x.data.view(torch.uint8) if isinstance(x, fg.Quantized) else x)[rows] = 0
+
+
 def grouped_case(form, kind, sizes, n, k, device, spare=5):
     """Operands with NaN in every row of no group, the keyword with the sizes, and the result's shape.
 

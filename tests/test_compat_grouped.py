@@ -17,6 +17,7 @@ from support import (
     operands,
     poison_rows,
     replayed,
+    zero_rows,
 )
 
 import finegemm as fg
@@ -35,12 +36,44 @@ def test_contiguous_runs_in_any_order(device, runs, cut, kind, layout, alignment
     groups = [group if row < share * alignment else -1 for group, share in runs for row in range(alignment)]
     groups = torch.tensor(groups[: max(len(groups) - cut, 0)], dtype=torch.int32, device=device)
     a, b = operands(kind, len(groups), 72, 128, device, (), (4,))
-    poison_rows(a, groups < 0)
-    d = blank((len(groups), 72), BF16, device)
-    getattr(dg, f"m_grouped_{kind}_gemm_{layout}_contiguous")(*as_passed(a, b, layout), d, groups)
-    for g in range(4):
-        rows = (groups == g).nonzero()[:, 0]
-        assert_right(d[rows], fg.ops.moe.rows_of(a, rows), b[g])
+    for is_zeroed in True, False:
+        zero_rows(a, groups < 0) if is_zeroed else poison_rows(a, groups < 0)
+        d = blank((len(groups), 72), BF16, device)
+        getattr(dg, f"m_grouped_{kind}_gemm_{layout}_contiguous")(*as_passed(a, b, layout), d, groups)
+        for g in range(4):
+            rows = (groups == g).nonzero()[:, 0]
+            assert_right(d[rows], fg.ops.moe.rows_of(a, rows), b[g])
+        assert not is_zeroed or (d[groups < 0] == 0).all()
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("use_psum_layout", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "sizes", "alignment", "layout", "num_sms"),
+    [
+        ("fp8", [1, 0, 128, 65, 17, 200], 128, "padded rows", 0),
+        ("fp8", [1, 0, 128, 65, 17, 200], 128, "odd start", 1),
+        ("fp8", [300, 129, 260], 128, "padded rows", 2),
+        ("bf16", [300, 129, 260], 128, "padded rows", 0),
+        ("bf16", [5, 390], 384, "padded rows", 0),
+    ],
+)
+def test_padding_rows_become_zero(device, use_psum_layout, kind, sizes, alignment, layout, num_sms):
+    """A NaN that stayed there would reach a later weight gradient."""
+    dg.set_mk_alignment_for_contiguous_layout(alignment)
+    labels = [g if row < size else -1 for g, size in enumerate(sizes) for row in range(dg.align(size, alignment))]
+    labels = torch.tensor(labels + [-1] * 150 * (not use_psum_layout), dtype=torch.int32, device=device)
+    ends = [sum(dg.align(size, alignment) for size in sizes[:g]) + size for g, size in enumerate(sizes)]
+    a, b = operands(kind, len(labels), 520, 128, device, (), (len(sizes),))
+    zero_rows(a, labels < 0)
+    d, function = blank((len(labels), 520), BF16, device, layout), getattr(dg, f"m_grouped_{kind}_gemm_nt_contiguous")
+    groups = labels.new_tensor(ends) if use_psum_layout else labels
+    with fg.settings(num_sms=num_sms):
+        function(*as_passed(a, b), d, groups, use_psum_layout=use_psum_layout)
+    for g, (size, end) in enumerate(zip(sizes, ends, strict=True)):
+        assert_right(d[end - size : end], a[end - size : end], b[g])
+    assert (d[labels < 0] == 0).all()
+    assert_surroundings_untouched(d)
 
 
 @given(sizes=st.lists(st.integers(0, 150), min_size=1, max_size=5), **GROUPED)
@@ -50,7 +83,7 @@ def test_prefix_sums(device, sizes, kind, layout, alignment):
     ends = [start + size for start, size in zip(starts, sizes, strict=False)]
     a, b = operands(kind, starts[-1] + 9, 72, 128, device, (), (len(sizes),))
     for end, following in zip(ends, starts[1:], strict=True):
-        (a.data if kind == "fp8" else a)[end:following] = 0
+        zero_rows(a, slice(end, following))
     d, function = blank((a.shape[0], 72), BF16, device), getattr(dg, f"m_grouped_{kind}_gemm_{layout}_contiguous")
     function(*as_passed(a, b, layout), d, torch.tensor(ends, dtype=torch.int32, device=device), use_psum_layout=True)
     for g in range(len(sizes)):
@@ -80,7 +113,8 @@ def test_many_runs_that_change_under_a_graph(device, alignment, dtype):
             own = (labels == g).nonzero()[:, 0]
             assert_right(d[own], fg.ops.moe.rows_of(a, own), b[g])
         first = labels[::alignment].repeat_interleave(alignment)[:rows]
-        assert d[(first < 0) | (first > 3)].isnan().all()
+        assert (d[(first < 0) | (first > 3)] == 0).all()
+        assert not d.isnan().any()
         assert_surroundings_untouched(d)
 
 

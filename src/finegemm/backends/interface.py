@@ -49,7 +49,9 @@ class Groups(NamedTuple):
     ends: each group ends there, and the next one starts. They are rounded up to `alignment`.
     sizes: likewise, but not added up.
     labels: one for each row. The first in each run of `alignment` rows names the run's group, if any. Rows labelled -1
-        at the end of a run are padding, whose results may be left out.
+        at the end of a run are padding.
+
+    Padding rows, after an end or a run's last label, get zeros or the product of whatever the operand has there.
     """
 
     entries: Layout  # [1, 1, entries]
@@ -60,8 +62,7 @@ class Groups(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        """Whether the groups' rows count up to a multiple of 128."""
-        return self.form == "ends" and self.alignment % 128 == 0
+        return self.form in ("ends", "labels") and self.alignment > 1
 
 
 class GroupedProduct(NamedTuple):
@@ -74,7 +75,7 @@ class GroupedProduct(NamedTuple):
     product: Product
     groups: Groups
     cuts_k: bool
-    clears_tail: bool = False  # the rows after the last end become zero
+    clears_tail: bool = False  # rows in no group become zero; with labels they always do
     flat: bool = False  # FP8 data cut by sizes is contiguous, and holds each group's [rows, size] matrix in turn
 
 

@@ -47,3 +47,9 @@ def segments(groups: Groups, entries: Tensor) -> list[Segment]:
     running = itertools.accumulate(rounded) if groups.form == "sizes" else itertools.accumulate(rounded, max)
     edges = itertools.pairwise([0, *(min(end, groups.length) for end in running)])
     return [Segment(group, start, end - start) for group, (start, end) in enumerate(edges)]
+
+
+def ungrouped(groups: Groups, found: list[Segment]) -> list[tuple[int, int]]:
+    """The start and end of each stretch of the axis that is in no segment."""
+    edges = [0, *(edge for segment in found for edge in (segment.start, segment.end)), groups.length]
+    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]

@@ -84,7 +84,7 @@ def _grouped(
             f"there are {number} groups and K is {job.a.data.shape[2]}; expected 1 to {MOST_GROUPS}, and K > 0"
         )
     groups = groups_of(entries, form, length)._replace(number=number, alignment=alignment)
-    return grouped_mm.run_of(GroupedProduct(job, groups, cuts_k, flat=flat), settings)
+    return grouped_mm.run_of(GroupedProduct(job, groups, cuts_k, form == "labels", flat), settings)
 
 
 def grouped_rows(

@@ -15,7 +15,7 @@ from finegemm.backends.cpu.kernels.tiles import tile_of, tiles
 from finegemm.backends.cpu.plan import TILES, Planner
 from finegemm.backends.cpu.tasks import Launch, Part, constants_of
 from finegemm.backends.interface import GroupedProduct, Prepared, Product
-from finegemm.backends.segments import Segment, segments
+from finegemm.backends.segments import Segment, segments, ungrouped
 from finegemm.base.options import Settings
 
 
@@ -89,7 +89,7 @@ def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared
         found = segments(groups, tensors[6])
         for launch in launcher.launches([part_of(s) for s in found if s.size or job.cuts_k], torch.get_num_threads()):
             launch(*tensors[:6])
-        if job.clears_tail and found[-1].end < groups.length:
-            product.out.view(tensors[4].detach())[:, found[-1].end :].zero_()
+        for start, end in ungrouped(groups, found) if job.clears_tail else ():
+            product.out.view(tensors[4].detach())[:, start:end].zero_()
 
     return Prepared(launcher.name, run)

@@ -32,7 +32,7 @@ def launch_of(variant: Variant, shared: str, problem: Problem, groups: Groups, d
 
 
 def _sharing(variant: Variant, problem: Problem, groups: Groups) -> str:
-    awkward = groups.form != "counts" and not groups.is_padded and problem.m // groups.number in AWKWARD_ROWS
+    awkward = groups.form != "counts" and problem.m // groups.number in AWKWARD_ROWS
     if variant.schedule != "k" and not awkward:
         return "b"
     # Gathered rows cannot be shared.

@@ -12,7 +12,7 @@ from finegemm.backends.opencl.memory import ABSENT
 from finegemm.backends.opencl.plan import Plan, Problem, plan_for
 from finegemm.backends.opencl.programs import Program, product_program
 from finegemm.backends.opencl.regions import Region, Regions, cut, optional_region, within
-from finegemm.backends.segments import Segment, segments
+from finegemm.backends.segments import Segment, segments, ungrouped
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.layout import Layout, contiguous_strides
 
@@ -138,7 +138,8 @@ def prepare_grouped(job: GroupedProduct, device: Device, batch_invariant: bool) 
             multiplier.multiply(_sum_of_group(job, regions, segment) for segment in found)
             return
         multiplier.multiply(rows for part in found for rows in _rows_of_group(job, regions, multiplier.axes, part))
-        if job.clears_tail and (out := regions[OUT]) and found[-1].end < job.groups.length:
-            out.cut(1, found[-1].end, job.groups.length).elements().fill(0)
+        if job.clears_tail and (out := regions[OUT]):
+            for start, end in ungrouped(job.groups, found):
+                out.cut(1, start, end).elements().fill(0)
 
     return Prepared(multiplier.compile(whole), run)

@@ -55,7 +55,7 @@ def _labelled(
         group, result = label.clamp(0, job.groups.number - 1), old.clone()
         biases = None if bias is None else bias[group]
         multiply(_rows(a, rows), _of_group(b, group), result, biases, job.product.accumulate, settings)
-        old.copy_(torch.where(group == label, result, old))
+        old.copy_(torch.where(group == label, result, 0))
 
 
 def _masked(

@@ -16,6 +16,7 @@ template <class Scan> struct Dealer {
   Scan scan{p.groups, RAGGED_ROWS && p.clears};
   int scanned_steps = 0;  // of all groups so far, the lanes' 32 included
   int first_step, steps;  // of this lane's group
+  Span padding = {};      // that goes with the latest tile
 
   DEVICE static void run(const GroupedParams& p, Queue queue) {
     if (lane_index() * 16 < p.groups.count) pull_into_l2(p.groups.data + lane_index() * 16 * p.groups.stride);
@@ -23,9 +24,11 @@ template <class Scan> struct Dealer {
     if (sharer_index() > 0) return;
     wait_for_previous_kernel();
     Dealer dealer{p};
-    for (int step = blockIdx.z; hand_out(dealer.tile_at(step), queue); ++queue.position) {
-      barrier_wait(queue.wanted(), queue.position % 2);
-      step = gridDim.z + (p.counter < 0 ? step : take_step(counters[p.counter]));
+    for (int step = blockIdx.z;; step = gridDim.z + (p.counter < 0 ? step : take_step(counters[p.counter]))) {
+      const Tile tile = dealer.tile_at(step);
+      // The zeros go first: after the tile, they would ask for the next one too late.
+      if (RAGGED_ROWS && dealer.padding.size) hand_out(dealer.zeros_below(tile), queue);
+      if (!hand_out(tile, queue)) break;
     }
     if (p.counter >= 0 && lane_index() == 0) leave(counters[p.counter]);
 
@@ -40,8 +43,8 @@ template <class Scan> struct Dealer {
     if (atomicInc(&counter.clusters_done, gridDim.z - 1) == gridDim.z - 1) counter.steps_taken = 0;
   }
 
-  // Lane s has sharing block s's tile. Returns whether there was one.
-  DEVICE static bool hand_out(const Tile& tile, const Queue& queue) {
+  // Lane s has sharing block s's tile. Returns whether there was one, once the next is wanted.
+  DEVICE static bool hand_out(const Tile& tile, Queue& queue) {
     float words[Queue::TILE_WORDS];
     Queue::encode(tile, words);
     barrier_wait(queue.empty(), queue.phase() ^ 1);
@@ -54,8 +57,12 @@ template <class Scan> struct Dealer {
       barrier_arrive_expecting_in_block(full, sizeof(words));
       send4(to, words, full), send4(to + 16, words + 4, full);
     }
-    return tile.k_blocks != Queue::NO_MORE_TILES;
+    if (tile.k_blocks == Queue::NO_MORE_TILES) return false;
+    barrier_wait(queue.wanted(), queue.position++ % 2);
+    return true;
   }
+
+  DEVICE int own_size() const { return scan.span.size - (RAGGED_ROWS ? scan.span.padding : 0); }
 
   DEVICE int steps_down(int size) const {
     return RAGGED_ROWS ? divide(size + p.row_step.value - 1, p.row_step) : size || p.clears ? p.down : 0;
@@ -63,19 +70,28 @@ template <class Scan> struct Dealer {
 
   // The steps must be asked for in rising order.
   DEVICE Tile tile_at(int step) {
+    padding.size = 0;
     while (step >= scanned_steps) {
       if (!scan.advance()) return {0, 0, 0, 0, Queue::NO_MORE_TILES};
-      steps = RAGGED_ROWS || scan.group < p.groups.count ? steps_down(scan.span.size) * p.across : 0;
+      steps = RAGGED_ROWS || scan.group < p.groups.count ? steps_down(own_size()) * p.across : 0;
       const int before = scanned_steps;
       scanned_steps += __reduce_add_sync(~0u, steps);
       if (step < scanned_steps) first_step = before + running_sum(steps) - steps;
     }
     const int owner = __popc(__ballot_sync(~0u, first_step + steps <= step));
     const auto owners = [&](int value) { return __shfl_sync(~0u, value, owner); };
-    return tile_in(owners(scan.group), {owners(scan.span.start), owners(scan.span.size)}, step - owners(first_step));
+    const Span span{owners(scan.span.start), owners(own_size()), owners(scan.span.padding)};
+    return tile_in(owners(scan.group), span, step - owners(first_step));
   }
 
-  DEVICE Tile tile_in(int group, Span span, int step) const {
+  // Sharing blocks that lie one above the other take half each.
+  DEVICE Tile zeros_below(const Tile& tile) const {
+    const int most = p.walk.sharer_rows ? MOST_PADDING / 2 : MOST_PADDING, first = lane_index() * (MOST_PADDING - most);
+    return {p.groups.count, padding.start + first, tile.column, 0, 0, max(min(padding.size - first, most), 0)};
+  }
+
+  // The span's size leaves out its padding.
+  DEVICE Tile tile_in(int group, Span span, int step) {
     const Walk& walk = p.walk;
     const int sharer = lane_index(), down = steps_down(span.size);
     const int band_top = divide(step, walk.per_band) * walk.band_height.value, in_band = remainder(step, walk.per_band);
@@ -93,6 +109,7 @@ template <class Scan> struct Dealer {
       const int own_units = least + (step_down < larger_steps);
       const int top = step_down * least + min(step_down, larger_steps) << unit_shift;
       const int first = top + (walk.sharer_rows ? sharer * 64 * own_units : 0);
+      if (step_down == down - 1) padding = {span.start + span.size, span.padding};
       return {group, span.start + first, column, 0, group < p.groups.count ? p.k_blocks : 0,
               max(min(span.size - first, 64 * own_units), 0), span.size <= p.streaming_rows};
     }

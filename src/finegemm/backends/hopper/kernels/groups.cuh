@@ -4,7 +4,9 @@
 #include "numbers.cuh"
 #include "params.cuh"
 
-struct Span { int start, size; };
+// Its last rows may be padding, which is stored as zeros and not multiplied. One tile must have room for them.
+struct Span { int start, size, padding; };
+constexpr int MOST_PADDING = 128;
 
 DEVICE int entry_of(const Groups& groups, int group) {
   return load_clamped(groups.data + group * groups.stride, groups.wide, 0, groups.limit);
@@ -30,20 +32,22 @@ struct GroupScan {
     first += 32, group = first + lane_index();
     if (first >= count) return false;
     const int past_the_last = group < count ? groups.limit : 0;
-    span = {0, group < groups.count ? entry_of(groups, group) : past_the_last};
+    const int given = group < groups.count ? entry_of(groups, group) : past_the_last;
+    span = {0, given, 0};
     if (groups.form == COUNTS) return true;
 
-    const u32 entry = divide(span.size + groups.alignment.value - 1, groups.alignment) * groups.alignment.value;
+    const u32 entry = divide(given + groups.alignment.value - 1, groups.alignment) * groups.alignment.value;
     const auto join = [&](u32 a, u32 b) { return min(groups.form == SIZES ? a + b : max(a, b), u32(groups.limit)); };
     const int end = join(running(join(entry, 0), join), end_so_far), end_before = __shfl_up_sync(~0u, end, 1);
     span.start = lane_index() ? end_before : end_so_far, span.size = end - span.start;
+    if (groups.form == ENDS) span.padding = min(end - max(given, span.start), MOST_PADDING);
     end_so_far = __shfl_sync(~0u, end, 31);
     return true;
   }
 };
 
 // As GroupScan, for labels. Each lane looks at one run of `alignment` rows. Neighbouring runs of one group make
-// one span, which the lane of the last holds.
+// one span, which the lane of the last holds. Runs of no group have the number after the last group's.
 struct LabelScan {
   static constexpr int PROBES = 8;  // of a run, to find about where its padding starts
   const Groups& groups;
@@ -58,11 +62,11 @@ struct LabelScan {
     const int lane = lane_index(), run = groups.alignment.value, gap = (run + PROBES - 1) / PROBES;
     const int top = min(next_row + u64(lane) * run, u64(groups.limit)), room = min(run, groups.limit - top);
     int rows = 0;
-    group = -1;
+    group = groups.count;
     UNROLL for (int i = 0; i < PROBES; ++i) {
       const char* const at = groups.data + min(top + i * gap, groups.limit - 1) * groups.stride;
       const int label = load_clamped(at, groups.wide, -1, groups.count);
-      if (i == 0 && room > 0 && label < groups.count) group = label;
+      if (i == 0 && room > 0 && label >= 0) group = label;
       if (label >= 0 && i * gap < room) rows = min((i + 1) * gap, room);
     }
 
@@ -72,7 +76,8 @@ struct LabelScan {
     // The last span may go on, so the next round starts with it, unless it fills this one.
     const int lanes = heads == 1 ? 32 : 31 - __clz(heads);
     const bool is_tail = lane < lanes && (lane == 31 || heads >> (lane + 1) & 1);
-    span.start = __shfl_sync(~0u, top, head), span.size = is_tail && group >= 0 ? top + rows - span.start : 0;
+    span.start = __shfl_sync(~0u, top, head), span.size = is_tail ? top + room - span.start : 0;
+    span.padding = is_tail && group < groups.count ? min(room - rows, MOST_PADDING) : 0;
     next_row = __shfl_sync(~0u, top + room, lanes - 1);
     return true;
   }

@@ -91,10 +91,11 @@ def product(
             b = b[0] + first_k.to(tl.int64) * (n - 1), 0, length, 1
     elif FORM == "counts":
         end_row = tl.minimum(tl.maximum(entry(groups, group), 0), m).to(tl.int32)
-    elif FORM == "labels":
-        group, first_row, end_row = rows_with_label(groups, slot, ROWS, ALIGNMENT)
     elif FORM is not None:
-        group, first_row, end_row = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, ROWS)
+        if FORM == "labels":
+            group, first_row, end_row = rows_with_label(groups, slot, ROWS, ALIGNMENT)
+        else:
+            group, first_row, end_row = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, ROWS)
         is_tail = group >= groups[2]
         length, end_row = tl.where(is_tail, 0, length), tl.where(is_tail, end_row * CLEARS_TAIL, end_row)
     if first_row >= end_row:

@@ -51,5 +51,5 @@ def rows_with_label(
     SLOTS: tl.constexpr = (RUN + HEIGHT - 1) // HEIGHT
     start = slot // SLOTS * RUN
     label = entry(groups, tl.minimum(start, length - 1))
-    end = tl.where((label >= 0) & (label < number), tl.minimum(start + RUN, length), 0)
-    return label.to(tl.int32), (start + slot % SLOTS * HEIGHT).to(tl.int64), end
+    group = tl.where((label >= 0) & (label < number), label, number).to(tl.int32)
+    return group, (start + slot % SLOTS * HEIGHT).to(tl.int64), tl.minimum(start + RUN, length)
