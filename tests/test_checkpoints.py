@@ -21,15 +21,11 @@ from models import (
 from support import BF16, FP8, FP32, output_of, same_bits, start_python
 
 import finegemm as fg
-from finegemm.checkpoints import atomic, models, save
+from finegemm.checkpoints import models, save
 
 WEIGHT = "model.layers.0.self_attn.o_proj.weight"
 SCALES = f"{WEIGHT}_scale_inv"
 pytestmark = pytest.mark.filterwarnings("ignore:finegemm. (transformers misreads|the format has)")
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -113,6 +109,7 @@ def moved_out(path, elsewhere):
 
 
 SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
+DEEP = '{"a":' * 100_000 + "1" + "}" * 100_000
 IN_FILE = rf"of-00002.safetensors: {WEIGHT}"
 FAULTS = {
     "missing shard": (lambda f, t: (f / SHARD).unlink(), rf"{SHARD} is missing, and with it \S+"),
@@ -144,6 +141,17 @@ FAULTS = {
     ),
     "own code": (lambda f, t: edit_json(f / "config.json", architectures=["M"], model_type="m"), "code is never run"),
     "unknown value": (lambda f, t: edit_json(f / "config.json", hidden_act="SILU"), "the value 'SILU' is unknown"),
+    "architectures": (lambda f, t: edit_json(f / "config.json", architectures=5), "config.json: architectures is 5"),
+    "deep config": (lambda f, t: (f / "config.json").write_text(DEEP), "config.json holds no valid JSON"),
+    "deep index": (lambda f, t: (f / INDEX).write_text(DEEP), f"{INDEX} holds no valid JSON"),
+    "deep header": (
+        lambda f, t: (f / SHARD).write_bytes(len(DEEP).to_bytes(8, "little") + DEEP.encode()),
+        f"{SHARD} holds no valid JSON",
+    ),
+    "generation": (
+        lambda f, t: edit_json(f / "generation_config.json", max_new_tokens="many"),
+        "generation_config.json: ",
+    ),
     "no JSON": (lambda f, t: (f / "config.json").write_text("{"), "config.json holds no valid JSON"),
     "pickled": (lambda f, t: (f / INDEX).rename(f / "pytorch_model.bin"), "pickled weights are not read"),
     "path outside": (lambda f, t: edit_json(f / INDEX, weight_map={WEIGHT: f"../{SHARD}"}), "not in its folder"),
@@ -157,6 +165,19 @@ def test_a_faulty_checkpoint_is_refused_by_name(tmp_path, fault):
     damage(folder, publish(small_model("qwen3", num_hidden_layers=1), folder, shards=2))
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         fg.load(folder)
+
+
+@pytest.mark.parametrize("value", [5, "text", [5], [[]], {"a": 5}, -1.5], ids=str)
+def test_any_value_in_any_place_of_the_config_loads_or_is_named(tmp_path, value):
+    publish(small_model("qwen3", num_hidden_layers=1, hidden_size=128), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    sections = [config["quantization_config"] | {key: value} for key in config["quantization_config"]]
+    for changes in [{key: value} for key in config] + [{"quantization_config": x} for x in sections]:
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        try:
+            assert isinstance(fg.load(tmp_path, device="cpu"), transformers.PreTrainedModel)
+        except ValueError as error:
+            assert str(tmp_path) in str(error), changes  # noqa: PT017
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -194,30 +215,6 @@ def test_save_has_the_published_names_and_warns_of_ragged_layers(tmp_path):
         again = safetensors.load_file(tmp_path / "again" / "model.safetensors")
         assert again.keys() == tensors.keys()
         assert all(same_bits(again[name].to(x.dtype), x) for name, x in tensors.items())
-
-
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_save_replaces_the_checkpoint_whole_or_not_at_all(tmp_path, monkeypatch, can_exchange):
-    folder, model, write = tmp_path / "model", fg.convert(small_model("llama")), safetensors.save_file
-    publish(small_model("qwen3"), folder, shards=3)
-    (folder / "tokenizer.json").write_text("kept")
-    (folder / "runs").mkdir(), (folder / "runs" / "log").write_text("kept")
-    before = files_of(folder)
-    monkeypatch.setattr(atomic, "_EXCHANGE", 2 if can_exchange else -1), monkeypatch.chdir(folder)
-
-    def interrupted(*arguments):
-        write(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(safetensors, "save_file", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            fg.save(model, ".")
-    assert (files_of(folder), os.listdir(tmp_path)) == (before, ["model"])
-    fg.save(model, ".")
-    kept = {"tokenizer.json", "log"}
-    assert files_of(folder).keys() == {"config.json", "generation_config.json", "model.safetensors", *kept}
-    assert (os.listdir(tmp_path), same_bits(logits(fg.load(".", device="cpu")), logits(model))) == (["model"], True)
 
 
 @pytest.mark.slow

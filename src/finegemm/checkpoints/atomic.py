@@ -1,76 +1,102 @@
-"""Replaces a folder in one step."""
+"""Replaces some files of a folder in one step. The folder and all else in it stay where they are.
 
-import ctypes
+One rename cannot replace several files. So each of their names first becomes a link through `current`, itself a link
+to the old files. One rename points that at the new ones, and then those take their names. A process that is killed at
+any moment leaves the old files or the new ones, whole.
+"""
+
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-_AT_WORKING_FOLDER, _EXCHANGE = -100, 2  # of Linux's renameat2
-
-
-def _exchange(first: Path, second: Path) -> None:
-    """Where the system cannot do that at once, `second` has another name for a moment."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    if rename and rename(_AT_WORKING_FOLDER, bytes(first), _AT_WORKING_FOLDER, bytes(second), _EXCHANGE) == 0:
-        return
-    aside = second.rename(first.with_suffix(".earlier"))
-    try:
-        first.rename(second)
-    except BaseException:
-        aside.rename(second)
-        raise
-    aside.rename(first)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except (OSError, NotImplementedError):
-        shutil.copy2(source, target, follow_symlinks=False)
-
-
-def _dissolve(earlier: Path, folder: Path, is_outdated: Callable[[str], bool]) -> None:
-    """Moves over what the new folder lacks: subfolders, and files that came meanwhile."""
-    for path in list(earlier.iterdir()):
-        if not path.is_dir() and (is_outdated(path.name) or os.path.lexists(folder / path.name)):
-            path.unlink()
-        else:
-            path.rename(folder / path.name)
-    earlier.rmdir()
 
 
 @contextmanager
-def replacing(folder: Path, is_outdated: Callable[[str], bool]) -> Iterator[Path]:
-    """Gives a new folder to fill, which then takes the old one's place, and all that is not outdated in that."""
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Keeps other saves out, where the system can lock a folder."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _link(path: Path, target: str, stage: Path) -> None:
+    """Makes `path` a symbolic link in one step."""
+    (stage / "link").symlink_to(target)
+    (stage / "link").replace(path)
+
+
+def _switch_by_links(folder: Path, stage: Path, names: list[str]) -> None:
+    try:
+        for name in names:
+            _link(folder / name, f"{stage.name}/current/{name}", stage)
+        _link(stage / "current", "new", stage)
+    finally:  # after an interrupt, it is the old files that take their names again
+        for name in names:
+            if (file := stage / "current" / name).exists():
+                file.replace(folder / name)
+            else:
+                (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(stage)
+
+
+def _switch_in_turn(folder: Path, stage: Path, names: list[str]) -> None:
+    """Without links. All old files leave before a new one comes, so no mixture of the two ever loads."""
+    moves = [(folder / name, stage / "old" / name) for name in names if os.path.lexists(folder / name)]
+    moves += [(file, folder / file.name) for file in sorted((stage / "new").iterdir(), reverse=True)]
+    try:
+        for source, target in moves:
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(moves):
+            if os.path.lexists(target) and not os.path.lexists(source):
+                target.replace(source)
+        shutil.rmtree(stage)
+        raise
+    shutil.rmtree(stage)
+
+
+def _switch(folder: Path, stage: Path, is_ours: Callable[[str], bool]) -> None:
+    names = sorted({path.name for path in (*folder.iterdir(), *(stage / "new").iterdir()) if is_ours(path.name)})
+    for name in names:
+        if (folder / name).is_dir():
+            raise IsADirectoryError(f"{folder / name} is a folder, so the checkpoint's file cannot take its place")
+    try:
+        for name in filter(lambda name: (folder / name).exists(), names):
+            os.link((folder / name).resolve(), stage / "old" / name)
+        (stage / "current").symlink_to("old")
+        switch = _switch_by_links
+    except (OSError, NotImplementedError):
+        for path in list((stage / "old").iterdir()):
+            path.unlink()
+        switch = _switch_in_turn
+    # From here on the stage may hold the only copy. Its name no longer says "partial", and only a switch removes it.
+    switch(folder, stage.rename(stage.with_suffix(".files")), names)
+
+
+@contextmanager
+def replacing(folder: Path, is_ours: Callable[[str], bool]) -> Iterator[Path]:
+    """Gives an empty folder to fill. Its files then replace all those in `folder` whose names are ours."""
     folder = folder.expanduser().resolve()
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; expected a folder")
-    if os.path.ismount(folder):
-        raise OSError(f"{folder} is a mount point, which cannot be replaced in one step; save to a folder inside it")
-    new, working = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"), Path.cwd()
-    new.mkdir(parents=True)
-    identity = new.stat().st_ino
+    stage, is_new = folder / f".finegemm-{uuid.uuid4().hex[:8]}.partial", not folder.exists()
     try:
-        for path in folder.iterdir() if folder.exists() else ():
-            if path.is_file() and not is_outdated(path.name):
-                _link_or_copy(path, new / path.name)
-        yield new
-        for path in new.iterdir():  # on the disk first, or a power cut could leave names without contents
-            if is_outdated(path.name):
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        if folder.exists():
-            shutil.copymode(folder, new)
-            _exchange(new, folder)
-        else:
-            new.rename(folder)
+        for part in "old", "new":
+            (stage / part).mkdir(parents=True)
+        yield stage / "new"
+        for path in (stage / "new").iterdir():  # on the disk first, or a power cut could leave names without contents
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        with _alone_in(folder):
+            _switch(folder, stage, is_ours)
     finally:
-        if new.exists() and new.stat().st_ino == identity:
-            shutil.rmtree(new, ignore_errors=True)
-        elif new.exists():
-            _dissolve(new, folder, is_outdated)
-            if working == folder:
-                os.chdir(folder)
+        shutil.rmtree(stage, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # if it is empty

@@ -19,7 +19,7 @@ def need(package: str) -> ModuleType:
 def parsed(path: Path, text: bytes) -> dict[str, Any]:
     try:
         content = json.loads(text)  # from bytes it finds the encoding, and skips a BOM
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} holds no valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}; expected a JSON object")

@@ -11,9 +11,10 @@ from torch.nn import Module, Parameter
 from finegemm.checkpoints import matching, models, shards
 from finegemm.checkpoints.folder import Folder, need
 from finegemm.checkpoints.matching import Source
-from finegemm.checkpoints.scheme import scheme_of, section_for
+from finegemm.checkpoints.scheme import scheme_of
 from finegemm.nn import conversion
 from finegemm.nn.layer import Layer, Weight
+from finegemm.nn.pretrained import section_for
 from finegemm.ops.checks import RESULT_TYPES, check_switch
 
 
@@ -49,10 +50,13 @@ def load(
     try:
         scheme = scheme_of(config)
         model = models.skeleton(config, dtype)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{source}: config.json: {error}") from error
     if generation := folder.json("generation_config.json"):
-        model.generation_config = need("transformers").GenerationConfig.from_dict(generation)
+        try:
+            model.generation_config = need("transformers").GenerationConfig.from_dict(generation)
+        except Exception as error:  # transformers' checks raise all kinds
+            raise ValueError(f"{source}: generation_config.json: {error}") from error
 
     sources = matching.sources_for(model, shards.entries_of(folder), scheme)
     reasons, power_of_two = conversion.reasons_to_skip(model, skip), bool(scheme and scheme.power_of_two)

@@ -36,7 +36,9 @@ def _without_code(section: Any) -> Any:
 
 def _class_of(config: dict[str, Any]) -> Any:
     transformers = need("transformers")
-    for name in config.get("architectures") or ():
+    if not isinstance(names := config.get("architectures") or [], list):
+        raise ValueError(f"architectures is {names!r}; expected a list of class names")
+    for name in names:
         found = getattr(transformers, str(name), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found

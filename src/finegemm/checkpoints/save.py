@@ -14,10 +14,9 @@ from torch import Tensor
 from finegemm.base.quantized import Quantized
 from finegemm.checkpoints import atomic, models
 from finegemm.checkpoints.folder import need
-from finegemm.checkpoints.scheme import section_for
 from finegemm.checkpoints.shards import INDEX, SINGLE_FILE
-from finegemm.nn import conversion
 from finegemm.nn.layer import BLOCK, SCALE_SUFFIX, Layer, Weight
+from finegemm.nn.pretrained import layers_of, section_of
 from finegemm.ops.calls import dtype_name
 from finegemm.ops.quantize import quantize
 
@@ -28,8 +27,8 @@ _OUR_FILES = re.compile(r"(generation_)?config\.json|model(-\d+-of-\d+)?\.safete
 def save(model: Any, folder: str | os.PathLike[str]) -> None:
     """Writes a transformers model as a block-FP8 checkpoint, which `load` and transformers read.
 
-    The folder changes in one step, and keeps its other files, such as a tokenizer's. Master weights are quantised, so
-    to resume training, save the state_dict instead.
+    The checkpoint changes in one step, and the folder keeps its other files, such as a tokenizer's. Master weights are
+    quantised, so to resume training, save the state_dict instead.
     """
     if not isinstance(model, need("transformers").PreTrainedModel):
         raise TypeError(
@@ -38,7 +37,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta or type(tensor) not in (Tensor, torch.nn.Parameter):
             raise ValueError(f"{name} is a {type(tensor).__name__} on {tensor.device}; gather the whole model first")
-    layers = {name: module for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Layer)}
+    layers = layers_of(model)
     in_fp8 = {name: layer for name, layer in layers.items() if not getattr(layer, "transposed", False)}
     owners = {f"{name}.{key}": layer for name, layer in in_fp8.items() for key in layer.weights()}
     weights = _untied(models.weights_of(model), owners)
@@ -50,9 +49,20 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         _warn("the format has no FP8 form of Conv1D, so those layers are saved as floats")
 
     with atomic.replacing(Path(folder), lambda name: bool(_OUR_FILES.fullmatch(name))) as new:
-        _write_json(new / "config.json", _config_of(model, in_fp8))
+
+        def write(name: str, content: str | dict[str, Tensor]) -> None:
+            try:
+                if isinstance(content, str):
+                    (new / name).write_text(content, encoding="utf-8")
+                else:
+                    need("safetensors.torch").save_file(content, new / name, {"format": "pt"})
+            except (OSError, need("safetensors").SafetensorError) as error:
+                cause = getattr(error, "strerror", None) or error
+                raise OSError(f"{Path(folder) / name} cannot be written ({cause}); the folder is as it was") from error
+
+        write("config.json", _json(_config_of(model, in_fp8)))
         if model.can_generate():
-            (new / "generation_config.json").write_text(model.generation_config.to_json_string(), encoding="utf-8")
+            write("generation_config.json", model.generation_config.to_json_string())
         groups, total = _in_shards(weights), 0
         places: dict[str, str] = {}
         for number, names in enumerate(groups, 1):
@@ -62,11 +72,11 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
                 for name in names
                 for suffix, tensor in _stored(weights[name], owners.get(name), model.dtype)
             }
-            need("safetensors.torch").save_file(tensors, new / file, {"format": "pt"})
+            write(file, tensors)
             places |= dict.fromkeys(tensors, file)
             total += sum(tensor.nbytes for tensor in tensors.values())
         if len(groups) > 1:
-            _write_json(new / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+            write(INDEX, _json({"metadata": {"total_size": total}, "weight_map": places}))
 
 
 def _config_of(model: Any, in_fp8: dict[str, Layer]) -> dict[str, Any]:
@@ -74,9 +84,7 @@ def _config_of(model: Any, in_fp8: dict[str, Layer]) -> dict[str, Any]:
     config = {key: value for key, value in config.items() if key not in ("_name_or_path", "quantization_config")}
     config["architectures"], config["dtype"] = [type(model).__name__], dtype_name(model.dtype)
     if in_fp8:
-        candidates = (name for name, module in model.named_modules() if conversion.is_candidate(module))
-        power_of_two = all(layer.power_of_two for layer in in_fp8.values())
-        config["quantization_config"] = section_for([name for name in candidates if name not in in_fp8], power_of_two)
+        config["quantization_config"] = section_of(model, in_fp8)
     return config
 
 
@@ -84,8 +92,8 @@ def _warn(text: str) -> None:
     warnings.warn(f"finegemm: {text}", stacklevel=3)
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+def _json(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, sort_keys=True) + "\n"
 
 
 def _untied(weights: dict[str, Weight], owners: dict[str, Layer]) -> dict[str, Weight]:

@@ -42,8 +42,3 @@ def scheme_of(config: dict[str, Any]) -> Scheme | None:
         inputs = {"strategy": ("group",), "group_size": (128,), "dynamic": (True, None)}
         _expect(group.get("input_activations"), f"{place}.input_activations", **inputs, **fp8)
     return Scheme("_scale")
-
-
-def section_for(unconverted: list[str], power_of_two: bool) -> dict[str, Any]:
-    section = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(BLOCK)}
-    return section | {"modules_to_not_convert": unconverted} | ({"scale_fmt": "ue8m0"} if power_of_two else {})

@@ -57,6 +57,12 @@ class Layer(torch.nn.Module):
     power_of_two = False  # of the scales that it makes for inference
     keeps_weights = True  # in FP8, from the forward to the backward pass
 
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        from finegemm.nn import pretrained  # here, because it imports the layers
+
+        pretrained.install()  # not in __init__, which unpickling leaves out
+        return super().__new__(cls)
+
     def weights(self) -> dict[str, Weight]:
         """Views of its matrices, by their keys in published checkpoints."""
         raise NotImplementedError
