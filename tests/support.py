@@ -10,6 +10,7 @@ import torch
 import finegemm as fg
 from finegemm import reference
 from finegemm.backends.hopper.device import Device
+from finegemm.base import options
 from finegemm.base.quantized import scales_shape
 
 FP8, BF16, FP16, FP32, FP64 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -24,6 +25,11 @@ KINDS = {
     "fp16": (FP16, FP16),
 }
 LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "odd start", "odd pitch", "strided"]
+
+
+def is_interpreted(device):
+    """Triton's interpreter takes tens of milliseconds for each tile, so it gets the largest tests in a smaller size."""
+    return device.type == "cpu" and options.current().backend == "triton"
 
 
 def _poisoned(shape, dtype, device):

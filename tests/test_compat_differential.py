@@ -112,14 +112,13 @@ def test_contiguous(real, chance, precision, layout, psum):
     labels += [-1] * (-len(labels) % 128 + 128 * psum)
     a, b = grouped_operands(precision, [len(labels)], count, n, k)
     padding = ints(labels) < 0
-    bits(a[0] if precision == "fp8" else a)[padding] = 0 if psum else -1
+    bits(a[0] if precision == "fp8" else a)[padding] = 0
     b = b if layout == "nt" else transposed(b) if precision == "fp8" else b.mT.contiguous()
     compare(
         real,
         f"m_grouped_{precision}_gemm_{layout}_contiguous",
         lambda gemm, d: gemm(a, b, d, ints(ends if psum else labels), use_psum_layout=psum),
         unwritten(len(labels), n),
-        defined=psum or ~padding[:, None],
     )
 
 
@@ -234,6 +233,17 @@ def test_layouts(real, chance):
     ):
         mine, theirs = (getattr(module, name)(*arguments) for module in (ours, real))
         assert_same((mine, mine.stride()), (theirs, theirs.stride()))
+
+
+@pytest.mark.parametrize("gran_k", [32, 128])
+def test_packing_the_scales_of_k_groups(real, chance, gran_k):
+    ks = [128 * chance.randint(0, 9) for _ in range(6)]
+    sf = ours.ceil_to_ue8m0(normal(sum(ks) // gran_k, 4 * chance.randint(1, 90)))
+    mine, theirs = (
+        module.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(sf, ints(ks), ks, gran_k, 128)
+        for module in (ours, real)
+    )
+    assert_same((mine, mine.stride()), (theirs, theirs.stride()))
 
 
 def test_small_helpers(real):

@@ -14,6 +14,7 @@ from support import (
     assert_right,
     assert_surroundings_untouched,
     blank,
+    is_interpreted,
     operands,
     poison_rows,
     replayed,
@@ -97,7 +98,7 @@ def test_prefix_sums(device, sizes, kind, layout, alignment):
 def test_many_runs_that_change_under_a_graph(device, alignment, dtype):
     """More runs than a warp has lanes, long and short stretches of one group, and labels of no group."""
     dg.set_mk_alignment_for_contiguous_layout(alignment)
-    chance, rows = random.Random(0), 150 * alignment - 5
+    chance, rows = random.Random(0), (12 if is_interpreted(device) else 150) * alignment - 5
     (a, b), d = operands("fp8", rows, 264, 128, device, (), (4,)), blank((rows, 264), BF16, device)
     labels = torch.zeros(rows, dtype=dtype, device=device)
     run = replayed(lambda: dg.m_grouped_fp8_gemm_nt_contiguous(*as_passed(a, b), d, labels), device)

@@ -102,6 +102,8 @@ def test_unpaged_call_forms(device):
     expected = dg.fp8_mqa_logits(q, *rest, True, 40).to(BF16)
     for arguments, keywords in ((False, 40, BF16), {}), ((40, BF16, None), {}), ((40,), {"logits_dtype": BF16}):
         assert_same_where_seen(dg.fp8_fp4_mqa_logits((q, None), *rest, *arguments, **keywords), expected)
+    for meta in None, dg.get_mqa_logits_metadata(*rest[-2:], 100, 32):  # SGLang's, where logits_dtype was
+        assert_same_where_seen(dg.fp8_fp4_mqa_logits((q, None), *rest, 40, meta).to(BF16), expected)
     (keys, scales), *others = rest  # a view of the scales' bytes has one more axis
     assert same_bits(dg.fp8_mqa_logits(q, (keys, scales[:, None]), *others), dg.fp8_mqa_logits(q, *rest, True))
 

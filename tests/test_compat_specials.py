@@ -53,6 +53,16 @@ def test_einsum(device, expression, adds):
     torch.testing.assert_close(d, torch.einsum(expression, a.float(), b.float()) + adds * old, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("tokens", [4, 32, 128])
+@pytest.mark.parametrize("heads", [(8, 4096, 1024), (128, 512, 128)], ids=str)
+@pytest.mark.parametrize("expression", ["bhr,hdr->bhd", "bhd,hdr->bhr"])
+def test_einsum_passes_deepgemms_own_test_against_torch(hopper, expression, heads, tokens):
+    sizes = dict(zip("bhrd", (tokens, *heads), strict=True))
+    a, b, d = (operand([sizes[x] for x in axes], BF16, hopper) for axes in expression.replace("->", ",").split(","))
+    dg.einsum(expression, a, b, d)
+    assert dg.testing.calc_diff(d, torch.einsum(expression, a, b)) < 1e-10
+
+
 def test_fp8_einsum(device):
     a, b = operand((5, 3, 256), (1, 128), device), operand((3, 136, 256), (128, 128), device)
     d, c = blank((5, 3, 136), BF16, device), operand((5, 3, 136), BF16, device)

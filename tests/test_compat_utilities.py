@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import BF16, FP8, output_of, same_bits, start_python
 
+import finegemm as fg
 from finegemm.compat import deep_gemm as dg
 
 
@@ -47,6 +48,58 @@ def test_scales_in_aligned_columns(shape, strides):
     aligned = dg.utils.layout.get_mn_major_tma_aligned_tensor(sf)
     assert (aligned.stride(), aligned.tolist()) == (strides, sf.tolist())
     assert dg.get_mn_major_tma_aligned_tensor(aligned) is aligned
+
+
+@pytest.mark.parametrize("gran_k", [128, 32])
+def test_each_groups_scales_are_packed_on_their_own(gran_k):
+    pack, ks = dg.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor, [5 * gran_k, 0, gran_k, 4 * gran_k]
+    sf = torch.arange(30.0).view(10, 3).exp2()
+    packed = pack(sf, torch.tensor(ks).int(), ks, gran_k, 128)
+    assert (packed.dtype, packed.shape, packed.stride()) == (torch.int32, (4, 3), (3, 1))
+    first = [[127, 130, 133, 136], [139, 0, 0, 0], [142, 0, 0, 0], [145, 148, 151, 154]]
+    assert packed.view(torch.uint8).view(4, 3, 4).tolist() == [
+        [[x and x + j for x in row] for j in range(3)] for row in first
+    ]
+    assert torch.equal(pack(sf, ks_tensor=torch.tensor(ks).int(), ks=ks, gran_k=gran_k), packed)
+    with pytest.raises(RuntimeError, match="sf has 9 rows; expected 10"):
+        pack(sf[1:], None, ks, gran_k)
+
+
+def test_the_forms_of_sgl_deep_gemm(device):
+    assert dg.__version__ == f"2.8.1+finegemm.{fg.__version__}"
+    assert (dg.get_tma_aligned_size(mn=13, element_size=4), dg.set_block_size_multiple_of(value=2)) == (16, None)
+    x, d = torch.ones(128, 8, dtype=BF16, device=device), torch.zeros(1, 8, 8, device=device)
+    pair, sizes = (x.to(FP8).flatten(), torch.ones(8, 1, device=device)), torch.tensor([128], device=device).int()
+    dg.k_grouped_fp8_gemm_nt_contiguous(pair, pair, d, [128], sizes, d, (1, 1, 128), "mn", False, False, None)
+    dg.k_grouped_bf16_gemm_tn_contiguous(x, x, d, [128], sizes, d, "mn", False, None)
+    dg.einsum("bmk,bnk->mn", x.mT[None], x.mT[None], d[0], d[0], False, None)
+    assert (d == 3 * 128).all()
+    rows = x[:8], x[None, :8], d[0], sizes
+    for call, name in (
+        (
+            lambda: dg.k_grouped_fp8_gemm_nt_contiguous(pair, pair, d, [128], sizes, use_padded_sf_layout=True),
+            "use_pad",
+        ),
+        (lambda: dg.einsum("bmk,bnk->mn", x[None], x[None], d[0], epilogue="relu"), "epilogue"),
+        (lambda: dg.m_grouped_bf16_gemm_nn_contiguous(*rows, "nk", True, True, "relu"), "epilogue"),
+    ):
+        with pytest.raises(NotImplementedError, match=name):
+            call()
+
+
+@pytest.mark.parametrize("value", [3, "abc", (1, None, 128), (1.5, 128, 128)], ids=str)
+def test_what_should_be_ints_is_named(value):
+    x, d = torch.ones(128, 128).to(FP8), torch.empty(128, 128)
+    a, b = (x, torch.ones(128, 1)), (x, torch.ones(1, 1))
+    for call, name in (
+        (lambda: dg.fp8_gemm_nt(a, b, d, recipe=value), "recipe"),
+        (lambda: dg.fp8_gemm_nt(a, b, d, recipe_a=(1, 128), recipe_b=value), "recipe_b"),
+        (lambda: dg.transform_sf_into_required_layout(b[1], 128, 128, value), "recipe"),
+        (lambda: dg.fp8_gemm_nt_skip_head_mid(a, b, d, value), "head_splits"),
+        (lambda: dg.k_grouped_fp8_gemm_nt_contiguous(a, a, d[None], value, d[0, :1].int()), "ks_cpu"),
+    ):
+        with pytest.raises(TypeError, match=f"{name} is .*expected a tuple or a list of ints"):
+            call()
 
 
 def test_the_transform():
@@ -95,7 +148,7 @@ def test_timers_count_calls_and_find_kernels_by_name():
     x, calls = torch.ones(64, 64, device="cuda" if torch.cuda.is_available() else "cpu", dtype=BF16), []
     assert dg.testing.bench(lambda: calls.append(x + 1), 2, 3) > 0
     assert len(calls) == 5
-    names = ("gemm_" if x.is_cuda else "baddbmm", "no such kernel")
+    names = ("gemm_" if x.is_cuda else "mm", "no such kernel")
     found, missing = dg.testing.bench_kineto(lambda: dg.bf16_gemm_nt(x, x, torch.empty_like(x)), names, 3)
     assert (found > 0, missing) == (True, 0)
 

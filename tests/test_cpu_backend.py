@@ -30,11 +30,11 @@ from support import (
 
 import finegemm as fg
 from finegemm import backends, reference
+from finegemm.backends import portable
 from finegemm.backends.cpu import code, compiler, plan, target, threads
 from finegemm.backends.cpu.kernels import memory, product, quantize, strips, tiles
 from finegemm.backends.cpu.tasks import Launch, Part, constants_of
 from finegemm.backends.interface import Operand, Product
-from finegemm.backends.portable import Portable
 from finegemm.base.layout import Layout
 from finegemm.jit.cache import seconds_compiling
 from finegemm.ops import grouped_mm, matmul
@@ -67,7 +67,7 @@ def pose(monkeypatch):
     def as_target(other):
         monkeypatch.setattr(target, "host", lambda: other)
         for module in grouped_mm, matmul, quantizing:
-            monkeypatch.setattr(module, "_routes", Routes())
+            monkeypatch.setattr(module._operation, "routes", Routes())
 
     return as_target
 
@@ -345,7 +345,7 @@ def test_a_missing_llvmlite_says_what_to_install(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("finegemm.backends.cpu")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
-    monkeypatch.setitem(backends.ALL, "cpu", Portable("cpu", "cpu", backends.ALL["cpu"].remedy))
+    monkeypatch.setattr(portable, "_imported", portable._imported.__wrapped__)
     with pytest.raises(ValueError, match="pip install llvmlite"):
         backends.choose("cpu", CPU)
 

@@ -1,5 +1,6 @@
 """Where and when the operations run: threads, streams, processes, graphs and torch.compile."""
 
+import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -205,3 +206,32 @@ def test_slow_paths_warn_once_and_tuned_ones_never(hopper, monkeypatch):
         "finegemm: matmul copies b on every call;",
         "finegemm: matmul stores a result by a sl",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_during_another_threads_first_call():
+    """Each trial is a fresh process, whose main thread forks while the other is in the import or in the compiler."""
+    code = """
+        import os, signal, threading, time, torch
+        import finegemm as fg
+        torch.set_num_threads(1)
+        x = torch.ones(4, 256)
+
+        def works():
+            return fg.matmul(x, x.mT, fp8=True).unique().item() == 256
+
+        def in_child(function):
+            if (child := os.fork()) == 0:
+                signal.alarm(40)
+                os._exit(not function())
+            return os.waitpid(child, 0)[1] == 0
+
+        def trial(delay):
+            thread = threading.Thread(target=works)
+            thread.start(), time.sleep(delay)
+            return in_child(works)
+
+        print(all(in_child(lambda: trial(delay)) for delay in (0.002, 0.01, 0.03, 0.1, 0.3)))
+    """
+    assert output_of(start_python(code, CUDA_VISIBLE_DEVICES="")) == "True"

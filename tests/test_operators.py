@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from calls import cold_caches
 from support import BF16, as_passed, compiled, grouped_case, layer_case, operand, operands
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -11,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 import finegemm as fg
 from finegemm.compat import deep_gemm
 
-OPERATORS = "matmul_into", "grouped_mm_into", "moe_into", "quantize_into", "two_ways_into", "drop_in"
+WITH_OUT = "matmul", "grouped_mm", "moe", "quantize"
+OPERATORS = *WITH_OUT, *(f"{name}_into" for name in WITH_OUT), "two_ways", "drop_in"
 
 
 class Recording(TorchDispatchMode):
@@ -32,6 +34,10 @@ class Recording(TorchDispatchMode):
         return function(*arguments, **keywords or {})
 
 
+def _zeros_strided(*arguments, allocate=torch.empty_strided, **keywords):
+    return allocate(*arguments, **keywords).zero_()
+
+
 def test_these_are_all():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("finegemm::")}
     assert registered == {f"finegemm::{name}" for name in OPERATORS}
@@ -45,25 +51,31 @@ def test_opcheck(device, monkeypatch, name):
     tokens, offs = x.clone().requires_grad_(), torch.tensor([128], device=device)
     torch.compiler.reset()
     calls = {
-        "matmul_into": lambda: (fg.matmul(a, b), fg.matmul(x, x.mT)),
-        "grouped_mm_into": lambda: fg.grouped_mm(left, right, **sizes),
-        "moe_into": lambda: fg.moe(*layer),
-        "quantize_into": lambda: fg.quantize(x),
-        "two_ways_into": lambda: experts(tokens, offs=offs),
+        "matmul": lambda: (fg.matmul(a, b), fg.matmul(x, x.mT)),
+        "matmul_into": lambda: fg.matmul(a, b, out=x[:20, :128].clone()),
+        "grouped_mm": lambda: fg.grouped_mm(left, right, **sizes),
+        "grouped_mm_into": lambda: fg.grouped_mm(left, right, **sizes, out=x[:14, :128].clone()),
+        "moe": lambda: fg.moe(*layer),
+        "moe_into": lambda: fg.moe(*layer, out=x[:5].clone()),
+        "quantize": lambda: (fg.quantize(x), fg.quantize(x, (128, 1)), fg.quantize(x[None], counts=offs)),
+        "quantize_into": lambda: fg.quantize(x[:20], out=a),
+        "two_ways": lambda: experts(tokens, offs=offs),
         "drop_in": lambda: deep_gemm.fp8_gemm_nt(*as_passed(a, b), x[:20, :128].clone()),
     }
     mode = Recording()
     result = torch.compile(calls[name], fullgraph=True, backend=lambda graph, inputs: mode.around(graph))()
-    if name == "two_ways_into":
+    if name == "two_ways":
         with torch.autograd.set_multithreading_enabled(False):
             mode.around(result.sum().backward)()
     # To see whether an operator changed its inputs, opcheck calls this, which has no kernel for FP8.
     close = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda x, y, **options: close(x.double(), y.double(), **options))
-    found = [call for call in mode.calls if call[0].__name__.startswith(name)]
+    monkeypatch.setattr(torch, "empty_strided", _zeros_strided)  # between groups, a result is left as it was allocated
+    found = [call for call in mode.calls if call[0].__name__ == f"{name}.default"]
     assert found
-    for function, arguments in found:
-        torch.library.opcheck(function, tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments))
+    with cold_caches():
+        for function, arguments in found:
+            torch.library.opcheck(function, tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments))
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
@@ -77,17 +89,16 @@ def test_quantize_says_that_it_drops_a_gradient(device, is_compiled):
         (compiled(data, device) if is_compiled else data)(x)
 
 
-def test_equal_layers_do_not_share_their_blanks():
-    """If the compiler took two allocations for one, it would copy that for each writer."""
-    model, blanks = torch.nn.Sequential(*(fg.nn.Linear(128, 128) for _ in range(2))), []
+def test_a_training_step_needs_no_functionalizing():
+    """The compiler may copy the blank of an operator that writes into one."""
+    model, targets = torch.nn.Sequential(*(fg.nn.Linear(128, 128) for _ in range(2))), []
 
-    def note_blanks(graph, inputs):
-        calls = [node for node in graph.graph.nodes if "auto_functionalized" in str(node.target)]
-        blanks.extend(blank for call in calls for blank in call.kwargs["_all_bases"])
+    def note_targets(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
         return graph
 
     torch.compiler.reset()
-    backend = aot_autograd(fw_compiler=note_blanks, partition_fn=min_cut_rematerialization_partition)
-    with torch._inductor.config.patch(enable_auto_functionalized_v2=True):
-        torch.compile(model, fullgraph=True, backend=backend)(torch.ones(128, 128, requires_grad=True))
-    assert len(set(blanks)) == len(blanks) == 18
+    backend = aot_autograd(fw_compiler=note_targets, partition_fn=min_cut_rematerialization_partition)
+    torch.compile(model, fullgraph=True, backend=backend)(torch.ones(128, 128, requires_grad=True)).sum().backward()
+    assert targets.count("finegemm.matmul.default") == 6
+    assert not [target for target in targets if "functionalized" in target or "_into" in target]

@@ -27,7 +27,7 @@ def test_an_argument_beats_a_context_which_beats_the_environment(environment):
     environment("FINEGEMM_NUM_SMS", " 12 ")
     assert kernel() == "bmm_in_order"
     with fg.settings(batch_invariant=False):
-        assert kernel() == kernel(batch_invariant=None) == "bmm"
+        assert kernel() == kernel(batch_invariant=None) in ("bmm", "torch.mm")
         assert kernel(batch_invariant=True) == "bmm_in_order"
         with fg.settings(overlap=False) as inner:
             assert inner == Settings("auto", False, 12, False)

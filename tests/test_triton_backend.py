@@ -73,7 +73,7 @@ def force(monkeypatch):
     def follow(chosen):
         monkeypatch.setattr(plan, "plan_for", lambda *arguments: chosen)
         for module in matmul, grouped_mm:
-            monkeypatch.setattr(module, "_routes", Routes())
+            monkeypatch.setattr(module._operation, "routes", Routes())
 
     return follow
 

@@ -1,11 +1,14 @@
 """The back ends, and the choice between them."""
 
+import functools
+
 import torch
 
 from finegemm.backends import hopper, plain
 from finegemm.backends.interface import Backend
 from finegemm.backends.portable import Portable
 from finegemm.base.notices import warn_once
+from finegemm.jit import driver
 
 _triton = Portable("triton", "triton", "Triton comes with torch's GPU builds for Linux, or by `pip install triton`")
 _decoding = Portable("triton-decoding", "triton", _triton.remedy)
@@ -39,3 +42,13 @@ def choose(name: str, device: torch.device) -> Backend:
     if obstacles:
         warn_once(f"using the slow {plain.NAME!r} back end, because {'; and '.join(obstacles)}")
     return plain
+
+
+@functools.cache
+def _plans_by_partition(device: torch.device) -> bool:
+    return hopper.obstacle(device) is None
+
+
+def partition_of(device: torch.device) -> int:
+    """All that plans depend on, apart from the job and the settings: the green context, or 0 for the whole device."""
+    return driver.current_partition(device.index) if _plans_by_partition(device) else 0

@@ -8,6 +8,7 @@ import torch
 
 from finegemm.backends import emulator, plain
 from finegemm.backends.interface import GroupedProduct, Prepared, Product, Quantization, Special
+from finegemm.base import forks
 from finegemm.base.options import Settings
 
 
@@ -27,6 +28,25 @@ class Package(Protocol):
     def emulator(self, device: torch.device, settings: Settings) -> emulator.Emulator | None: ...
 
 
+# Not cached properties: before Python 3.12 those hold a lock, which a forked child would inherit.
+
+
+@functools.cache
+def _imported(package: str) -> Package | str:
+    """Or the reason why it cannot be."""
+    try:
+        with forks.delayed():
+            return cast(Package, importlib.import_module(f"finegemm.backends.{package}"))
+    except (ImportError, OSError) as error:
+        return str(error)
+
+
+@functools.cache
+def _has_fast_device(package: str) -> bool:
+    with forks.delayed():
+        return not torch.accelerator.is_available() and getattr(_imported(package), "has_fast_device", bool)()
+
+
 class Portable:
     """Its package is imported when it is first needed."""
 
@@ -37,28 +57,23 @@ class Portable:
     def __init__(self, name: str, package: str, remedy: str) -> None:
         self.NAME, self._package, self.remedy = name, package, remedy
 
-    @functools.cached_property
+    @property
     def _imported(self) -> Package | str:
-        try:
-            return cast(Package, importlib.import_module(f"finegemm.backends.{self._package}"))
-        except (ImportError, OSError) as error:
-            return f"its library cannot be imported ({error}); {self.remedy}"
+        found = _imported(self._package)
+        return f"its library cannot be imported ({found}); {self.remedy}" if isinstance(found, str) else found
 
-    @functools.cached_property
+    @property
     def _kernels(self) -> Package:
-        assert not isinstance(self._imported, str)
-        return self._imported
+        return cast(Package, _imported(self._package))
 
     @property
     def EMULATES(self) -> bool:  # noqa: N802
         return self._kernels.EMULATES
 
-    @functools.cached_property
+    @property
     def is_preferred(self) -> bool:
         """Whether it has a device of its own that beats the CPU, where torch has none."""
-        if torch.accelerator.is_available() or isinstance(self._imported, str):
-            return False
-        return getattr(self._imported, "has_fast_device", bool)()
+        return _has_fast_device(self._package)
 
     def obstacle(self, device: torch.device) -> str | None:
         return self._imported if isinstance(self._imported, str) else self._imported.obstacle(device)

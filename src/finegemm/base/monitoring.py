@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from finegemm.base import forks
+
 
 class Work(NamedTuple):
     """What one call does."""
@@ -71,7 +73,7 @@ class Report:
     @property
     def rows(self) -> list[Row]:
         """Most time first. Waits for the calls that are still running on a GPU."""
-        with self._lock:
+        with forks.delayed(self._lock):
             self._collect(keep=0)
             return sorted(map(replace, self._rows.values()), key=lambda row: -row.seconds)
 
@@ -117,7 +119,7 @@ def monitor() -> Iterator[Report]:
 
 def note_compilation(work: Work, seconds: float) -> None:
     for report in list(active):
-        with report._lock:
+        with forks.delayed(report._lock):
             report._row(work).compile_seconds += seconds
 
 
@@ -140,7 +142,7 @@ def timed(work: Work, device: torch.device) -> Iterator[Call]:
         yield call
         seconds = time.perf_counter() - start
     for report in list(active):
-        with report._lock:
+        with forks.delayed(report._lock):
             row = report._row(call.work)
             row.calls += 1
             row.captured += captured

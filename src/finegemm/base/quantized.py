@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base.integers import ceil_div
+from finegemm.base.tracing import check_memory
 
 FP8 = torch.float8_e4m3fn
 BLOCKS = ((1, 128), (128, 128), (128, 1))
@@ -60,8 +61,11 @@ class Quantized:
                 f"scales has shape {tuple(scales.shape)}; data of shape {tuple(data.shape)} "
                 f"in blocks of {block} needs {scales_shape(data.shape, block)}"
             )
+        if scales.dtype != torch.float32:
+            check_memory(scales=scales)
+            scales = scales.float()
         self._data = data
-        self._scales = scales if scales.dtype == torch.float32 else scales.float()
+        self._scales = scales
         self._block = block
         self._power_of_two = bool(power_of_two)
         self._transposed = False
@@ -84,7 +88,8 @@ class Quantized:
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        *batch, rows, columns = shape = self._data.shape
+        return torch.Size((*batch, columns, rows)) if self._transposed else shape
 
     @property
     def ndim(self) -> int:
@@ -103,6 +108,7 @@ class Quantized:
         """The values, multiplied in FP32 (FP64 for float64) and rounded to `dtype`."""
         if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
             raise TypeError(f"dtype is {dtype}; expected bfloat16, float16, float32 or float64")
+        check_memory(data=self._data, scales=self._scales)
         rows, columns = self.shape[-2:]
         scales = self.scales.repeat_interleave(self.block[0], -2)[..., :rows, :]
         scales = scales.repeat_interleave(self.block[1], -1)[..., :columns]
@@ -111,6 +117,7 @@ class Quantized:
     def to(self, device: torch.device | str | int) -> "Quantized":
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; expected a device. Use dequantize(dtype) for float values")
+        check_memory(data=self._data, scales=self._scales)
         return Quantized(self.data.to(device), self.scales.to(device), self.block, self._power_of_two)
 
     def __getitem__(self, index: Any) -> "Quantized":

@@ -16,23 +16,46 @@ class Offsets:
         self.length = length
         self.remember(offs)
 
-    def remember(self, offs: Tensor) -> None:
-        self.offs = offs
+    def remember(self, offs: Tensor, is_stale: bool = False) -> None:
+        self.offs, self._was_stale = offs, is_stale
         # A graph that quantises follows whatever the offsets hold when it is replayed.
-        in_graph = torch.compiler.is_compiling() or (offs.is_cuda and torch.cuda.is_current_stream_capturing())
+        in_graph = torch.compiler.is_compiling() or (offs.is_cuda and _is_capturing())
         self._version = None if in_graph or offs.is_inference() else offs._version
+
+    @property
+    def is_stale(self) -> bool:
+        has_version = not torch.compiler.is_compiling() and self._version is not None
+        return self._was_stale or (has_version and self._version != self.offs._version)
 
     def check(self, name: str, offs: Tensor) -> None:
         """The host cannot compare the values, so they must be the very same."""
         own = self.offs
         if offs is not own and (torch.compiler.is_compiling() or _place(offs) != _place(own)):
             raise ValueError(f"offs is not the tensor that {name} was quantised with; pass that one, {name}.offs")
-        if not torch.compiler.is_compiling() and self._version is not None and self._version != own._version:
+        if self.is_stale:
             raise ValueError(f"offs was changed after {name} was quantised with it; quantize {name} again")
+
+    def to(self, device: torch.device) -> "Offsets":
+        moved = object.__new__(Offsets)
+        moved.__setstate__(self.__getstate__() | {"offs": self.offs.to(device)})
+        return moved
+
+    # A copy of a tensor starts a version count of its own.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"offs": self.offs, "length": self.length, "is_stale": self.is_stale}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.length = state["length"]
+        self.remember(state["offs"], state.get("is_stale", False))
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # a fake tensor needs no GPU
 
 
 def _place(offs: Tensor) -> tuple[Any, ...]:
-    return offs.data_ptr(), offs.shape, offs.stride(), offs.dtype
+    return offs.untyped_storage()._cdata, offs.storage_offset(), offs.shape, offs.stride(), offs.dtype
 
 
 class QuantizedGroups(Quantized):
@@ -56,6 +79,7 @@ class QuantizedGroups(Quantized):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Rows in no group are zero."""
+        self._offsets.check("this", self.offs)
         blocks = unchecked(self._data, self._scales, self._block, self._power_of_two).dequantize(dtype)
         groups = spans(self.offs, self._offsets.length)
         owners, rows = groups.group_of_rows(), torch.arange(groups.length, device=self.device)
@@ -65,7 +89,7 @@ class QuantizedGroups(Quantized):
 
     def to(self, device: torch.device | str | int) -> "QuantizedGroups":
         moved = unchecked(self._data, self._scales, self._block, self._power_of_two).to(device)
-        offsets = self._offsets if moved.device == self.device else Offsets(self.offs.to(device), self._offsets.length)
+        offsets = self._offsets if moved.device == self.device else self._offsets.to(moved.device)
         return in_groups(moved._data, moved._scales, self._power_of_two, offsets, self._transposed)
 
     def __getitem__(self, index: Any) -> Quantized:

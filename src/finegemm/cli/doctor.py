@@ -49,7 +49,10 @@ def _software() -> None:
 def _self_check(device: torch.device, backend: str) -> tuple[bool, list[str]]:
     """Whether a few ragged operations come out right, and the kernels that ran them."""
     generator = torch.Generator().manual_seed(0)
-    x, w = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in ((300, 1040), (328, 1040)))
+    x, w = (
+        torch.randn(shape, generator=generator, device="cpu").to(device, torch.bfloat16)
+        for shape in ((300, 1040), (328, 1040))
+    )
     with fg.settings(backend=backend), fg.monitor() as report:
         xq, wq = fg.quantize(x), fg.quantize(w, (128, 128))
         right = [

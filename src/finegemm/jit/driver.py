@@ -12,6 +12,7 @@ from finegemm.jit import cache
 from finegemm.jit.compiler import Program
 
 Triple = tuple[int, int, int]
+PER_THREAD_STREAM = 2  # the handle of each thread's own default stream
 
 
 @functools.cache
@@ -40,13 +41,18 @@ def _primary_context(device: int) -> Any:
     return check(api().cuDevicePrimaryCtxRetain(check(api().cuDeviceGet(device))))
 
 
-def is_current(device: int) -> bool:
-    """In a new thread no device's context is, whatever torch calls the current device."""
-    return int(api().cuCtxGetCurrent()[1]) == int(_primary_context(device))
+def has_context(device: int) -> bool:
+    """Whether one of its contexts is current. In a new thread none is, whatever torch calls the current device."""
+    failed, current = api().cuCtxGetDevice()
+    return not failed and int(current) == device
 
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
+    """As torch does, it keeps any context of the device that is current, such as a green one."""
+    if has_context(device):
+        yield
+        return
     check(api().cuCtxPushCurrent(_primary_context(device)))
     try:
         yield
@@ -54,17 +60,76 @@ def on_device(device: int) -> Iterator[None]:
         api().cuCtxPopCurrent()
 
 
+def _torchs_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def current_stream(device: int) -> int:
+    """The handle to launch on.
+
+    torch's allocator takes the per-thread streams of all threads for one, so it would give one thread's workspace to
+    another while it is in use. The default stream keeps its order with all of them.
+    """
+    stream = _torchs_stream(device)
+    return 0 if stream == PER_THREAD_STREAM and torch.version.cuda and not _is_capturing(stream) else stream
+
+
+def _is_capturing(stream: int) -> bool:
+    return stream != 0 and bool(api().cuStreamIsCapturing(stream)[1])
+
+
+def current_queue(device: int) -> tuple[int, int, int]:
+    """Names the queue that a launch would join now. Two launches of one queue never run at the same time.
+
+    A handle is no such name: each context has its own default stream. A CUDA graph may be replayed on any stream, so
+    each capture has queues of its own; asking for its stream's id would end the capture.
+    """
+    if not has_context(device):
+        with on_device(device):
+            return current_queue(device)
+    cuda, stream = api(), current_stream(device)
+    if _is_capturing(stream):
+        return device, stream, int(check(cuda.cuStreamGetCaptureInfo(stream)[:3]))
+    return device, int(check(cuda.cuStreamGetId(stream))), -1
+
+
+def current_partition(device: int) -> int:
+    """Names the green context in which a launch would run now; 0 if it has the whole device."""
+    cuda, stream = api(), _torchs_stream(device)
+    failed, green = cuda.cuStreamGetGreenCtx(stream)
+    if failed or not int(green):
+        return 0
+    if not has_context(device):  # the default stream was then another device's
+        with on_device(device):
+            return current_partition(device)
+    return int(check(cuda.cuCtxGetId(check(cuda.cuStreamGetCtx(stream)))))  # handles are used again, ids never
+
+
+def multiprocessors(device: int) -> int:
+    """Those on which a launch could run now."""
+    if not current_partition(device):
+        return attribute(device, "MULTIPROCESSOR_COUNT")
+    cuda = api()
+    with on_device(device):
+        context = check(cuda.cuStreamGetCtx(_torchs_stream(device)))
+    return check(cuda.cuCtxGetDevResource(context, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)).sm.smCount
+
+
 @functools.cache
 def load(program: Program, device: int) -> Any:
-    """The program's kernel, allowed all the shared memory that the device has."""
+    """The program's kernel, for any context, and allowed all the shared memory that the device has."""
     cuda, cubin = api(), cache.cubin_of(program)
     attributes = cuda.CUfunction_attribute
     with on_device(device):
-        function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(cubin)), program.name.encode()))
+        library = check(cuda.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
+        kernel = check(cuda.cuLibraryGetKernel(library, program.name.encode()))
+        function = check(cuda.cuKernelGetFunction(kernel))  # loads it now, and not at its first launch
         static = check(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         most = attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
-        check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
-    return function
+        check(
+            cuda.cuKernelSetAttribute(attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most, kernel, device)
+        )
+    return cuda.CUfunction(int(kernel))
 
 
 class Geometry(NamedTuple):
@@ -101,24 +166,16 @@ def _configuration(geometry: Geometry, stream: int) -> Any:
 
 
 def resident_clusters(program: Program, device: int, geometry: Geometry) -> int:
-    """How many of the geometry's clusters the device can run at once."""
+    """How many of the geometry's clusters a launch could run at once now."""
     with on_device(device):
-        return check(api().cuOccupancyMaxActiveClusters(load(program, device), _configuration(geometry, 0)))
+        result = api().cuOccupancyMaxActiveClusters(
+            load(program, device), _configuration(geometry, _torchs_stream(device))
+        )
+    return 0 if result[0] == api().CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else check(result)
 
 
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def current_queue(device: int) -> tuple[int, int, int]:
-    """Names the queue that a launch would join now. Two launches of one queue never run at the same time.
-
-    A CUDA graph may be replayed on any stream, so each capture has queues of its own.
-    """
-    cuda, stream = api(), torch._C._cuda_getCurrentRawStream(device)
-    if stream == 0 or not check(cuda.cuStreamIsCapturing(stream)):
-        return device, stream, 0
-    return device, stream, int(check(cuda.cuStreamGetCaptureInfo(stream)[:3]))
 
 
 class Launcher:
@@ -139,16 +196,15 @@ class Launcher:
             geometry,
             parameter,
         )
-        self._context = int(_primary_context(device))
-        self._current_context, self._launch = api().cuCtxGetCurrent, api().cuLaunchKernelEx
+        self._launch = api().cuLaunchKernelEx
         self._configurations: dict[int, Any] = {}
         self._arguments: dict[tuple[int, ...], tuple[int, object]] = {}
 
     def __call__(self, *addresses: int) -> None:
-        if int(self._current_context()[1]) != self._context:  # another device is current, or the thread is new
+        if not has_context(self._device):
             with on_device(self._device):
                 return self(*addresses)
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        stream = current_stream(self._device)
         configuration = self._configurations.get(stream)
         if configuration is None:
             configuration = self._configurations[stream] = _configuration(self._geometry, stream)

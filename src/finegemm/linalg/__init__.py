@@ -30,7 +30,8 @@ def _call(
 ) -> Any:
     if torch.compiler.is_compiling() and devices is None and process_group is None:
         return routine.torchs(*tensors, **options, **({} if out is None else {"out": out}))
-    return run(Call(routine, tensors, options), out, devices, process_group, settings)
+    eagerly = torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run
+    return eagerly(Call(routine, tensors, options), out, devices, process_group, settings)
 
 
 def lu_factor(A: Tensor, *, pivot: bool = True, out: Any = None, **where: Any) -> Any:

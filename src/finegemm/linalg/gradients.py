@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from finegemm.linalg.precision import full_precision
+from finegemm.base.precision import full_precision
 from finegemm.linalg.routines import Job, Solver
 from finegemm.ops.matmul import matmul
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from finegemm import backends
+
 
 class Lane(NamedTuple):
     """Work in one lane runs in order. Without a stream it is done at once."""
@@ -31,6 +33,13 @@ def current_lane(device: torch.device) -> Lane:
 
 
 @functools.cache
-def side_lane(device: torch.device, part: int, urgent: bool) -> Lane:
+def _side_stream(device: torch.device, part: int, urgent: bool) -> torch.Stream:
     """Kept, because torch caches memory for each stream separately."""
-    return Lane(torch.Stream(device, priority=-urgent) if device.type == "cuda" else None)
+    return torch.Stream(device, priority=-urgent)
+
+
+def side_lane(device: torch.device, part: int, urgent: bool) -> Lane:
+    """In a green context it is the current one, since torch's other streams would leave the partition."""
+    if device.type != "cuda" or backends.partition_of(device):
+        return current_lane(device)
+    return Lane(_side_stream(device, part, urgent))

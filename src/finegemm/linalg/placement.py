@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from finegemm.base.tracing import is_recorded
 from finegemm.linalg.teams import ProcessTeam, is_dtensor
+from finegemm.ops.checks import check_plain, check_traceable
 
 Devices = Sequence[torch.device | str | int]
 
@@ -43,6 +45,8 @@ def first_gpus(count: int, start: torch.device) -> list[torch.device]:
 
 def process_team(tensors: dict[str, Any], matrix_name: str, group: Any) -> ProcessTeam:
     """Only the matrix has to be a sharded DTensor."""
+    if is_recorded():
+        raise RuntimeError("process_group and DTensors cannot be used under a tracer, fake tensors or torch.func")
     matrix = tensors[matrix_name]
     if not is_dtensor(matrix):
         raise TypeError(
@@ -65,6 +69,8 @@ def process_team(tensors: dict[str, Any], matrix_name: str, group: Any) -> Proce
             raise ValueError(f"{name} and {matrix_name} are on different devices or meshes; move them to one")
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} needs a gradient, which process_group does not give; use torch.no_grad()")
+        check_traceable(**{name: x})
+        check_plain(**{name: x.to_local() if is_dtensor(x) else x})
         if is_dtensor(x):
             (placement,) = x.placements
             sharded = x.ndim == 2 and (placement.is_shard(1) or placement.is_shard(-1))

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.leaves import Method
-from finegemm.base import monitoring, options
+from finegemm.base import monitoring, options, tracing
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
+from finegemm.base.precision import full_precision
 from finegemm.base.shielding import shielded
 from finegemm.jit.cache import seconds_compiling
 from finegemm.linalg import gradients, placement, plan, routines
 from finegemm.linalg.placement import Devices
-from finegemm.linalg.precision import full_precision
 from finegemm.linalg.routines import Job
 from finegemm.linalg.teams import Team, is_dtensor
 from finegemm.ops.calls import dtype_name
@@ -131,7 +131,7 @@ def _by_torch(call: Call, places: list[torch.device]) -> Sequence[Tensor]:
 
 def _by_ourselves(call: Call, job: Job) -> Sequence[Tensor]:
     routine, tensors, keywords = call
-    has_tangents = torch.autograd.forward_ad._current_level >= 0 and not is_dtensor(call.matrix)
+    has_tangents = tracing.may_have_tangents() and not is_dtensor(call.matrix)
     if routine.ours is routines.solve and has_tangents:
         return routine.operator(*tensors, **keywords)
     if routine.ours is routines.solve and needs_gradient(*tensors):
@@ -189,13 +189,12 @@ def _refuse(call: Call) -> None:
 @shielded
 def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapping[str, Any]) -> Any:
     routine, tensors, keywords = call
-    settings, job = options.current(changes), None
+    settings, job, named = options.current(changes), None, dict(zip(routine.axes, tensors, strict=True))
+    tracing.check_memory(**{name: x for name, x in named.items() if isinstance(x, Tensor)})
     if group is not None or any(map(is_dtensor, tensors)):
         if devices is not None or out is not None:
             raise ValueError("devices and out cannot be used with process_group or DTensors")
-        job = Job(
-            placement.process_team(dict(zip(routine.axes, tensors, strict=True)), routine.matrix, group), settings
-        )
+        job = Job(placement.process_team(named, routine.matrix, group), settings)
         if not call.is_valid():
             _refuse(call)
     else:

@@ -1,6 +1,6 @@
 """A matrix whose blocks of columns are dealt to the parts of a team in turn."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class Dealing(NamedTuple):
         return (index // self.block * self.parts + part) * self.block + index % self.block
 
     def owned(self, part: int, device: torch.device) -> Tensor:
-        return torch.as_tensor(self.column_of(part, torch.arange(self.share(part), device=device)))
+        return cast(Tensor, self.column_of(part, torch.arange(self.share(part), device=device)))
 
     def runs(self, end: int | None = None, widest: int | None = None) -> list[Run]:
         """Of the columns before `end`."""

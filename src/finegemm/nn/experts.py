@@ -9,9 +9,10 @@ from torch import Tensor
 from finegemm import reference
 from finegemm.base.groups import sorted_by_group
 from finegemm.base.quantized import Quantized, unchecked
+from finegemm.base.tracing import check_memory
 from finegemm.nn.layer import BLOCK, SCALE_SUFFIX, Layer, Weight
 from finegemm.ops import training
-from finegemm.ops.checks import check_shape, check_sizes
+from finegemm.ops.checks import check_shape, check_sizes, check_traceable
 from finegemm.ops.grouped_checks import check_moe
 from finegemm.ops.grouped_mm import grouped_mm
 from finegemm.ops.moe import moe
@@ -135,6 +136,8 @@ class Experts(Layer):
 
         weights: dict[str, Any] = {"gate_up": self.gate_up_proj, "down": self.down_proj}
         check_moe(x, weights, expert_ids, expert_weights, None, dtype, self.swiglu_limit, True)
+        check_traceable(x=x, expert_ids=expert_ids, expert_weights=expert_weights, **weights)
+        check_memory(x=x, expert_ids=expert_ids, expert_weights=expert_weights)
         slot_of_row, ends = sorted_by_group(expert_ids.flatten(), self.num_experts)
         row_of_slot = slot_of_row.argsort()
         rows = _Gather.apply(x, slot_of_row // max(expert_ids.shape[1], 1), row_of_slot.view(expert_ids.shape))

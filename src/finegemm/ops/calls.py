@@ -13,11 +13,12 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.interface import Form, Groups, Prepared, Special
-from finegemm.base import monitoring
+from finegemm.base import forks, monitoring
 from finegemm.base.layout import ALIGNMENT, Layout
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
+from finegemm.base.tracing import has_memory
 from finegemm.jit.cache import seconds_compiling
 from finegemm.jit.driver import address
 
@@ -25,21 +26,28 @@ Route = TypeVar("Route")
 Run = Callable[..., None]  # as in Prepared
 
 
+def _signature(x: Tensor) -> tuple[Any, ...]:
+    shape, strides, start = x.shape, x.stride(), x.data_ptr()
+    return (
+        type(x),
+        shape,
+        strides,
+        x.dtype,
+        x.device,
+        start % ALIGNMENT,
+        x.is_neg(),
+        has_memory(x, shape, strides, start),
+    )
+
+
 def signature(value: Any) -> tuple[Any, ...] | None:
     """Of a tensor, a Quantized or None. Anything else raises, perhaps obscurely."""
     if value is None:
         return None
     if isinstance(value, Quantized):
-        data, scales = value._data, value._scales
-        return (
-            data.shape, data.stride(), data.dtype, data.device, data.data_ptr() % ALIGNMENT,
-            scales.shape, scales.stride(), scales.dtype, scales.device,
-            value._block, value._transposed, value._power_of_two, type(value) is Quantized or value.shape,
-        )  # fmt: skip
-    return (
-        type(value), value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT,
-        value.is_neg(), value.requires_grad and torch.is_grad_enabled(),
-    )  # fmt: skip
+        form = value._block, value._transposed, value._power_of_two, type(value) is Quantized or value.shape
+        return _signature(value._data), _signature(value._scales), form
+    return _signature(value), value.requires_grad and torch.is_grad_enabled()
 
 
 class Routes(OrderedDict[Hashable, Route]):
@@ -47,8 +55,9 @@ class Routes(OrderedDict[Hashable, Route]):
 
     MOST = 4096
 
-    def keep(self, key: Hashable, route: Route) -> Route:
-        self[key] = route
+    def keep(self, key: Hashable, find: Callable[[], Route]) -> Route:
+        with forks.delayed():  # finding may import and compile
+            route = self[key] = find()
         if len(self) > self.MOST:
             self.popitem(last=False)
         return route

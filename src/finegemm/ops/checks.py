@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from finegemm.base import tracing
 from finegemm.base.groups import MOST_GROUPS, room_for_blocks
 from finegemm.base.quantized import FP8, Block, Quantized, checked_block, scales_shape
 from finegemm.base.quantized_groups import QuantizedGroups
@@ -235,33 +236,55 @@ def check_matmul(
     return check_result(a, b, shape, out, out_dtype, bias, [(b.shape[-1] if b.ndim > 1 else 1,)], accumulate, fp8)
 
 
+def _tensors(values: dict[str, Tensor | Quantized | None]) -> list[tuple[str, Tensor]]:
+    parts = {name: (x._data, x._scales) if isinstance(x, Quantized) else (x,) for name, x in values.items()}
+    return [(name, tensor) for name, tensors in parts.items() for tensor in tensors if tensor is not None]
+
+
+def check_traceable(**values: Tensor | Quantized | None) -> None:
+    """Refuses what would pass through one of our operators unnoticed, and leave a wrong result."""
+    transformed, has_tangents = torch._C._are_functorch_transforms_active(), tracing.may_have_tangents()
+    if torch.compiler.is_dynamo_compiling():  # it cannot look at the tensors
+        if transformed or has_tangents:
+            raise RuntimeError("finegemm cannot be compiled under torch.func or forward-mode differentiation")
+        return
+    if torch._C._is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record finegemm's kernels; use torch.export or torch.compile")
+    for name, tensor in _tensors(values):
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or (transformed and needs_gradient(tensor)):
+            raise TypeError(
+                f"{name} takes part in a transform of torch.func, such as vmap, grad or functionalize, which finegemm "
+                "does not support; use batch axes and torch.autograd"
+            )
+        if has_tangents and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise TypeError(f"{name} has a tangent, but finegemm has no forward-mode derivative for this call")
+
+
 def check_plain(**values: Tensor | Quantized | None) -> None:
     """For eager calls, which hand raw addresses to kernels."""
-    for name, value in values.items():
-        for tensor in (value._data, value._scales) if isinstance(value, Quantized) else (value,):
-            if tensor is None:
-                continue
-            if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                raise TypeError(
-                    f"{name} is a {type(tensor).__name__} on {tensor.device}, with no memory to read; "
-                    "pass a plain tensor"
-                )
-            if tensor.is_neg():
-                raise ValueError(f"{name} is a lazily negated view; call resolve_neg() on it")
+    for name, tensor in _tensors(values):
+        if tensor.is_meta or tracing.is_wrapper(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise TypeError(
+                f"{name} is a {type(tensor).__name__} on {tensor.device}, with no memory to read; pass a plain tensor"
+            )
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
+        if tensor.is_neg():
+            raise ValueError(f"{name} is a lazily negated view; call resolve_neg() on it")
+        tracing.check_own_memory(name, tensor)
 
 
 def are_ordinary(*values: Any) -> bool:
     """Whether these are plain tensors of one wide type on one device, and torch is in no special mode."""
     first = values[0]
     return (
-        all(
+        not tracing.is_traced()
+        and all(
             type(x) in (Tensor, torch.nn.Parameter)
             and (x.dtype, x.device, x.layout) == (first.dtype, first.device, torch.strided)
-            and not (x.is_nested or x.is_neg())
+            and not (x.is_nested or x.is_neg() or tracing.lacks_memory(x))
             for x in values
         )
         and first.dtype in WIDE
         and first.device.type in ("cuda", "cpu")
-        and not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
-        and not torch._C._is_tracing()
     )

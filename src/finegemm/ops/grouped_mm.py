@@ -9,17 +9,17 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.interface import GroupedProduct, Product
-from finegemm.base import options
 from finegemm.base.groups import counted_rows, spans
 from finegemm.base.layout import layout_of, plain_layout
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
 from finegemm.base.quantized_groups import Offsets, QuantizedGroups, with_offsets
-from finegemm.ops import library
+from finegemm.ops import library, saved
 from finegemm.ops.aliasing import guarded
-from finegemm.ops.calls import Routes, Run, dtype_name, groups_of, monitored, signature, stored
-from finegemm.ops.checks import HALVES, Result, check_plain, needs_gradient
+from finegemm.ops.calls import Run, dtype_name, groups_of, monitored, stored
+from finegemm.ops.checks import HALVES, Result, check_traceable, needs_gradient
+from finegemm.ops.dispatch import Operation, Route
 from finegemm.ops.grouped_checks import check_grouped_mm
 from finegemm.ops.matmul import matmul
 from finegemm.ops.product import matrices_of
@@ -27,7 +27,6 @@ from finegemm.ops.quantize import quantize, quantizer
 
 Operand = Tensor | Quantized
 Fill = Callable[..., object]  # takes out, a, b, bias, and offs or counts
-_routes: Routes[Callable[..., Tensor]] = Routes()
 
 
 def grouped_mm(
@@ -59,7 +58,7 @@ def grouped_mm(
         bias: [N] or [G, N].
         out, out_dtype, accumulate, fp8, **settings: as for `matmul`.
     """
-    return _call(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8, out is None, settings)
+    return _operation((a, b, offs, counts, out, bias), (out_dtype, accumulate, fp8, out is None), settings)
 
 
 class _Options(NamedTuple):
@@ -68,69 +67,31 @@ class _Options(NamedTuple):
     clears_tail: bool
 
 
-def _call(
-    a: Operand,
-    b: Operand,
-    offs: Tensor | None,
-    counts: Tensor | None,
-    out: Tensor | None,
-    out_dtype: torch.dtype | None,
-    bias: Tensor | None,
-    accumulate: bool,
-    fp8: bool,
-    clears_tail: bool,
-    settings: dict[str, Any],
-) -> Tensor:
-    sizes: Any = counts if offs is None else offs
-    if torch.compiler.is_compiling():
-        result = check_grouped_mm(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8)
-        return _traced(a, b, sizes, out, bias, result, _Options(accumulate, result.fp8, clears_tail), settings)
-
-    chosen = options.current(settings)
-    try:
-        key = *map(signature, (a, b, offs, counts, out, bias)), out_dtype, accumulate, fp8, clears_tail, chosen
-        route = _routes.get(key)
-    except (AttributeError, RuntimeError, TypeError):
-        check_grouped_mm(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8)  # names the argument at fault
-        check_plain(a=a, b=b, offs=offs, counts=counts, out=out, bias=bias)
-        raise
-    if route is None:
-        result = check_grouped_mm(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8)
-        check_plain(a=a, b=b, offs=offs, counts=counts, out=out, bias=bias)
-        how = _Options(accumulate, result.fp8, clears_tail)
-        route = _routes.keep(key, _find_route(out, a, b, bias, sizes, result, how, chosen))
-    return route(out, a, b, bias, sizes)
+def _check(*arguments: Any) -> Result:
+    a, b, offs, counts, out, bias, out_dtype, accumulate, fp8, _ = arguments
+    return check_grouped_mm(a, b, offs, counts, out, out_dtype, bias, accumulate, fp8)
 
 
-def _new_result(a: Operand, result: Result) -> Tensor:
-    """After counts, the rows to clear are many, and a fill does that best."""
-    return (torch.zeros if a.ndim == 3 else torch.empty)(result.shape, dtype=result.dtype, device=a.device)
+def _find_route(result: Result, settings: Settings, *arguments: Any) -> Route:
+    a, b, offs, counts, out, bias, _, accumulate, _, clears_tail = arguments
+    sizes, how = counts if offs is None else offs, _Options(accumulate, result.fp8, clears_tail)
 
+    def differentiable(_: None, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor) -> Tensor:
+        return _Differentiable.apply(a, b, bias, sizes, result, settings._asdict())
 
-def _find_route(
-    out: Tensor | None,
-    a: Operand,
-    b: Operand,
-    bias: Tensor | None,
-    sizes: Tensor,
-    result: Result,
-    how: _Options,
-    settings: Settings,
-) -> Callable[..., Tensor]:
-    backends.choose(settings.backend, a.device)  # a back end that cannot run is refused on every route
-    if needs_gradient(a, b, bias):
-        return lambda _, a, b, bias, sizes: _Differentiable.apply(a, b, bias, sizes, result, settings._asdict())
-    blank = torch.empty(result.shape, dtype=result.dtype, device=a.device) if out is None else out
-    fill = _find_fill(blank, a, b, bias, sizes, how, settings)
-    if out is not None:
-        return guarded(fill, out, a=a, b=b, bias=bias, **_named(a, sizes))
-
-    def into_new(_: None, a: Operand, *others: Any) -> Tensor:
-        out = _new_result(a, result)
-        fill(out, a, *others)
+    def into_new(_: None, *others: Any) -> Tensor:
+        fill(out := allocate(), *others)
         return out
 
-    return into_new
+    route: Route = differentiable
+    if not needs_gradient(a, b, bias):
+        # After counts, the rows to clear are many, and a fill does that best.
+        allocate = partial(
+            torch.zeros if a.ndim == 3 else torch.empty, result.shape, dtype=result.dtype, device=a.device
+        )
+        fill = _find_fill(allocate() if out is None else out, a, b, bias, sizes, how, settings)
+        route = into_new if out is None else guarded(fill, out, a=a, b=b, bias=bias, **_named(a, sizes))
+    return lambda a, b, offs, counts, out, bias: route(out, a, b, bias, counts if offs is None else offs)
 
 
 def _without_sum(how: _Options, out: Tensor, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor) -> None:
@@ -219,15 +180,13 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any, a: Operand, b: Operand, bias: Tensor | None, sizes: Tensor, result: Result, settings: dict[str, Any]
     ) -> Tensor:
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in (a, b)), sizes)
-        ctx.quantized = [x if isinstance(x, Quantized) else None for x in (a, b)]
+        saved.save(ctx, a, b, sizes)
         ctx.fp8, ctx.settings, ctx.bias_shape = result.fp8, settings, None if bias is None else bias.shape
         return grouped_mm(a, b, **_named(a, sizes), out_dtype=result.dtype, bias=bias, fp8=result.fp8, **settings)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *floats, sizes = ctx.saved_tensors
-        a, b = (x if q is None else q.dequantize() for x, q in zip(floats, ctx.quantized, strict=True))
+        a, b, sizes = saved.floats(ctx)
 
         def product(target: Tensor, left: Tensor, right: Tensor, fp8: bool = ctx.fp8) -> Tensor:
             dtype = target.dtype if target.dtype in HALVES else torch.float32
@@ -261,32 +220,28 @@ def _sum_of_rows(gradient: Tensor, sizes: Tensor, settings: dict[str, Any]) -> T
     return grouped_mm(ones, gradient, offs=sizes, out_dtype=torch.float32, **settings)[:, 0]
 
 
-def _traced(
-    a: Operand,
-    b: Operand,
-    sizes: Tensor,
-    out: Tensor | None,
-    bias: Tensor | None,
-    result: Result,
-    how: _Options,
-    settings: dict[str, Any],
-) -> Tensor:
+def _traced(result: Result, settings: dict[str, Any], *arguments: Any) -> Tensor:
+    a, b, offs, counts, out, bias, _, accumulate, _, clears_tail = arguments
+    check_traceable(a=a, b=b, offs=offs, counts=counts, out=out, bias=bias)
+    sizes = counts if offs is None else offs
     if needs_gradient(a, b, bias):
         return _Differentiable.apply(a, b, bias, sizes, result, settings)
-    if out is None:
-        out = _new_result(a, result)
-    arguments = *library.flattened(a), *library.flattened(b), bias, sizes, a.shape[-1], *how
-    torch.ops.finegemm.grouped_mm_into(out, *arguments, *library.setting_arguments(settings))
-    return out
+    operands = *library.flattened(a), *library.flattened(b), bias, sizes, a.shape[-1]
+    return library.product("grouped_mm", out, result, settings, *operands, accumulate, result.fp8, clears_tail)
 
 
-@library.define(
-    f"grouped_mm_into(Tensor(a!) out, {library.operands('a', 'b')}, Tensor? bias, Tensor sizes, SymInt k, "
-    "bool accumulate, bool fp8, bool clears_tail"
+_operation = Operation(("a", "b", "offs", "counts", "out", "bias"), _check, _find_route, _traced)
+
+
+@library.define_product(
+    "grouped_mm",
+    f"{library.operands('a', 'b')}, Tensor? bias, Tensor sizes, SymInt k, bool accumulate, bool fp8, bool clears_tail",
 )
-def _grouped_mm_into(out: Tensor, *arguments: Any, **settings: Any) -> None:
+def _grouped_mm_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
     (a, b), (bias, sizes, k, accumulate, fp8, clears_tail) = library.unflattened(arguments, 2)
     if b.ndim == 2:
         a, b = (with_offsets(x, Offsets(sizes, k)) if isinstance(x, Quantized) else x for x in (a, b))
+    if a.ndim == 3 and clears_tail:
+        out.zero_()
     offs, counts = (None, sizes) if a.ndim == 3 else (sizes, None)
-    _call(a, b, offs, counts, out, None, bias, accumulate, fp8, clears_tail, settings)
+    return _operation.eagerly((a, b, offs, counts, out, bias), (None, accumulate, fp8, clears_tail), settings)

@@ -1,6 +1,7 @@
-"""The operations as torch.compile sees them: opaque operators that fill tensors made by traced code.
+"""The operations as torch.compile, tracers and dispatch modes see them: opaque operators.
 
-Eager calls go round these, since the dispatcher would cost as much as the launch.
+Eager calls go round these, since the dispatcher would cost as much as the launch. A call without `out` is an operator
+that makes its own result, so that whoever records or saves it gets the values.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,9 @@ from torch import Tensor
 from finegemm.base import options
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
+from finegemm.ops.checks import Result
 
+Function = Callable[..., Any]
 _LIBRARY = torch.library.Library("finegemm", "DEF")
 _NAMES = Settings._fields
 _SCHEMA = ", ".join(f"{type(default).__name__}? {name}" for name, default in Settings._field_defaults.items())
@@ -30,7 +33,9 @@ def operands(*names: str) -> str:
 
 
 def flattened(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, list[int], bool]:
-    return (x.data, x.scales, list(x.block), x.power_of_two) if isinstance(x, Quantized) else (x, None, [0, 0], False)
+    if isinstance(x, Tensor):
+        return x, None, [0, 0], False
+    return x.data.detach(), x.scales.detach(), list(x.block), x.power_of_two
 
 
 def unflattened(arguments: Sequence[Any], count: int) -> tuple[list[Any], Sequence[Any]]:
@@ -39,18 +44,47 @@ def unflattened(arguments: Sequence[Any], count: int) -> tuple[list[Any], Sequen
     return [part[0] if part[1] is None else Quantized(*part) for part in parts], arguments[4 * count :]
 
 
-def define(opening: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Registers a function whose schema starts with `opening`, and which takes the settings by keyword."""
-    name = opening.partition("(")[0]
+def define(opening: str, results: str = "()", blank: Function = lambda *_: None) -> Callable[[Function], Function]:
+    """Registers a function whose schema starts with `opening`, and which takes the settings by keyword.
 
-    def register(function: Callable[..., None]) -> Callable[..., None]:
-        def implementation(*arguments: Any) -> None:
+    `blank` takes the other arguments, and makes tensors that are laid out like the function's results.
+    """
+    name, count = opening.partition("(")[0], len(_NAMES)
+
+    def register(function: Function) -> Function:
+        def implementation(*arguments: Any) -> Any:
             with torch.no_grad():
-                function(*arguments[: -len(_NAMES)], **dict(zip(_NAMES, arguments[-len(_NAMES) :], strict=True)))
+                found = function(*arguments[:-count], **dict(zip(_NAMES, arguments[-count:], strict=True)))
+            return None if results == "()" else found
 
-        _LIBRARY.define(f"{opening}, {_SCHEMA}) -> ()")
+        _LIBRARY.define(f"{opening}, {_SCHEMA}) -> {results}")
         _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"finegemm::{name}", lambda *arguments: None, lib=_LIBRARY)
+        torch.library.register_fake(f"finegemm::{name}", lambda *arguments: blank(*arguments[:-count]), lib=_LIBRARY)
         return function
 
     return register
+
+
+def _blank(shape: list[int], dtype: torch.dtype, first: Tensor, *_: Any) -> Tensor:
+    return first.new_empty(shape, dtype=dtype)
+
+
+def define_product(name: str, parameters: str) -> Callable[[Function], Function]:
+    """Registers a function that fills and returns its first argument, as `<name>_into`; and `<name>` with a new one."""
+
+    def register(fill: Function) -> Function:
+        @define(f"{name}(SymInt[] shape, ScalarType dtype, {parameters}", "Tensor", _blank)
+        def into_new(shape: list[int], dtype: torch.dtype, *arguments: Any, **settings: Any) -> Tensor:
+            return fill(_blank(shape, dtype, *arguments), *arguments, **settings)
+
+        return define(f"{name}_into(Tensor(a!) out, {parameters}")(fill)
+
+    return register
+
+
+def product(name: str, out: Tensor | None, result: Result, settings: Mapping[str, Any], *arguments: Any) -> Tensor:
+    """Calls an operator of define_product."""
+    if out is None:
+        return getattr(torch.ops.finegemm, name)(result.shape, result.dtype, *arguments, *setting_arguments(settings))
+    getattr(torch.ops.finegemm, f"{name}_into")(out, *arguments, *setting_arguments(settings))
+    return out

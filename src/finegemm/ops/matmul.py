@@ -8,23 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegemm import backends
-from finegemm.base import monitoring, options
+from finegemm.base import monitoring, tracing
 from finegemm.base.integers import round_up
 from finegemm.base.layout import ALIGNMENT, contiguous_strides
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized
 from finegemm.jit.driver import address
-from finegemm.ops import library, product, wide
+from finegemm.ops import library, product, saved, wide
 from finegemm.ops.aliasing import guarded
-from finegemm.ops.calls import Routes, Run, launch_of, signature, stored
-from finegemm.ops.checks import HALVES, Result, check_matmul, check_plain, needs_gradient
+from finegemm.ops.calls import Run, launch_of, stored
+from finegemm.ops.checks import HALVES, Result, check_matmul, check_traceable, needs_gradient
+from finegemm.ops.dispatch import Operation, Route
 from finegemm.ops.product import Fill
 from finegemm.ops.quantize import quantize, quantizer
 
 Operand = Tensor | Quantized
-Route = Callable[..., Tensor]  # takes a, b, out and bias
-_routes: Routes[Route] = Routes()
 
 # A float left operand is quantised this many values at a time, which bounds the workspace.
 QUANTIZED_AT_ONCE = 56 << 20
@@ -56,21 +54,11 @@ def matmul(
         fp8: quantise two float operands, for this product and for both gradients.
         **settings: as in `finegemm.settings`, for this call.
     """
-    if torch.compiler.is_compiling():
-        return _traced(a, b, out, bias, accumulate, check_matmul(a, b, out, out_dtype, bias, accumulate, fp8), settings)
+    return _operation((a, b, out, bias), (out_dtype, accumulate, fp8), settings)
 
-    chosen = options.current(settings)
-    try:
-        key = signature(a), signature(b), signature(out), signature(bias), out_dtype, accumulate, fp8, chosen
-        route = _routes.get(key)
-    except (AttributeError, RuntimeError, TypeError):
-        check_matmul(a, b, out, out_dtype, bias, accumulate, fp8)  # names the argument at fault
-        check_plain(a=a, b=b, out=out, bias=bias)
-        raise
-    if route is None:
-        result = check_matmul(a, b, out, out_dtype, bias, accumulate, fp8)
-        route = _routes.keep(key, _find_route(a, b, out, bias, accumulate, result, chosen))
-    return route(a, b, out, bias)
+
+def _check(a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None, out_dtype: Any, *switches: bool) -> Result:
+    return check_matmul(a, b, out, out_dtype, bias, *switches)
 
 
 def _is_wide(a: Operand, result: Result) -> bool:
@@ -78,16 +66,16 @@ def _is_wide(a: Operand, result: Result) -> bool:
 
 
 def _find_route(
+    result: Result,
+    settings: Settings,
     a: Operand,
     b: Operand,
     out: Tensor | None,
     bias: Tensor | None,
+    out_dtype: torch.dtype | None,
     accumulate: bool,
-    result: Result,
-    settings: Settings,
+    fp8: bool,
 ) -> Route:
-    check_plain(a=a, b=b, out=out, bias=bias)
-    backends.choose(settings.backend, a.device)  # a back end that cannot run is refused on every route
     shape = result.shape
     allocate = partial(torch.empty_strided, shape, contiguous_strides(shape), dtype=result.dtype, device=a.device)
 
@@ -192,14 +180,13 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any, a: Operand, b: Operand, bias: Tensor | None, result: Result, settings: dict[str, Any]
     ) -> Tensor:
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in (a, b)))
-        ctx.quantized = [x if isinstance(x, Quantized) else None for x in (a, b)]
+        saved.save(ctx, a, b)
         ctx.fp8, ctx.settings = result.fp8, settings
         return matmul(a, b, out_dtype=result.dtype, bias=bias, fp8=result.fp8, **settings)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = (x if q is None else q.dequantize() for x, q in zip(ctx.saved_tensors, ctx.quantized, strict=True))
+        a, b = saved.floats(ctx)
         a_shape, b_shape, settings = a.shape, b.shape, ctx.settings
         if b.ndim == 1:
             b, gradient = b[:, None], gradient[..., None]
@@ -229,24 +216,32 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _traced(
-    a: Operand,
-    b: Operand,
-    out: Tensor | None,
-    bias: Tensor | None,
-    accumulate: bool,
     result: Result,
     settings: dict[str, Any],
+    a: Any,
+    b: Any,
+    out: Tensor | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    accumulate: bool,
+    fp8: bool,
 ) -> Tensor:
+    if _is_wide(a, result) and not torch.compiler.is_dynamo_compiling():  # torch's own product serves them all
+        if not tracing.is_traced():
+            return _operation.eagerly((a, b, out, bias), (out_dtype, accumulate, fp8), settings)
+        if tracing.is_transformed() or tracing.may_have_tangents():
+            return wide.torch_matmul(a, b, out, bias, accumulate)
+    check_traceable(a=a, b=b, out=out, bias=bias)
     if needs_gradient(a, b, bias):
         return _Differentiable.apply(a, b, bias, result, settings)
-    if out is None:
-        out = torch.empty(result.shape, dtype=result.dtype, device=a.device)
     operands = *library.flattened(a), *library.flattened(b)
-    torch.ops.finegemm.matmul_into(out, *operands, bias, accumulate, result.fp8, *library.setting_arguments(settings))
-    return out
+    return library.product("matmul", out, result, settings, *operands, bias, accumulate, result.fp8)
 
 
-@library.define(f"matmul_into(Tensor(a!) out, {library.operands('a', 'b')}, Tensor? bias, bool accumulate, bool fp8")
-def _matmul_into(out: Tensor, *arguments: Any, **settings: Any) -> None:
+_operation = Operation(("a", "b", "out", "bias"), _check, _find_route, _traced)
+
+
+@library.define_product("matmul", f"{library.operands('a', 'b')}, Tensor? bias, bool accumulate, bool fp8")
+def _matmul_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
     (a, b), (bias, accumulate, fp8) = library.unflattened(arguments, 2)
-    matmul(a, b, out=out, bias=bias, accumulate=accumulate, fp8=fp8, **settings)
+    return _operation.eagerly((a, b, out, bias), (None, accumulate, fp8), settings)

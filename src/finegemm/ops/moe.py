@@ -1,6 +1,7 @@
 """`moe`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from finegemm import backends, reference
 from finegemm.backends.interface import Mixture
-from finegemm.base import options
 from finegemm.base.groups import sorted_by_group
 from finegemm.base.integers import ceil_div
 from finegemm.base.monitoring import Work
@@ -16,8 +16,9 @@ from finegemm.base.options import Settings
 from finegemm.base.quantized import Quantized, unchecked
 from finegemm.ops import library
 from finegemm.ops.aliasing import guarded
-from finegemm.ops.calls import Routes, dtype_name, monitored, signature, stored
-from finegemm.ops.checks import Result, check_plain, needs_gradient
+from finegemm.ops.calls import dtype_name, monitored, stored
+from finegemm.ops.checks import Result, check_traceable, needs_gradient
+from finegemm.ops.dispatch import Operation, Route
 from finegemm.ops.grouped_checks import check_moe, named_weights
 from finegemm.ops.grouped_mm import grouped_mm
 from finegemm.ops.product import matrices_of
@@ -25,7 +26,6 @@ from finegemm.ops.quantize import quantizer
 
 Operand = Tensor | Quantized
 Fill = Callable[..., object]  # takes out, expert_ids, expert_weights, x, and the two or three weights
-_routes: Routes[Callable[..., Tensor]] = Routes()
 
 
 def moe(
@@ -56,45 +56,39 @@ def moe(
         out, out_dtype, fp8, **settings: as for `matmul`.
     """
     weights = named_weights(gate_up, down)
-    arguments = expert_ids, expert_weights, x, *weights.values()
-
-    def check() -> Result:
-        return check_moe(x, weights, expert_ids, expert_weights, out, out_dtype, swiglu_limit, fp8)
-
-    if torch.compiler.is_compiling():
-        return _traced(out, arguments, check(), swiglu_limit, settings)
-
-    chosen = options.current(settings)
-    try:
-        key = *map(signature, (*arguments, out)), out_dtype, swiglu_limit, swiglu_limit is True, fp8, chosen
-        route = _routes.get(key)
-    except (AttributeError, RuntimeError, TypeError):
-        check()  # names the argument at fault
-        check_plain(x=x, **weights, expert_ids=expert_ids, expert_weights=expert_weights, out=out)
-        raise
-    if route is None:
-        result, named = check(), dict(zip(("expert_ids", "expert_weights", "x", *weights), arguments, strict=True))
-        check_plain(**named, out=out)
-        route = _routes.keep(key, _find_route(out, named, result, swiglu_limit, chosen))
-    return route(out, *arguments)
+    values = x, expert_ids, expert_weights, *weights.values(), out
+    return (_paired if len(weights) == 3 else _fused)(values, (out_dtype, swiglu_limit, fp8), settings)
 
 
-def _find_route(
-    out: Tensor | None, named: dict[str, Operand], result: Result, limit: float | None, settings: Settings
-) -> Callable[..., Tensor]:
-    device = named["x"].device
-    backends.choose(settings.backend, device)  # a back end that cannot run is refused on every route
-    if needs_gradient(*named.values()):
-        return lambda _, *arguments: _composed(arguments, result, limit, settings._asdict())
+def _named(x: Operand, ids: Tensor, factors: Tensor, *weights: Any) -> dict[str, Operand]:
+    """In the order of a Fill's arguments."""
+    gate_up = weights[:2] if len(weights) == 3 else weights[0]
+    return {"expert_ids": ids, "expert_weights": factors, "x": x, **named_weights(gate_up, weights[-1])}
+
+
+def _check(x: Operand, ids: Tensor, factors: Tensor, *others: Any) -> Result:
+    *gate_up, down, out, out_dtype, limit, fp8 = others
+    weights = named_weights(tuple(gate_up) if len(gate_up) == 2 else gate_up[0], down)
+    return check_moe(x, weights, ids, factors, out, out_dtype, limit, fp8)
+
+
+def _find_route(result: Result, settings: Settings, *arguments: Any) -> Route:
+    *values, out, _, limit, _ = arguments
+    named = _named(*values)
+    allocate = partial(torch.empty, result.shape, dtype=result.dtype, device=values[0].device)
+
+    def differentiable(_: None, *arguments: Operand) -> Tensor:
+        return _composed(arguments, result, limit, settings._asdict())
 
     def into_new(_: None, *arguments: Operand) -> Tensor:
-        out = torch.empty(result.shape, dtype=result.dtype, device=device)
-        fill(out, *arguments)
+        fill(out := allocate(), *arguments)
         return out
 
-    blank = torch.empty(result.shape, dtype=result.dtype, device=device) if out is None else out
-    fill = _find_fill(blank, tuple(named.values()), result, limit, settings)
-    return into_new if out is None else guarded(fill, out, **named)
+    route: Route = differentiable
+    if not needs_gradient(*values):
+        fill = _find_fill(allocate() if out is None else out, tuple(named.values()), result, limit, settings)
+        route = into_new if out is None else guarded(fill, out, **named)
+    return lambda x, ids, factors, *others: route(others[-1], ids, factors, x, *others[:-1])
 
 
 def _halves(gate_up: Any) -> tuple[Any, Any]:
@@ -188,24 +182,27 @@ def _composed(arguments: tuple[Any, ...], result: Result, limit: float | None, s
     return total.to(result.dtype)
 
 
-def _traced(
-    out: Tensor | None, arguments: tuple[Any, ...], result: Result, limit: float | None, settings: dict[str, Any]
-) -> Tensor:
-    if needs_gradient(*arguments):
-        return _composed(arguments, result, limit, settings)
-    ids, factors, x, *weights, down = arguments
-    if out is None:
-        out = torch.empty(result.shape, dtype=result.dtype, device=ids.device)
+def _traced(result: Result, settings: dict[str, Any], *arguments: Any) -> Tensor:
+    *values, out, _, limit, _ = arguments
+    check_traceable(**(named := _named(*values)), out=out)
+    if needs_gradient(*values):
+        return _composed(tuple(named.values()), result, limit, settings)
+    x, ids, factors, *weights, down = values
     operands = x, *(weights if len(weights) == 2 else _halves(weights[0])), down
     flat = [part for operand in operands for part in library.flattened(operand)]
-    torch.ops.finegemm.moe_into(out, *flat, ids, factors, limit, result.fp8, *library.setting_arguments(settings))
-    return out
+    return library.product("moe", out, result, settings, *flat, ids, factors, limit, result.fp8)
 
 
-@library.define(
-    f"moe_into(Tensor(a!) out, {library.operands('x', 'gate', 'up', 'down')}, Tensor expert_ids, "
-    "Tensor expert_weights, float? swiglu_limit, bool fp8"
+_fused, _paired = (
+    Operation(("x", "expert_ids", "expert_weights", *first, "down", "out"), _check, _find_route, _traced)
+    for first in (["gate_up"], ["gate", "up"])
 )
-def _moe_into(out: Tensor, *arguments: Any, **settings: Any) -> None:
-    (x, gate, up, down), (ids, factors, limit, fp8) = library.unflattened(arguments, 4)
-    moe(x, (gate, up), down, ids, factors, out=out, swiglu_limit=limit, fp8=fp8, **settings)
+
+
+@library.define_product(
+    "moe",
+    f"{library.operands('x', 'gate', 'up', 'down')}, Tensor ids, Tensor weights, float? swiglu_limit, bool fp8",
+)
+def _moe_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
+    (x, *weights), (ids, factors, limit, fp8) = library.unflattened(arguments, 4)
+    return _paired.eagerly((x, ids, factors, *weights, out), (None, limit, fp8), settings)

@@ -1,6 +1,5 @@
 """`quantize`."""
 
-import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.interface import Quantization
-from finegemm.base import options
 from finegemm.base.groups import room_for_blocks
 from finegemm.base.layout import contiguous_strides, layout_of, padded_strides
 from finegemm.base.monitoring import Work
@@ -20,12 +18,12 @@ from finegemm.base.quantized import FP8, Block, Quantized, scales_shape, uncheck
 from finegemm.base.quantized_groups import Offsets, QuantizedGroups, in_groups, with_offsets
 from finegemm.ops import library
 from finegemm.ops.aliasing import check_distinct_elements, overlap_check
-from finegemm.ops.calls import Routes, Run, dtype_name, groups_of, launch_of, monitored, signature
-from finegemm.ops.checks import LONGEST_AXIS, check_plain, check_quantize
+from finegemm.ops.calls import Run, dtype_name, groups_of, launch_of, monitored, stored
+from finegemm.ops.checks import LONGEST_AXIS, check_quantize, check_traceable
+from finegemm.ops.dispatch import Operation, Route
 
 # Takes x, out, and offs or counts or None.
 Fill = Callable[[Tensor, Any, Any], Quantized]
-_routes: Routes[Fill] = Routes()
 
 
 def _warn_of_lost_gradient() -> None:
@@ -63,38 +61,30 @@ def quantize(
     """
     if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
         _warn_of_lost_gradient()
-    if torch.compiler.is_compiling():
-        block = check_quantize(x, block, power_of_two, offs, counts, out)
-        return _traced(x, block, power_of_two, offs, counts, out, settings)
+    block = tuple(block) if isinstance(block, list) else block
+    return _operation((x, offs, counts, out), (block, power_of_two, None), settings)
 
-    chosen = options.current(settings)
-    try:
-        key = signature(x), signature(offs), signature(counts), signature(out), tuple(block), power_of_two, chosen
-        route = _routes.get(key)
-    except (AttributeError, RuntimeError, TypeError):
-        check_quantize(x, block, power_of_two, offs, counts, out)  # names the argument at fault
-        check_plain(x=x, offs=offs, counts=counts, out=out)
-        raise
-    sizes = counts if offs is None else offs
-    if route is None:
-        block = check_quantize(x, block, power_of_two, offs, counts, out)
-        check_plain(x=x, offs=offs, counts=counts, out=out)
-        route = _routes.keep(key, _find_route(x, block, power_of_two, sizes, out, chosen))
-    return route(x, out, sizes)
+
+def laid_out(x: Tensor, block: Block, row_major: bool, settings: dict[str, Any]) -> Quantized:
+    """As `quantize`, with a result that is row-major or column-major as told."""
+    return _operation((x, None, None, None), (block, False, row_major), settings)
+
+
+def _check(x: Tensor, offs: Any, counts: Any, out: Any, block: Block, power_of_two: bool, _: bool | None) -> Block:
+    return check_quantize(x, block, power_of_two, offs, counts, out)
+
+
+def _is_row_major(x: Tensor, block: Block, row_major: bool | None) -> bool:
+    """Of a new result. Unless told, square blocks follow x."""
+    if row_major is not None:
+        return row_major
+    return block[0] == 1 or (block[1] != 1 and (x.stride(-2) != 1 or x.stride(-1) == 1))
 
 
 def _allocator(
-    x: Tensor, block: Block, power_of_two: bool, sizes: Tensor | None, row_major: bool | None = None
+    x: Tensor, block: Block, power_of_two: bool, sizes: Tensor | None, row_major: bool | None
 ) -> Callable[[Any], Quantized]:
-    if row_major is None:
-        row_major = block[0] == 1 or (block[1] != 1 and (x.stride(-2) != 1 or x.stride(-1) == 1))
-    return allocator(tuple(x.shape), x.device, block, power_of_two, sizes, row_major)
-
-
-def _traced_empty(shape: tuple[int, ...], strides: tuple[int, ...], **kind: Any) -> Tensor:
-    """The compiler takes equal calls of empty_strided for one, and then copies its result for each writer."""
-    size = 1 + sum([(side - 1) * stride for side, stride in zip(shape, strides, strict=True)])
-    return torch.empty(size if math.prod(shape) else 0, **kind).as_strided(shape, strides)
+    return allocator(tuple(x.shape), x.device, block, power_of_two, sizes, _is_row_major(x, block, row_major))
 
 
 def allocator(
@@ -119,9 +109,8 @@ def allocator(
     else:
         scale_strides = contiguous_strides(blocks)
 
-    empty: Any = _traced_empty if torch.compiler.is_compiling() else torch.empty_strided
-    new_data = partial(empty, shape, data_strides, dtype=FP8, device=device)
-    new_scales = partial(empty, blocks, scale_strides, dtype=torch.float32, device=device)
+    new_data = partial(torch.empty_strided, shape, data_strides, dtype=FP8, device=device)
+    new_scales = partial(torch.empty_strided, blocks, scale_strides, dtype=torch.float32, device=device)
     if sizes is None or row_major:
         return lambda _: unchecked(new_data(), new_scales(), stored_block, power_of_two, not row_major)
     return lambda offs: in_groups(new_data(), new_scales(), power_of_two, Offsets(offs, sides[0]), transposed=True)
@@ -156,15 +145,15 @@ def _cleared(result: Quantized) -> Quantized:
     return result
 
 
-def _find_route(
-    x: Tensor, block: Block, power_of_two: bool, sizes: Tensor | None, out: Quantized | None, settings: Settings
-) -> Fill:
+def _find_route(block: Block, settings: Settings, *arguments: Any) -> Route:
+    x, offs, counts, out, _, power_of_two, row_major = arguments
+    sizes = counts if offs is None else offs
     if out is None:
-        allocate = _allocator(x, block, power_of_two, sizes)
+        allocate = _allocator(x, block, power_of_two, sizes, row_major)
         fill = _find_fill(x, allocate(sizes), sizes, settings)
-        if sizes is not None and block[0] == 1:
-            return lambda x, _, counts: fill(x, _cleared(allocate(counts)), counts)
-        return lambda x, _, sizes: fill(x, allocate(sizes), sizes)
+        if counts is not None:
+            return lambda x, _, counts, out: fill(x, _cleared(allocate(counts)), counts)
+        return lambda x, offs, _, out: fill(x, allocate(offs), offs)
 
     check_distinct_elements("out.data", out._data)
     check_distinct_elements("out.scales", out._scales)
@@ -173,7 +162,8 @@ def _find_route(
     check_data = overlap_check("out.data", out._data, {**inputs, "out.scales": out._scales})
     check_scales = overlap_check("out.scales", out._scales, inputs)
 
-    def into_out(x: Tensor, out: Quantized, sizes: Tensor) -> Quantized:
+    def into_out(x: Tensor, offs: Tensor | None, counts: Tensor, out: Quantized) -> Quantized:
+        sizes = counts if offs is None else offs
         check_data(out._data, x, sizes, out._scales)
         check_scales(out._scales, x, sizes)
         torch.autograd.graph.increment_version((out._data, out._scales))
@@ -191,7 +181,6 @@ def run_of(job: Quantization, shape: tuple[int, ...], settings: Settings) -> Run
 
 
 def _find_fill(x: Tensor, out: Quantized, sizes: Tensor | None, settings: Settings) -> Fill:
-    backends.choose(settings.backend, x.device)  # a back end that cannot run is refused on every route
     block, power_of_two = out.block, out.power_of_two
 
     def each_in_first_axis(x: Tensor, out: Quantized, _: None) -> Quantized:
@@ -226,32 +215,41 @@ def _find_fill(x: Tensor, out: Quantized, sizes: Tensor | None, settings: Settin
     return directly
 
 
-def _traced(
-    x: Tensor,
-    block: Block,
-    power_of_two: bool,
-    offs: Tensor | None,
-    counts: Tensor | None,
-    out: Quantized | None,
-    settings: dict[str, Any],
-) -> Quantized:
-    if out is None:
-        out = _allocator(x, block, power_of_two, counts if offs is None else offs)(offs)
-        out = out if counts is None else _cleared(out)
-    elif isinstance(out, QuantizedGroups) and offs is not None:
-        out._offsets.remember(offs)
-    arguments = out.data, out.scales, x.detach(), list(block), power_of_two, offs, counts
-    torch.ops.finegemm.quantize_into(*arguments, *library.setting_arguments(settings))
-    return out
+def _traced(block: Block, settings: dict[str, Any], *arguments: Any) -> Quantized:
+    x, offs, counts, out, _, power_of_two, row_major = arguments
+    check_traceable(x=x, offs=offs, counts=counts, out=out)
+    others = x.detach(), list(block), power_of_two, offs, counts
+    if out is not None:
+        if offs is not None:
+            out._offsets.remember(offs)
+        torch.ops.finegemm.quantize_into(out.data, out.scales, *others, *library.setting_arguments(settings))
+        return out
+    row_major = _is_row_major(x, block, row_major)
+    data, scales = torch.ops.finegemm.quantize(*others, row_major, *library.setting_arguments(settings))
+    if offs is not None:
+        return in_groups(data, scales, power_of_two, Offsets(offs, x.shape[0]), transposed=True)
+    return unchecked(data, scales, block if row_major else (block[1], block[0]), power_of_two, not row_major)
 
 
-@library.define(
-    "quantize_into(Tensor(a!) data, Tensor(b!) scales, Tensor x, int[] block, bool power_of_two, "
-    "Tensor? offs, Tensor? counts"
-)
+_operation = Operation(("x", "offs", "counts", "out"), _check, _find_route, _traced)
+_PARAMETERS = "Tensor x, int[] block, bool power_of_two, Tensor? offs, Tensor? counts"
+
+
+def _blank(x: Tensor, block: list[int], power_of_two: bool, offs: Any, counts: Any, row_major: bool) -> Any:
+    sizes = counts if offs is None else offs
+    return stored(_allocator(x, (block[0], block[1]), power_of_two, sizes, row_major)(offs))
+
+
+@library.define(f"quantize({_PARAMETERS}, bool row_major", "(Tensor, Tensor)", _blank)
+def _quantize(x: Tensor, *arguments: Any, **settings: Any) -> Any:
+    block, power_of_two, offs, counts, row_major = arguments
+    return stored(_operation.eagerly((x, offs, counts, None), (tuple(block), power_of_two, row_major), settings))
+
+
+@library.define(f"quantize_into(Tensor(a!) data, Tensor(b!) scales, {_PARAMETERS}")
 def _quantize_into(data: Tensor, scales: Tensor, x: Tensor, *arguments: Any, **settings: Any) -> None:
     block, power_of_two, offs, counts = arguments
     out = Quantized(data, scales, block, power_of_two)
     if offs is not None:
         out = with_offsets(out, Offsets(offs, len(x)))
-    quantize(x, block, power_of_two=power_of_two, offs=offs, counts=counts, out=out, **settings)
+    _operation.eagerly((x, offs, counts, out), (tuple(block), power_of_two, None), settings)

@@ -13,9 +13,10 @@ from torch.autograd.function import once_differentiable
 from finegemm.base import options
 from finegemm.base.quantized import Quantized, unchecked
 from finegemm.ops.calls import stored
+from finegemm.ops.checks import check_traceable
 from finegemm.ops.grouped_mm import grouped_mm
 from finegemm.ops.matmul import matmul
-from finegemm.ops.quantize import allocator, quantize
+from finegemm.ops.quantize import laid_out, quantize
 from finegemm.ops.two_ways import from_columns, two_ways
 
 WEIGHT_BLOCK, COLUMN_BLOCK = (128, 128), (128, 1)
@@ -30,21 +31,16 @@ def _activations(x: Tensor, both: bool, settings: dict[str, Any], offs: Tensor |
     return two_ways(x, COLUMN_BLOCK, settings, offs) if both else [quantize(x, **settings), None]
 
 
-def _one_way(w: Tensor, row_major: bool, settings: dict[str, Any]) -> Quantized:
-    out = allocator(tuple(w.shape), w.device, WEIGHT_BLOCK, False, None, row_major)(None)
-    return quantize(w, WEIGHT_BLOCK, out=out, **settings)
-
-
 def _weights(w: Tensor, needed: bool, keeps: bool, settings: dict[str, Any]) -> tuple[Quantized, tuple[Any, Any]]:
     """Row-major, and what to save if the backward pass needs them: the column-major form, or else the master."""
     if needed and keeps:
         rows, columns = two_ways(w, WEIGHT_BLOCK, settings)
         return rows, stored(columns)
-    return _one_way(w, True, settings), (w if needed else None, None)
+    return laid_out(w, WEIGHT_BLOCK, True, settings), (w if needed else None, None)
 
 
 def _saved_weights(data: Tensor, scales: Tensor | None, settings: dict[str, Any]) -> Quantized:
-    return _one_way(data, False, settings) if scales is None else from_columns(data, scales, WEIGHT_BLOCK)
+    return laid_out(data, WEIGHT_BLOCK, False, settings) if scales is None else from_columns(data, scales, WEIGHT_BLOCK)
 
 
 class _Linear(torch.autograd.Function):
@@ -78,6 +74,7 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype, keeps_weights: bool) -> Tensor:
     """[T, K] by [N, K]. Unless it `keeps_weights` in FP8, the backward pass quantises them again."""
+    check_traceable(input=x, weight=w, bias=bias)
     return _Linear.apply(x, w, bias, dtype, keeps_weights, torch.is_grad_enabled())
 
 
@@ -136,4 +133,5 @@ def experts(
     x: Tensor, gate_up: Tensor, down: Tensor, offs: Tensor, limit: float | None, dtype: torch.dtype, keeps_weights: bool
 ) -> Tensor:
     """down(swiglu(gate_up(x))) for rows that are sorted by expert. Rows in no group give zeros."""
+    check_traceable(x=x, gate_up_proj=gate_up, down_proj=down, offs=offs)
     return _Experts.apply(x, gate_up, down, offs, limit, dtype, keeps_weights, torch.is_grad_enabled())

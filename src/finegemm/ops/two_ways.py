@@ -1,6 +1,6 @@
 """Quantises a tensor in one pass for the two products that read it in training: along rows, and down columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,19 +8,16 @@ from torch import Tensor
 
 from finegemm import reference
 from finegemm.backends.interface import Origin, Quantization, TwoWays
-from finegemm.base import options
 from finegemm.base.layout import plain_layout
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.quantized import Block, Quantized, unchecked
 from finegemm.base.quantized_groups import Offsets, in_groups
 from finegemm.ops import library
-from finegemm.ops.calls import Routes, Run, dtype_name, groups_of, signature, special, stored
-from finegemm.ops.checks import check_plain
+from finegemm.ops.calls import dtype_name, groups_of, special, stored
+from finegemm.ops.dispatch import Operation, Route
 from finegemm.ops.product import matrices_of
 from finegemm.ops.quantize import allocator, quantize
-
-_routes: Routes[Run] = Routes()
 
 
 def from_columns(data: Tensor, scales: Tensor, block: Block, offs: Tensor | None = None, rows: int = 0) -> Quantized:
@@ -40,52 +37,67 @@ def two_ways(
     limit: float | None = None,
 ) -> list[Quantized]:
     """As TwoWays says, for two or three axes. Returns the twin, the column-major result, and any new gate_up."""
+    return _operation((x, offs, gate_up), (block, origin, limit), settings)
+
+
+def _allocators(x: Tensor, offs: Tensor | None, block: Block, origin: Origin) -> list[Callable[[Any], Quantized]]:
     columns = {"plain": x.shape[-1], "swiglu": x.shape[-1] // 2, "swiglu_gradient": 2 * x.shape[-1]}[origin]
     shape = *x.shape[:-1], columns
-    results = [
-        allocator(shape, x.device, (block[1], 128), False, None, row_major=True)(None),
-        allocator(shape, x.device, block, False, offs, row_major=False)(offs),
+    return [
+        allocator(shape, x.device, (block[1], 128), False, None, row_major=True),
+        allocator(shape, x.device, block, False, offs, row_major=False),
+        *[allocator(tuple(x.shape), x.device, (1, 128), False, None, row_major=True)] * (origin == "swiglu"),
     ]
-    if origin == "swiglu":
-        results.append(allocator(tuple(x.shape), x.device, (1, 128), False, None, row_major=True)(None))
-    if not torch.compiler.is_compiling():
-        _fill(results, x, offs, origin, gate_up, limit, options.current(settings))
+
+
+def _find_route(_: None, settings: Settings, *arguments: Any) -> Route:
+    x, offs, gate_up, block, origin, limit = arguments
+    allocators = _allocators(x, offs, block, origin)
+    if not x.numel():
+        return lambda x, offs, gate_up: [allocate(offs) for allocate in allocators]
+    twin, result, gate_up = [*(allocate(offs) for allocate in allocators), gate_up][:3]
+    fill = _find_fill(x, offs, twin, result, gate_up, origin, limit, settings)
+
+    def route(x: Tensor, offs: Tensor | None, gate_up: Quantized | None) -> list[Quantized]:
+        results = [allocate(offs) for allocate in allocators]
+        fill(x, offs, results[0], results[1], results[2] if origin == "swiglu" else gate_up)
         return results
-    tensors = [tensor for result in results for tensor in stored(result)]
-    others = x, list(block), offs, origin, *stored(gate_up), limit, *library.setting_arguments(settings)
-    torch.ops.finegemm.two_ways_into(tensors, *others)
-    return results
+
+    return route
+
+
+def _traced(_: None, settings: dict[str, Any], *arguments: Any) -> list[Quantized]:
+    x, offs, gate_up, block, origin, limit = arguments
+    others = list(block), origin, limit, *library.setting_arguments(settings)
+    tensors = torch.ops.finegemm.two_ways(x, offs, *stored(gate_up), *others)
+    results = [
+        unchecked(tensors[0], tensors[1], (block[1], 128), False),
+        from_columns(tensors[2], tensors[3], block, offs, x.shape[0]),
+    ]
+    return [*results, unchecked(tensors[4], tensors[5], (1, 128), False)] if origin == "swiglu" else results
+
+
+_operation = Operation(("x", "offs", "gate_up"), lambda *_: None, _find_route, _traced)
+
+
+def _flat(results: Iterable[Quantized]) -> list[Tensor | None]:
+    return [tensor for result in results for tensor in stored(result)]
+
+
+def _blank(x: Tensor, offs: Tensor | None, *others: Any) -> list[Tensor | None]:
+    _, _, block, origin, _ = others
+    return _flat(allocate(offs) for allocate in _allocators(x, offs, tuple(block), origin))
 
 
 @library.define(
-    "two_ways_into(Tensor(a!)[] results, Tensor x, int[] block, Tensor? offs, str origin, Tensor? gate_up, "
-    "Tensor? gate_up_scales, float? limit"
+    "two_ways(Tensor x, Tensor? offs, Tensor? gate_up, Tensor? gate_up_scales, int[] block, str origin, float? limit",
+    "Tensor[]",
+    _blank,
 )
-def _two_ways_into(tensors: list[Tensor], x: Tensor, block: list[int], *others: Any, **settings: Any) -> None:
-    offs, origin, data, scales, limit = others
-    results = [
-        unchecked(tensors[0], tensors[1], (block[1], 128), False),
-        from_columns(tensors[2], tensors[3], (128, block[1]), offs, len(x)),
-    ]
-    if origin == "swiglu":
-        results.append(Quantized(tensors[4], tensors[5], (1, 128)))
+def _two_ways(x: Tensor, offs: Tensor | None, *others: Any, **settings: Any) -> list[Tensor | None]:
+    data, scales, block, origin, limit = others
     gate_up = None if data is None else Quantized(data, scales, (1, 128))
-    _fill(results, x, offs, origin, gate_up, limit, options.current(settings))
-
-
-def _fill(
-    results: list[Quantized],
-    x: Tensor,
-    offs: Tensor | None,
-    origin: Origin,
-    gate_up: Quantized | None,
-    limit: float | None,
-    settings: Settings,
-) -> None:
-    if x.numel():
-        arguments = x, offs, results[0], results[1], results[2] if origin == "swiglu" else gate_up
-        key = *map(signature, arguments), origin, limit, settings
-        (_routes.get(key) or _routes.keep(key, _find_fill(*arguments, origin, limit, settings)))(*arguments)
+    return _flat(_operation.eagerly((x, offs, gate_up), (tuple(block), origin, limit), settings))
 
 
 def _find_fill(
@@ -98,7 +110,6 @@ def _find_fill(
     limit: float | None,
     settings: Settings,
 ) -> Callable[..., None]:
-    check_plain(x=x, offs=offs)
     groups = None if offs is None else groups_of(offs, "ends", len(x))
     source, data, scales = map(plain_layout, (x, result.data, result.scales))
     step = Quantization(source, data, scales, result.block, False, x.device, groups)

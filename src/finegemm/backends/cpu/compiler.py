@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import inspect
-import os
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -12,13 +11,12 @@ import llvmlite.binding as llvm
 
 from finegemm.backends.cpu import code
 from finegemm.backends.cpu.target import Target
+from finegemm.base import forks
 from finegemm.jit import cache
 
 Source = Callable[..., None]  # takes the kernel's integers by position, and a target and its variant by keyword
 
 _lock = threading.Lock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that is halfway through
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Kernel(NamedTuple):
@@ -58,5 +56,5 @@ def _compiled(source: Source, target: Target, **variant: Hashable) -> Kernel:
 
 def compiled(source: Source, target: Target, **variant: Hashable) -> Kernel:
     """Once for each process, and kept for good: other kernels hold its address."""
-    with _lock:
+    with forks.delayed(_lock):
         return _compiled(source, target, **variant)

@@ -21,14 +21,24 @@ class Device(NamedTuple):
     def sms(self) -> int:
         return self.clusters[0]
 
+    @property
+    def largest_cluster(self) -> int:
+        """A green context may allow no large one."""
+        return sum(map(bool, self.clusters))
+
 
 def probe() -> Program:
     return Program("probe", sources.text("probe.cu"), (), sources.ARCHITECTURE)
 
 
-@functools.cache
 def describe(index: int) -> Device:
-    sms = driver.attribute(index, "MULTIPROCESSOR_COUNT")
+    """The device, or the part of it on which a launch would run now."""
+    return _described(index, driver.current_partition(index))
+
+
+@functools.cache
+def _described(index: int, partition: int) -> Device:
+    sms = driver.multiprocessors(index)
     geometries = [
         driver.Geometry((size, 1, 1), 128, SHARED_BYTES, (size, 1, 1)) for size in range(2, LARGEST_CLUSTER + 1)
     ]

@@ -68,7 +68,9 @@ def _products(count: int, m: int, n: int) -> Layout:
 
 
 @_kept
-def _multiplier(count: int, m: int, n: int, k: int, skipped: int, gpu: torch.device, settings: Settings) -> Launcher:
+def _multiplier(
+    count: int, m: int, n: int, k: int, skipped: int, gpu: torch.device, room: device.Device, settings: Settings
+) -> Launcher:
     problem = Problem(count, m - skipped, n, k, torch.uint8, torch.uint8)
 
     def operand(rows: int, wanted: int) -> Operand:
@@ -77,7 +79,7 @@ def _multiplier(count: int, m: int, n: int, k: int, skipped: int, gpu: torch.dev
         return Operand(Layout(shape, (rows * LINE_BYTES, LINE_BYTES, 1), torch.uint8))
 
     job = Product(operand(m, problem.m), operand(n, n), _products(count, problem.m, n), None, False, gpu)
-    plan = emulation.plan(problem, device.describe(gpu.index), settings.num_sms)
+    plan = emulation.plan(problem, room, settings.num_sms)
     return launch.launcher(job, problem, plan, settings, moduli=emulation.moduli_table(count, 1, False))
 
 
@@ -118,7 +120,7 @@ class Emulator:
     def multiply(
         self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor, skipped: int = 0
     ) -> None:
-        start = _multiplier(count, *shape, skipped, self._device, self._settings)
+        start = _multiplier(count, *shape, skipped, self._device, device.describe(self._device.index), self._settings)
         start(a.data_ptr() + skipped * LINE_BYTES, 0, b.data_ptr(), 0, products.data_ptr(), 0)
 
     def recombine(

@@ -59,8 +59,7 @@ def microseconds(plan: Plan, rows: int, k_blocks: int, gpu: Device) -> float:
 
 @functools.lru_cache(1024)
 def plan(rows: int, k_blocks: int, splits: int, gpu: Device) -> Plan:
-    sizes = [size for size, fitting in enumerate(gpu.clusters, 1) if fitting]
-    choices = itertools.product((ROWS, 32, 16), sizes, range(1, min(splits, gpu.sms) + 1))
+    choices = itertools.product((ROWS, 32, 16), range(1, gpu.largest_cluster + 1), range(1, min(splits, gpu.sms) + 1))
     return min(map(Plan._make, choices), key=lambda choice: microseconds(choice, rows, k_blocks, gpu))
 
 

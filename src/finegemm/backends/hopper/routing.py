@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from finegemm.backends.hopper import sources
+from finegemm.backends.hopper import device, sources
 from finegemm.backends.hopper.device import LARGEST_CLUSTER
 from finegemm.backends.hopper.sources import SHORT_NAMES, divisor, matrices, structs, type_code
 from finegemm.backends.interface import Mixture
@@ -34,7 +34,7 @@ def combine_program(dtype: torch.dtype) -> Program:
 def sorter(job: Mixture, settings: Settings) -> Launcher:
     """Call it with the addresses of the ids, the experts' ends, each row's token and each slot's row."""
     _, tokens, top_k = job.ids.shape
-    blocks = min(ceil_div(tokens * top_k, MOST_GROUPS), LARGEST_CLUSTER)
+    blocks = min(ceil_div(tokens * top_k, MOST_GROUPS), device.describe(job.device.index).largest_cluster)
     blank = structs().SortParams(
         ids=matrices(job.ids),
         top_k=divisor(top_k),

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from finegemm.backends.interface import Operand, Prepared, Product
 from finegemm.backends.plain.pieces import blocks, pieces
+from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
+from finegemm.base.precision import full_precision
 from finegemm.base.shielding import shielded
 
 HALF_K_STEP = 512
+FEW_ROWS = 8  # up to which the loops that torch has for any processor beat widening
 
 
 class Values(NamedTuple):
@@ -55,7 +58,7 @@ def _add_unscaled(total: Tensor, a: Values, b: Values, in_order: bool) -> None:
             total.addcmul_(column, row)
 
 
-@shielded
+@full_precision()
 def multiply(a: Values, b: Values, out: Tensor, bias: Tensor | None, accumulate: bool, settings: Settings) -> None:
     """As a Product says, but the bias may differ between the matrices."""
     add = _add_unscaled if a.scales is None else _add_scaled
@@ -72,7 +75,41 @@ def kernel_name(settings: Settings) -> str:
     return "bmm_in_order" if settings.batch_invariant else "bmm"
 
 
+def _suits_torchs_own(job: Product, settings: Settings) -> bool:
+    """On a CPU, torch's 16-bit product sums in FP32 and rounds once. On a GPU it may round partial sums."""
+    (batch, rows, _), a, b = job.out.shape, job.a.data, job.b.data
+    has_one_type = all(layout.dtype == a.dtype for layout in (job.out, job.bias) if layout)
+    if job.device.type != "cpu" or not has_one_type or job.accumulate or settings.batch_invariant or batch > 1:
+        return False
+    kind = "bf16" if a.dtype == torch.bfloat16 else "fp16"
+    is_tuned = torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")()
+    return job.out.is_row_major and (is_tuned or (rows <= FEW_ROWS and a.is_row_major and b.is_row_major))
+
+
+def _as_matrix(layout: Layout) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Its shape and strides. Where an axis of size 1 has stride 0, torch would copy the matrix."""
+    (_, rows, columns), (_, down, across) = layout.shape, layout.strides
+    return (rows, columns), (down if rows > 1 else columns * across or 1, across if columns > 1 else 1)
+
+
+def _by_torchs_own(job: Product) -> Prepared:
+    left, right, result = map(_as_matrix, (job.a.data, job.b.data.mT, job.out))
+
+    @shielded
+    def run(a: Tensor, _: None, b: Tensor, __: None, out: Tensor, bias: Tensor | None) -> None:
+        a, b, out = a.detach().as_strided(*left), b.detach().as_strided(*right), out.detach().as_strided(*result)
+        if bias is None:
+            torch.mm(a, b, out=out)
+        else:
+            torch.addmm(bias.detach(), a, b, out=out)
+
+    return Prepared("torch.mm", run)
+
+
 def prepare_product(job: Product, settings: Settings) -> Prepared:
+    if _suits_torchs_own(job, settings):
+        return _by_torchs_own(job)
+
     @torch.no_grad()
     def run(
         a: Tensor, a_scales: Tensor | None, b: Tensor, b_scales: Tensor | None, out: Tensor, bias: Tensor | None

@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from finegemm.backends.interface import Groups
 from finegemm.backends.triton.targets import INTERPRETED
+from finegemm.base import forks
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import ALIGNMENT, Layout
 from finegemm.jit import driver
@@ -158,13 +159,13 @@ class Launcher:
         if INTERPRETED:
             import numpy  # here, because only the interpreter needs it
 
-            with _interpreter, numpy.errstate(all="ignore"):
+            with forks.delayed(_interpreter), numpy.errstate(all="ignore"):
                 self._start(*self._filled(addresses))
-        elif self._has_boxes and not driver.is_current(self._device.index):
+        elif self._has_boxes and not driver.has_context(self._device.index):
             with driver.on_device(self._device.index):  # Triton encodes the boxes before it sees to a context
                 self(*addresses)
         elif torch.cuda.current_device() == self._device.index:
-            self._start(*self._arguments(addresses))
+            self._start(*self._arguments(addresses), stream=driver.current_stream(self._device.index))
         else:
             with torch.cuda.device(self._device):
-                self._start(*self._arguments(addresses))
+                self(*addresses)

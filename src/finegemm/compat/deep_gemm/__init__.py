@@ -4,6 +4,7 @@
 """
 
 # ruff: noqa: F401, F403
+from finegemm.base import version as _version
 from finegemm.compat.deep_gemm import mega, testing, utils
 from finegemm.compat.deep_gemm._dense import (
     bf16_gemm_nn,
@@ -46,7 +47,12 @@ from finegemm.compat.deep_gemm._knobs import (
     set_tc_util,
     use_deterministic_algorithms,
 )
-from finegemm.compat.deep_gemm._logits import fp8_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
+from finegemm.compat.deep_gemm._logits import (
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_mqa_logits_metadata,
+    get_paged_mqa_logits_metadata,
+)
 from finegemm.compat.deep_gemm._transform import transform_sf_into_required_layout
 from finegemm.compat.deep_gemm.mega import (
     SymmBuffer,
@@ -58,6 +64,8 @@ from finegemm.compat.deep_gemm.mega import (
 from finegemm.compat.deep_gemm.utils.dist import *
 from finegemm.compat.deep_gemm.utils.layout import *
 from finegemm.compat.deep_gemm.utils.math import *
+
+__version__ = f"2.8.1+finegemm.{_version.__version__}"  # the newest interface that it has
 
 fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt
 m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous

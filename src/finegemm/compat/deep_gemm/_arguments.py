@@ -1,6 +1,7 @@
 """From DeepGEMM's arguments to ours, and from our errors to those that its callers catch."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from finegemm.base.integers import ceil_div
 from finegemm.base.quantized import SCALE_TYPES, Quantized
-from finegemm.compat.deep_gemm.utils.math import unpack_ue8m0_from_int
+from finegemm.base.tracing import check_memory
 
 Pair = Sequence[Tensor]  # FP8 data and its scales
 Rows = tuple[int | None, int | None]  # that one scale of a and of b covers; None if no recipe says
@@ -56,16 +57,33 @@ def either(name: str, value: Any, old_name: str, old_value: Any) -> Any:
     return old_value if value is None else value
 
 
-_RECIPES = {(a_rows, b_rows, 128): (a_rows, b_rows) for a_rows in (1, 128) for b_rows in (1, 128)}
+_RECIPES: dict[tuple[int, ...], Rows] = {
+    (a_rows, b_rows, 128): (a_rows, b_rows) for a_rows in (1, 128) for b_rows in (1, 128)
+}
+
+
+def integers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{name} is {values!r}; expected a tuple or a list of ints") from None
+
+
+def group_sizes(ks_cpu: Any, multiple: int) -> tuple[int, ...]:
+    sizes = integers("ks_cpu", ks_cpu)
+    if [size for size in sizes if size < 0 or size % multiple]:
+        raise ValueError(f"ks_cpu is {list(sizes)}; expected multiples of {multiple}, and none negative")
+    return sizes
 
 
 def rows_per_scale(recipe: Any, recipe_a: Any = None, recipe_b: Any = None) -> Rows:
     if isinstance(recipe_a, str):  # version 2.1 has compiled_dims and disable_ue8m0_cast in these places
         recipe_a = recipe_b = None
     if recipe_a is None and recipe_b is None:
-        rows = (None, None) if recipe is None else _RECIPES.get(tuple(recipe))
+        rows = (None, None) if recipe is None else _RECIPES.get(integers("recipe", recipe))
     elif recipe is None and recipe_a is not None and recipe_b is not None:
-        rows = _RECIPES.get((*recipe_a[:1], *recipe_b)) if list(recipe_a[1:]) == [128] else None
+        left, right = integers("recipe_a", recipe_a), integers("recipe_b", recipe_b)
+        rows = _RECIPES.get((left[0], *right)) if left[1:] == (128,) else None
     else:
         raise ValueError("recipe, recipe_a and recipe_b are mixed; pass recipe, or both of the others")
     if rows is None:
@@ -73,6 +91,11 @@ def rows_per_scale(recipe: Any, recipe_a: Any = None, recipe_b: Any = None) -> R
             f"the recipe is {recipe or (recipe_a, recipe_b)}; expected 1 or 128 rows by 128 of K in each operand"
         )
     return rows
+
+
+def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
+    exponents = packed_sf[..., None] >> torch.arange(0, 32, 8, device=packed_sf.device, dtype=torch.int32) & 0xFF
+    return (exponents.flatten(-2) << 23).view(torch.float32)
 
 
 def parts(name: str, pair: Pair, k_axis: int = -1) -> Pair:
@@ -87,6 +110,7 @@ def parts(name: str, pair: Pair, k_axis: int = -1) -> Pair:
     data, scales = pair
     if scales.dtype is torch.float32:
         return pair
+    check_memory(**{f"{name}'s scales": scales})
     if scales.dtype == torch.int32 and min(data.ndim, scales.ndim) >= 2:  # packed powers of two
         unpacked = unpack_ue8m0_from_int(scales.movedim(k_axis, -1))[..., : ceil_div(data.shape[k_axis], 128)]
         return data, unpacked.movedim(-1, k_axis)

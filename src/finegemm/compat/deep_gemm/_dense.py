@@ -14,6 +14,7 @@ from finegemm.compat.deep_gemm._arguments import (
     Rows,
     check_axes,
     entry,
+    integers,
     named,
     operand,
     parts,
@@ -70,7 +71,7 @@ def _fp8_gemm(layout: str) -> Callable[..., None]:
 
 
 def _unit_scales(x: Tensor) -> Tensor:
-    return torch.ones((), device=x.device).expand([ceil_div(size, 128) for size in x.shape])
+    return torch.ones((), dtype=torch.float32, device=x.device).expand([ceil_div(size, 128) for size in x.shape])
 
 
 def _unscaled_gemm(family: str, layout: str) -> Callable[..., None]:
@@ -114,7 +115,7 @@ def _gapped(
     settings: Settings,
 ) -> Route:
     check_axes(2, d=d)
-    if len(head_splits) != 3 or not all(isinstance(part, int) for part in head_splits):
+    if len(head_splits) != 3:
         raise TypeError(f"head_splits is {head_splits}; expected three ints")
     left, right = operand("a", a, a_scales, rows[0], 2), operand("b", b, b_scales, rows[1], 2).mT
     return into_d(prepared.gapped(left, right, d, head_splits, settings), d, c, a, a_scales, b, b_scales)
@@ -131,4 +132,4 @@ def fp8_gemm_nt_skip_head_mid(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """Each head's columns go to the two ends of its slot in `d`, and those between are untouched."""
-    _gapped((d, None, *parts("a", a), *parts("b", b)), rows_per_scale(recipe), tuple(head_splits))
+    _gapped((d, None, *parts("a", a), *parts("b", b)), rows_per_scale(recipe), integers("head_splits", head_splits))

@@ -39,12 +39,23 @@ def _einsum(
         check_shape("b", b, (a.shape[1], None, None), "a", a)
         left = operand("a", a.transpose(0, 1), None if a_scales is None else a_scales.transpose(0, 1), rows[0], 3)
         right = operand("b", b, b_scales, rows[1], 3, expr == "bhd,hdr->bhr").mT
+        if a_scales is None and d.is_cuda:  # callers expect the bits of torch.einsum, which sums K in order
+            settings = settings._replace(batch_invariant=True)
         run = prepared.dense(left, right, d.transpose(0, 1), c is not None, settings)
     return into_d(run, d, c, a, a_scales, b, b_scales)
 
 
 @entry
-def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
+def einsum(
+    expr: str,
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    use_cublaslt: bool = False,
+    epilogue: Any = None,
+) -> None:
+    refuse(epilogue=epilogue)
     _einsum((d, c, a, None, b, None), (None, None), expr)
 
 

@@ -47,6 +47,8 @@ def _rows(
 
 
 def _contiguous_form(use_psum_layout: bool, expected_m: int | None) -> tuple[Form, int]:
+    if expected_m is not None and not hasattr(expected_m, "__index__"):  # SGLang's nn forms have `epilogue` there
+        refuse(epilogue=expected_m)
     if expected_m is not None and not use_psum_layout:
         raise ValueError("expected_m_for_psum_layout is given, but use_psum_layout is False")
     return "ends" if use_psum_layout else "labels", get_mk_alignment_for_contiguous_layout()

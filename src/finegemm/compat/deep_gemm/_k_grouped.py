@@ -11,6 +11,7 @@ from finegemm.compat.deep_gemm._arguments import (
     check_axes,
     either,
     entry,
+    group_sizes,
     named,
     operand,
     parts,
@@ -53,9 +54,8 @@ def _sums(
     return into_d(run, d, c, a, a_scales, b, b_scales, grouped_layout)
 
 
-def _count_and_total(sizes: Sequence[int], multiple: int) -> tuple[int, int]:
-    if [size for size in sizes if size < 0 or size % multiple]:
-        raise ValueError(f"ks_cpu is {list(sizes)}; expected multiples of {multiple}, and none negative")
+def _count_and_total(ks_cpu: Any, multiple: int) -> tuple[int, int]:
+    sizes = group_sizes(ks_cpu, multiple)
     return len(sizes), sum(sizes)
 
 
@@ -72,11 +72,13 @@ def _fp8_k_grouped(layout: str) -> Callable[..., None]:
         recipe: Any = (1, 1, 128),
         compiled_dims: str = "mn",
         use_psum_layout: bool = False,
+        use_padded_sf_layout: bool = False,
+        epilogue: Any = None,
         *,
         ks: Sequence[int] | None = None,
         ks_tensor: Tensor | None = None,
     ) -> None:
-        refuse(use_psum_layout=use_psum_layout)
+        refuse(use_psum_layout=use_psum_layout, use_padded_sf_layout=use_padded_sf_layout, epilogue=epilogue)
         if rows_per_scale(recipe) not in ((1, 1), (None, None)):
             raise ValueError(f"recipe is {recipe}; expected (1, 1, 128)")
         on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
@@ -99,10 +101,11 @@ def k_grouped_bf16_gemm_tn_contiguous(
     c: Tensor | None = None,
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
+    epilogue: Any = None,
     *,
     ks: Sequence[int] | None = None,
     ks_tensor: Tensor | None = None,
 ) -> None:
-    refuse(use_psum_layout=use_psum_layout)
+    refuse(use_psum_layout=use_psum_layout, epilogue=epilogue)
     on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
     _sums((d, c, a, None, b, None, on_device), False, *_count_and_total(either("ks_cpu", ks_cpu, "ks", ks), 1))

@@ -64,5 +64,5 @@ def set_ignore_compile_dims(ignore: bool) -> None:
     pass
 
 
-def set_block_size_multiple_of(multiple: int | tuple[int, int]) -> None:
+def set_block_size_multiple_of(multiple: int | tuple[int, int] | None = None, *, value: Any = None) -> None:
     pass

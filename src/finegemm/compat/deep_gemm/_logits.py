@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegemm.compat.deep_gemm._arguments import Pair, entry, refuse
+from finegemm.compat.deep_gemm._arguments import Pair, check_axes, entry, refuse
+from finegemm.compat.deep_gemm._knobs import get_num_sms
 from finegemm.compat.deep_gemm._routes import at_any_address, routed
 from finegemm.ops import indexer
 
-_OLD, _NEW = ("clean_logits", "max_seqlen_k", "logits_dtype"), ("max_seqlen_k", "logits_dtype", "schedule_meta")
+_UNPAGED = "clean_logits", "max_seqlen_k", "logits_dtype", "schedule_meta"
 _PAGED = {bool: "clean_logits", torch.dtype: "logits_dtype", type(None): "indices"}
 
 
@@ -36,6 +37,15 @@ def _bound(names: Sequence[str], arguments: tuple[Any, ...], keywords: dict[str,
     return given
 
 
+def _unpaged_names(arguments: tuple[Any, ...]) -> Sequence[str]:
+    """Their types tell the version."""
+    if arguments and isinstance(arguments[0], bool):
+        return _UNPAGED[:3]
+    if len(arguments) == 2 and (arguments[1] is None or isinstance(arguments[1], Tensor)):
+        return "max_seqlen_k", "schedule_meta"
+    return _UNPAGED[1:]
+
+
 def _queries(q: Tensor | Pair) -> Any:
     if not isinstance(q, (tuple, list)):
         return q
@@ -54,10 +64,8 @@ def fp8_mqa_logits(
     *arguments: Any,
     **keywords: Any,
 ) -> Tensor:
-    """Then (clean_logits, max_seqlen_k, logits_dtype), or from 2.8 on (max_seqlen_k, logits_dtype, schedule_meta)."""
-    given = _bound(
-        _OLD if arguments and isinstance(arguments[0], bool) else _NEW, arguments, keywords, (*_OLD, _NEW[2])
-    )
+    """Then clean_logits, max_seqlen_k, logits_dtype and schedule_meta, of which each version lacks some."""
+    given = _bound(_unpaged_names(arguments), arguments, keywords, _UNPAGED)
     if not isinstance(kv, (tuple, list)) or len(kv) != 2:
         raise TypeError(f"kv is a {type(kv).__name__}; expected a pair of tensors (keys, scales)")
     window = operator.index(given.get("max_seqlen_k", 0))
@@ -87,6 +95,15 @@ def fp8_paged_mqa_logits(
     dtype, cleans = given.get("logits_dtype", torch.float32), bool(given.get("clean_logits"))
     result = indexer.Result(operator.index(max_context_len), dtype, cleans)
     return _paged_logits((_queries(q), kv_cache, weights, context_lens, block_table), result)
+
+
+@entry
+def get_mqa_logits_metadata(
+    cu_seq_len_k_start: Tensor, cu_seq_len_k_end: Tensor, num_kv_tokens: int, num_heads: int
+) -> Tensor:
+    """Nothing reads it: the kernel shares out its work itself."""
+    check_axes(1, cu_seq_len_k_start=cu_seq_len_k_start, cu_seq_len_k_end=cu_seq_len_k_end)
+    return torch.zeros(get_num_sms() + 1, 2, dtype=torch.int32, device=cu_seq_len_k_start.device)
 
 
 @entry

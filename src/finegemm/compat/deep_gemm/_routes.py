@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegemm.base import options
+from finegemm import backends
+from finegemm.base import options, tracing
 from finegemm.compat.deep_gemm import _knobs
 from finegemm.ops import library
 from finegemm.ops.aliasing import check_distinct_elements, overlap_check
 from finegemm.ops.calls import Routes, Run, pinned, signature
-from finegemm.ops.checks import check_plain, check_shape, check_tensor
+from finegemm.ops.checks import check_plain, check_shape, check_tensor, check_traceable
 
 Action = Callable[..., Any]  # takes a call's tensors
 Route = Callable[..., Action]  # takes them too, checks their addresses, and returns the action for those
@@ -40,36 +41,52 @@ def _without_gradients(action: Action) -> Action:
 def routed(find: Callable[..., Route]) -> Callable[..., Any]:
     """From find(*tensors, *choices, settings) to call(tensors, *choices).
 
-    A tensor may be None, and the choices must be hashable. For torch.compile a product, whose first tensor is `d` and
-    whose choices are literals, is one operator; any other call breaks the graph.
+    A tensor may be None, and the choices must be hashable. For whatever traces it, a product, whose first tensor is `d`
+    and whose choices are literals, is one operator. Any other call breaks torch.compile's graph, and refuses the rest.
     """
     name, names = find.__name__, list(inspect.signature(find).parameters)
     routes: Routes[Route] = Routes()
     # Signatures take longer than all the rest of a call, but torch's allocator hands out the same addresses again.
     actions: Routes[tuple[Guard, Action]] = Routes()
 
-    def checked_route(tensors: tuple[Any, ...], choices: tuple[Any, ...]) -> Route:
+    def checked(tensors: tuple[Any, ...]) -> dict[str, Tensor]:
         given = {name: value for name, value in zip(names, tensors, strict=False) if value is not None}
         for parameter, value in given.items():
             check_tensor(parameter, value, (getattr(value, "dtype", torch.float32),))
-        check_plain(**given)
+        return given
+
+    def checked_route(tensors: tuple[Any, ...], choices: tuple[Any, ...]) -> Route:
+        check_plain(**checked(tensors))
         with torch.no_grad():
             return find(*tensors, *choices, options.current(_knobs.settings))
 
-    def new_action(tensors: tuple[Any, ...], choices: tuple[Any, ...]) -> Action:
-        key = *map(signature, tensors), choices, options.current(_knobs.settings)
-        action = (routes.get(key) or routes.keep(key, checked_route(tensors, choices)))(*tensors)
+    def new_action(tensors: tuple[Any, ...], choices: tuple[Any, ...], partition: int) -> Action:
+        try:
+            key = *map(signature, tensors), choices, options.current(_knobs.settings), partition
+        except RuntimeError:
+            check_plain(**checked(tensors))  # names the argument at fault
+            raise
+        action = (routes.get(key) or routes.keep(key, lambda: checked_route(tensors, choices)))(*tensors)
         return _without_gradients(action) if any(getattr(x, "requires_grad", False) for x in tensors) else action
 
     def call(tensors: tuple[Any, ...], *choices: Any) -> Any:
-        if torch.compiler.is_compiling():
-            if names[0] != "d":
-                return torch.compiler.disable(call)(tensors, *choices)
+        if not (tracing.is_traced() or tracing.may_have_tangents()):
+            return eagerly(tensors, *choices)
+        check_traceable(**checked(tensors))
+        if names[0] == "d":
             others = tensors[1:], name, repr(choices), *library.setting_arguments({})
             return torch.ops.finegemm.drop_in(tensors[0], *others)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(eagerly)(tensors, *choices)
+        if tracing.is_recorded():
+            raise ValueError("it cannot run under a tracer, fake tensors or torch.func; use torch.compile")
+        return eagerly(tensors, *choices)
+
+    def eagerly(tensors: tuple[Any, ...], *choices: Any) -> Any:
         try:
             first = tensors[0]
-            marks = [first.data_ptr(), first.shape, choices, options.current(), *_knobs.settings.items()]
+            partition = backends.partition_of(first.device)
+            marks = [first.data_ptr(), first.shape, choices, partition, options.current(), *_knobs.settings.items()]
             distinct = [first]
             for tensor in tensors[1:]:
                 if tensor is None or tensor is first:
@@ -82,11 +99,11 @@ def routed(find: Callable[..., Route]) -> Callable[..., Any]:
             checked_route(tensors, choices)  # names the argument at fault
             raise
         if found is None or not found[0](*distinct):
-            action = new_action(tensors, choices)
-            found = actions.keep(place, (_guard(distinct), action))
+            action = new_action(tensors, choices, partition)
+            found = actions.keep(place, lambda: (_guard(distinct), action))
         return found[1](*tensors)
 
-    _calls[name] = call
+    _calls[name] = eagerly
     return call
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base.integers import ceil_div
-from finegemm.compat.deep_gemm._arguments import entry, rows_per_scale
+from finegemm.compat.deep_gemm._arguments import entry, integers, rows_per_scale
 from finegemm.compat.deep_gemm.utils.layout import get_mn_major_tma_aligned_tensor
 from finegemm.ops.checks import check_tensor
 
@@ -24,6 +24,7 @@ def transform_sf_into_required_layout(
 ) -> Tensor:
     """With a recipe of three, `is_sfa` says whose scales these are. As in version 2.1, b's unless told."""
     check_tensor("sf", sf, (torch.float32, torch.int32))
+    recipe = integers("recipe", recipe)
     a_rows, b_rows = rows_per_scale(recipe) if len(recipe) == 3 else rows_per_scale(None, recipe, recipe)
     rows = (a_rows if is_sfa else b_rows) or 1
     shape = (*([] if num_groups is None else [num_groups]), ceil_div(mn, rows), ceil_div(k, 128))

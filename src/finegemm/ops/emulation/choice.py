@@ -10,6 +10,7 @@ from finegemm import backends
 from finegemm.backends.emulator import PRECISIONS, Emulator
 from finegemm.base.notices import warn_once
 from finegemm.base.options import Settings
+from finegemm.base.tracing import may_have_tangents
 from finegemm.ops.calls import Routes
 from finegemm.ops.emulation import cost, devices, product
 from finegemm.ops.emulation.cost import Pieces, Rates, Shape
@@ -101,7 +102,7 @@ def choice_for(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device,
     key = m, n, k, dtype, device, settings
     if isinstance(known := _choices.get(key), str):
         return known
-    if torch.autograd.forward_ad._current_level >= 0:
+    if may_have_tangents():
         return "under forward-mode differentiation"
     if devices.is_capturing(device):
         return "in a CUDA graph"
@@ -109,7 +110,7 @@ def choice_for(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device,
     if might_be_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "TF32 is allowed"
     try:
-        return known or _choices.keep(key, _choice(*key))
+        return known or _choices.keep(key, lambda: _choice(*key))
     except torch.OutOfMemoryError:  # while the rates were measured
         return "out of memory"
 

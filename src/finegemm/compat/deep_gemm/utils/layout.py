@@ -1,11 +1,13 @@
 """DeepGEMM's layouts. Our kernels read scales in any strides, but callers rely on what these return."""
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from finegemm.compat.deep_gemm._arguments import check_axes, either, entry, group_sizes, refuse
 from finegemm.compat.deep_gemm.utils.math import align, ceil_div, pack_ue8m0_to_int
+from finegemm.ops.checks import check_tensor
 
 __all__ = [
     "align",
@@ -46,8 +48,10 @@ def get_theoretical_mk_alignment_for_contiguous_layout(
     return 128
 
 
-def get_tma_aligned_size(x: int, element_size: int) -> int:
-    return align(x, 16 // element_size)
+def get_tma_aligned_size(x: int | None = None, element_size: int | None = None, *, mn: int | None = None) -> int:
+    if element_size is None:
+        raise TypeError("element_size is missing")
+    return align(either("x", x, "mn", mn), 16 // element_size)
 
 
 def _column_major(sf: Tensor) -> Tensor:
@@ -72,5 +76,27 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor
     return _column_major(pack_ue8m0_to_int(sf))
 
 
-def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(*arguments: Any, **keywords: Any) -> NoReturn:
-    raise NotImplementedError("only Blackwell's K-grouped kernels read this layout; pass the FP32 scales to ours")
+@entry
+def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: Tensor,
+    grouped_layout: Tensor | None = None,
+    ks_cpu: Sequence[int] | None = None,
+    gran_k: int = 128,
+    k_alignment: int | None = None,
+    use_psum_layout: bool = False,
+    use_padded_sf_layout: bool = False,
+    *,
+    ks: Sequence[int] | None = None,
+    ks_tensor: Tensor | None = None,
+) -> Tensor:
+    """From powers of two [sum of ks_cpu / gran_k, mn]. Each group's rows are packed in fours, on their own."""
+    refuse(use_psum_layout=use_psum_layout, use_padded_sf_layout=use_padded_sf_layout)
+    check_axes(2, sf=sf)
+    check_tensor("sf", sf, (torch.float32,))
+    if not isinstance(gran_k, int) or gran_k < 1:
+        raise ValueError(f"gran_k is {gran_k!r}; expected a positive int")
+    rows = [ceil_div(size, gran_k) for size in group_sizes(either("ks_cpu", ks_cpu, "ks", ks), 1)]
+    if sum(rows) != len(sf):
+        raise ValueError(f"sf has {len(sf)} rows; expected {sum(rows)} for these ks_cpu and gran_k")
+    groups = [pack_ue8m0_to_int(group.mT).mT for group in sf.split(rows)] if rows else [sf.int()]
+    return torch.cat(groups).contiguous()

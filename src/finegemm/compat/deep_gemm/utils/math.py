@@ -12,6 +12,8 @@ from finegemm.base import integers
 from finegemm.base.layout import plain_layout
 from finegemm.base.options import Settings
 from finegemm.base.quantized import FP8
+from finegemm.base.tracing import check_memory, is_traced
+from finegemm.compat.deep_gemm._arguments import unpack_ue8m0_from_int
 from finegemm.compat.deep_gemm._routes import Route, at_any_address, routed
 from finegemm.ops import quantize
 from finegemm.ops.checks import RESULT_TYPES
@@ -53,14 +55,10 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 
 def pack_ue8m0_to_int(x: Tensor) -> Tensor:
     """The exponents of each four neighbouring powers of two, lowest byte first. Zeros fill the last word."""
+    check_memory(x=x)
     exponents = (x.float().view(torch.int32) >> 23).to(torch.uint8)
     padded = pad(exponents, (0, -x.shape[-1] % 4))
     return padded.flatten().view(torch.int32).view(*x.shape[:-1], padded.shape[-1] // 4)
-
-
-def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
-    exponents = packed_sf[..., None] >> torch.arange(0, 32, 8, device=packed_sf.device, dtype=torch.int32) & 0xFF
-    return (exponents.flatten(-2) << 23).view(torch.float32)
 
 
 def _cast(x: Tensor, axes: Sequence[int], use_ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -74,6 +72,7 @@ def _cast(x: Tensor, axes: Sequence[int], use_ue8m0: bool) -> tuple[Tensor, Tens
 def _cast_in_blocks(x: Tensor, height: int, width: int, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
     if x.ndim != 2:
         raise RuntimeError(f"x has shape {tuple(x.shape)}; expected two axes")
+    check_memory(x=x)
     rows, columns = x.shape
     padded = pad(x, (0, -columns % width, 0, -rows % height))
     data, scales = _cast(
@@ -109,7 +108,7 @@ def per_token_cast_to_fp8(
     if use_packed_ue8m0 and not use_ue8m0:
         raise RuntimeError("use_packed_ue8m0 is True, but only powers of two can be packed; set use_ue8m0 too")
     usual = x.is_cuda and x.ndim == 2 and x.dtype in RESULT_TYPES and x.numel() and gran_k == 128
-    if usual and not torch.compiler.is_compiling():
+    if usual and not is_traced():
         data, scales = _cast_rows((x,), bool(use_ue8m0))
     else:
         data, scales = _cast_in_blocks(x, 1, gran_k, use_ue8m0)
@@ -126,6 +125,7 @@ def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tu
 
 def per_custom_dims_cast_to_fp8(x: Tensor, dims: Sequence[int], use_ue8m0: bool) -> tuple[Tensor, Tensor]:
     """One scale for each index of `dims`."""
+    check_memory(x=x)
     kept = {dim % x.ndim for dim in dims}
     data, scales = _cast(x, [axis for axis in range(x.ndim) if axis not in kept], use_ue8m0)
     return data, scales.squeeze()

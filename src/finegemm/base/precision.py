@@ -1,4 +1,4 @@
-"""Keeps torch's own products in full precision while a routine runs, as torch.linalg does for itself."""
+"""Keeps torch's own FP32 products in full precision while ours use them, whatever the program has allowed."""
 
 import threading
 from collections.abc import Iterator
@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from finegemm.base import forks
+
+_libraries: Any = torch.backends
 _lock = threading.Lock()
 _users = 0
 _restore = ExitStack()
@@ -14,12 +17,11 @@ _restore = ExitStack()
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Also turns off gradients and `accelerate`. TF32's switch holds for the process, so its users are counted."""
+    """Also turns off gradients, autocast and `accelerate`. The switches hold for the process, so users are counted."""
     global _users
-    with _lock:
+    with forks.delayed(_lock):
         _users += 1
-        libraries: Any = torch.backends
-        for switch in libraries.cuda.matmul, libraries.mkldnn.matmul:
+        for switch in _libraries.cuda.matmul, _libraries.mkldnn.matmul:
             if switch.fp32_precision not in ("none", "ieee"):
                 _restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
                 switch.fp32_precision = "ieee"
@@ -27,7 +29,7 @@ def full_precision() -> Iterator[None]:
         with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             yield
     finally:
-        with _lock:
+        with forks.delayed(_lock):
             _users -= 1
             if not _users:
                 _restore.close()
