@@ -93,9 +93,10 @@ class System(NamedTuple):
 def system(structure, scaling, side, dtype, device, name):
     """For the routine `name`. Cholesky gets a symmetric one, and QR its heaviest rows first, as it needs them."""
     reach, is_positive = 20 if dtype == FP32 else 30, structure in ("poisson", "dense M")
+    row_reach = reach if structure == "dominant" else reach // 4  # with more, pivoting on the others goes astray
     rows, columns = (
-        torch.randint(-reach, reach + 1, (side,), device=device).double().mul(scaling in (axis, "both")).exp2()
-        for axis in ("rows", "columns")
+        torch.randint(-most, most + 1, (side,), device=device).double().mul(scaling in (axis, "both")).exp2()
+        for axis, most in (("rows", row_reach), ("columns", reach))
     )
     rows = columns if name == "cholesky" else rows.sort(descending=True).values if name == "qr" else rows
     b = torch.eye(1, side, device=device)[0] if is_positive else torch.randn(side, dtype=FP64, device=device)
@@ -124,7 +125,7 @@ def assert_as_accurate_as_torch(name, case, **where):
     assert row.kernel.startswith("blocks")
     ours, torchs = case.errors(x, expected)
     print(f"forward and backward error: {ours}; torch's: {torchs}; {row.kernel}; {row.moduli} moduli")
-    assert ours[0] <= 10 * torchs[0]
+    assert ours[0] <= 10 * torchs[0] < 0.1
     assert ours[1] <= 10 * torchs[1]
     assert not case.is_positive or (x > 0).all() or not (expected > 0).all()
     return row

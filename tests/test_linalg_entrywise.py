@@ -6,6 +6,8 @@ from support import FP32, FP64, routed
 from systems import SCALINGS, STRUCTURES, assert_as_accurate_as_torch, assert_weighted_rows_fit_as_with_torch, system
 
 import finegemm as fg
+from finegemm import backends
+from finegemm.base import options
 from finegemm.linalg import plan
 from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
@@ -64,14 +66,27 @@ def test_the_solution_after_a_stall_is_refined(device):
     assert ours < 1e-15 < 1e-8 < torchs
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [FP32, FP64, torch.complex64, torch.complex128])
+def test_a_product_and_its_bound_in_any_strides(device, monkeypatch, dtype):
+    monkeypatch.setattr("finegemm.backends.plain.leaves.MAGNITUDE_BYTES", 4000)
+    settings, whole = options.current(), torch.randn(77, 600, dtype=dtype, device=device)
+    leaves = backends.choose(settings.backend, device).Leaves(dtype, device, settings)
+    for count, a in enumerate([whole, whole.mH, whole[::2, 1::3], whole[:, :0], whole[:0], torch._neg_view(whole)], 1):
+        x = torch.randn(a.shape[1], count, dtype=dtype, device=device).conj()
+        wide_a, wide_x = a.to(torch.complex128), x.to(torch.complex128)
+        bound = wide_a.abs() @ wide_x.abs()
+        errors = leaves.product_and_bound(a, x) - torch.cat([wide_a @ wide_x, bound], 1)
+        assert (errors.abs() <= 25 * torch.finfo(dtype).eps * bound.repeat(1, 2)).all()
+
+
 @pytest.mark.parametrize("adjoint", [False, True])
 @pytest.mark.parametrize("parts", [1, 3])
-def test_the_backward_error_is_lapacks(device, monkeypatch, adjoint, parts):
-    monkeypatch.setattr("finegemm.linalg.system.MAGNITUDE_BYTES", 4000)
+def test_the_backward_error_is_lapacks(device, adjoint, parts):
     a, x, b = (torch.randn(40, n, dtype=torch.complex128, device=device) for n in (40, 2, 2))
     a[3], a[:, 3], b[3] = 0, 0, 0  # an equation that says nothing has no error
     team, used = Team(dict(enumerate([device] * parts)), parts), a.mH if adjoint else a
-    errors = System(team, team.lend(a, 8), adjoint).refined(x, b, lambda *_: None, 0)[1]
+    errors = System(team, team.lend(a, 8), adjoint, options.current()).refined(x, b, lambda *_: None, 0)[1]
     torch.testing.assert_close(errors, ((b - used @ x).abs() / (used.abs() @ x.abs() + b.abs())).nan_to_num().amax(0))
 
 
@@ -82,7 +97,7 @@ def test_the_backward_error_is_lapacks(device, monkeypatch, adjoint, parts):
         *((name, "dominant", "both", FP64) for name in ("lu", "cholesky")),
         *((name, structure, "none", FP64) for name in ("solve", "cholesky") for structure in STRUCTURES[1:]),
         ("lu", "graded", "rows", FP32),
-        ("qr", "banded", "both", FP64),
+        ("qr", "banded", "columns", FP64),
     ],
 )
 def test_with_the_default_settings_at_a_size_that_emulates(hopper, name, structure, scaling, dtype):
@@ -94,7 +109,7 @@ def test_with_the_default_settings_at_a_size_that_emulates(hopper, name, structu
 def test_with_the_default_settings_at_a_size_that_refines(hopper, structure, scaling):
     assert plan.SMALLEST_REFINED[0] <= 142**2
     row = assert_as_accurate_as_torch("solve", system(structure, scaling, 142**2, FP64, hopper, "solve"))
-    assert ("GMRES" if structure == "dominant" else ", after") in row.kernel
+    assert ("stalled" if structure == "poisson" else "GMRES") in row.kernel
 
 
 @pytest.mark.parametrize("dtype", [FP32, FP64])

@@ -29,6 +29,9 @@ class Leaves(Protocol):
     def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
         """In place, in any strides, and for a triangle of a few hundred rows. Unlike leaves, these may overlap."""
 
+    def product_and_bound(self, a: Tensor, x: Tensor) -> Tensor:
+        """a @ x, and right of it |a| @ |x|. They may have any strides, and x has a few columns."""
+
     def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
         """Reads nothing above the diagonal, and may write there. The first pivot that is not positive becomes NaN."""
 

@@ -35,7 +35,7 @@ class Refiner:
     """It works on B = A / row_sizes / column_sizes, whose rows and columns have 1-norms near 1."""
 
     def __init__(self, team: Team, matrix: Spread, method: type[Lu], settings: Settings) -> None:
-        self._team, self._matrix, self.iterations = team, matrix, 0
+        self._team, self._matrix, self._settings, self.iterations = team, matrix, settings, 0
         self._factors = lower = team.blank(matrix.rows, matrix.dealing, LOWER[matrix.dtype])
         self._row_sizes = _power_near(team.total([_norms(share, 1, 1) for share in matrix.shares.values()]))[:, None]
         for part, share in matrix.shares.items():
@@ -61,8 +61,8 @@ class Refiner:
         """One cycle for each column, side by side. None if it does not get within `aims` in the 2-norm."""
         lengths = _norms(residual, 2)
         basis, directions = [residual / lengths.where(lengths > 0, 1)], []
-        hessenberg = torch.zeros(len(aims), MOST_ITERATIONS + 1, MOST_ITERATIONS, dtype=residual.dtype)
-        goal = torch.zeros(len(aims), MOST_ITERATIONS + 1, 1, dtype=residual.dtype)
+        hessenberg = torch.zeros(len(aims), MOST_ITERATIONS + 1, MOST_ITERATIONS, dtype=residual.dtype, device="cpu")
+        goal = torch.zeros(len(aims), MOST_ITERATIONS + 1, 1, dtype=residual.dtype, device="cpu")
         goal[:, 0, 0], aims = lengths.cpu(), aims.cpu()
         for count in range(1, MOST_ITERATIONS - self.iterations + 1):
             self.iterations += 1
@@ -90,7 +90,7 @@ class Refiner:
 
     def solve(self, b: Tensor, adjoint: bool) -> Tensor | None:
         """None unless every column's componentwise backward error is as small as an LU in FP64 would make it."""
-        system, (rows, columns) = System(self._team, self._matrix, adjoint), self._sizes(adjoint)
+        system, (rows, columns) = System(self._team, self._matrix, adjoint, self._settings), self._sizes(adjoint)
         sizes = _power_near(_norms(b / rows, math.inf))
         b, self.iterations = b / sizes, 0
         rough = self._roughly_solved(b / rows, adjoint)

@@ -26,7 +26,7 @@ STALLED = "refinement stalled"
 def _first(failures: Tensor) -> Tensor:
     """LAPACK's info: the first index, counted from 1, or 0."""
     index = failures.nonzero()[0, 0].item() + 1 if failures.any() else 0
-    return torch.tensor(index, dtype=torch.int32)
+    return torch.tensor(index, dtype=torch.int32, device="cpu")
 
 
 class Job:
@@ -42,8 +42,8 @@ class Job:
         matrix = self.team.spread(a, self.block(method.METHOD, a), adjoint, method.READS_ABOVE_THE_DIAGONAL)
         return self.noted(lookahead.factor(self.team, matrix, method, self.settings))
 
-    def noted(self, worker: Chosen) -> Chosen:
-        self.route, self.moduli = f"blocks of {worker.matrix.dealing.block}", worker.updates.moduli
+    def noted(self, worker: Chosen, how: str = "") -> Chosen:
+        self.route, self.moduli = f"blocks of {worker.matrix.dealing.block}{how}", worker.updates.moduli
         self.route += ", with updates refused by the guard" * worker.updates.was_refused
         return worker
 
@@ -107,7 +107,7 @@ def _order_of(pivots: list[int]) -> Tensor:
         if not 1 <= pivot <= len(order):
             raise RuntimeError(f"Pivots given to lu_solve must all be from 1 to LU.size(-2), but one is {pivot}")
         order[row], order[pivot - 1] = order[pivot - 1], order[row]
-    return torch.tensor(order, dtype=torch.int64)
+    return torch.tensor(order, dtype=torch.int64, device="cpu")
 
 
 def lu_solve(job: Job, lu: Tensor, pivots: Tensor, b: Tensor, left: bool, adjoint: bool) -> tuple[Tensor, ...]:
@@ -148,7 +148,7 @@ class Solver:
         self.job, self._a = job, a
         self._refiner: Refiner | None = None
         self._full: Lu | None = None
-        self.info = torch.zeros((), dtype=torch.int32)
+        self.info = torch.zeros((), dtype=torch.int32, device="cpu")
 
     def _method_to_refine(self, count: int) -> type[Lu] | None:
         """How to factor in FP32, if that is faster. A smaller FP64 factorization is bound by its panels."""
@@ -176,8 +176,7 @@ class Solver:
         if (solution := self._refiner.solve(x, adjoint)) is None:
             self._refiner = None
             return STALLED
-        job.noted(self._refiner.worker)
-        job.route += f" in FP32, {self._refiner.iterations} GMRES iterations"
+        job.noted(self._refiner.worker, f" in FP32, {self._refiner.iterations} GMRES iterations")
         x.copy_(solution)
         return None
 
@@ -195,8 +194,8 @@ class Solver:
             self._solve_in_full(x := sides.clone(memory_format=torch.contiguous_format), adjoint)
             return x
 
-        x = solved(b)
-        x, errors = System(self.job.team, self._lent(), adjoint).refined(x, b, solved, torch.finfo(b.dtype).eps)
+        x, system = solved(b), System(self.job.team, self._lent(), adjoint, self.job.settings)
+        x, errors = system.refined(x, b, solved, torch.finfo(b.dtype).eps)
         b.copy_(x)
         return errors.max().item()
 

@@ -20,7 +20,7 @@ from finegemm.ops.emulation.product import Refusal
 MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
 FEWEST_COLUMNS = 128  # of a temporary, however small the workspace is
 FEWEST_TERMS = 1 << 26
-HOST_SECONDS = 100e-6  # an emulated product's launches
+HOST_SECONDS = 200e-6  # an emulated product's launches, and the wait for its guard
 LARGEST_TRIANGLE = 256  # that the back end solves with at once
 
 

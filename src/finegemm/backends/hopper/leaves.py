@@ -72,12 +72,17 @@ def solver(dtype: torch.dtype) -> Kernel:
     return Kernel("solve_unit_lower", dtype, 0, 4 * TILE)
 
 
+def bounder(dtype: torch.dtype) -> Kernel:
+    return Kernel("product_and_bound", dtype, 0, 256)
+
+
 _PARAMETERS = {
     "cholesky_leaf": "LeafParams",
     "solve_unit_lower": "SolveParams",
     "lu_leaf": "LuParams",
     "lu_follow": "FollowParams",
     "lu_take_rows": "TakeRowsParams",
+    "product_and_bound": "BoundParams",
     "qr_leaf": "QrParams",
 }
 
@@ -105,8 +110,8 @@ def program(kernel: Kernel) -> Program:
 def every_program() -> list[Program]:
     methods: tuple[Method, ...] = "lu", "cholesky", "qr"
     kernels = [kernel for dtype in DTYPES for method in methods for kernel in choices(method, dtype)]
-    kernels += [*(follower(kernel) for kernel in kernels if kernel.file == "lu_leaf"), *map(taker, DTYPES)]
-    kernels += map(solver, DTYPES)
+    kernels += [follower(kernel) for kernel in kernels if kernel.file == "lu_leaf"]
+    kernels += [make(dtype) for make in (taker, solver, bounder) for dtype in DTYPES]
     return list(map(program, kernels))
 
 
@@ -166,6 +171,15 @@ class Leaves:
     def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
         start = _launcher(solver(self._dtype), ceil_div(b.shape[1], TILE), 1, self._gpu)
         start(*_with_strides(triangle), *_with_strides(b), *b.shape)
+
+    def product_and_bound(self, a: Tensor, x: Tensor) -> Tensor:
+        a, columns = a.resolve_neg(), x.mT.clone(memory_format=torch.contiguous_format)
+        kernel, count, out = bounder(self._dtype), len(columns), x.new_empty(len(a), 2 * len(columns))
+        rows = kernel.threads // 32 if a.stride(1) == 1 else 32  # of a block
+        if out.numel():
+            start = _launcher(kernel, ceil_div(len(a), rows) * count, 1, self._gpu)
+            start(*_with_strides(a), columns.data_ptr(), out.data_ptr(), *a.shape, count, rows, a.is_conj())
+        return out
 
     def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
         self._leaf("cholesky", panel, first, stop)

@@ -9,6 +9,7 @@ from finegemm.backends.leaves import Method
 from finegemm.base.options import Settings
 
 WIDTH = 256
+MAGNITUDE_BYTES = 1 << 28  # of |a| at a time
 
 
 class Leaves:
@@ -39,6 +40,10 @@ class Leaves:
         top = matrix[taken]
         matrix[taken] = matrix[order[taken].long()]
         return top
+
+    def product_and_bound(self, a: Tensor, x: Tensor) -> Tensor:
+        step, sizes = max(MAGNITUDE_BYTES // (max(a.shape) * a.itemsize), 1), x.abs()
+        return torch.cat([a @ x, torch.cat([rows.abs() @ sizes for rows in a.split(step)])], 1)
 
     def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
         square, below = panel[first:stop, first:stop], panel[stop:, first:stop]

@@ -291,6 +291,14 @@ struct TakeRowsParams {
   int count, columns;
 };
 
+struct BoundParams {
+  char* a;
+  i64 row_stride, column_stride;
+  char* x;  // column-major
+  char* out;
+  int rows, terms, count, block_rows, conjugated;
+};
+
 struct SolveParams {
   char* lower;
   i64 lower_row_stride, lower_column_stride;
