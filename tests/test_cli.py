@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import finegemm as fg
 from finegemm import backends
 from finegemm.backends import plain
-from finegemm.bench import grouped, model, results, run, timing, workloads
+from finegemm.bench import ceilings, grouped, model, results, run, timing, workloads
 from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, SUITES, WIDE_KINDS, Case
 from finegemm.cli import app
 from finegemm.linalg.updates import Updates
@@ -27,7 +27,7 @@ def invoke(*arguments, status=0):
 
 @pytest.fixture
 def broken_backend(monkeypatch):
-    monkeypatch.setattr(matmul, "_routes", Routes())
+    monkeypatch.setattr(matmul._operation, "routes", Routes())
     monkeypatch.setattr(plain.product, "_add_scaled", lambda *arguments: None)
     monkeypatch.setattr(backends, "candidates", lambda device: [])
 
@@ -97,13 +97,34 @@ def test_bench_checks_and_times_emulated_products(device, kind, monkeypatch):
         assert "wrong" in run.measure(case, device).left_out["finegemm"]
 
 
-@pytest.mark.parametrize("kind", FACTORIZATION_KINDS)
+@pytest.mark.parametrize("kind", FACTORIZATION_KINDS[:8])
 def test_bench_checks_and_times_factorizations(device, kind, monkeypatch):
     monkeypatch.setattr(timing, "SUSTAINED_SECONDS", 0.01)
     assert run.measure(Case("custom", kind, (100, 1)), device).speedup("torch", "plain") > 0
     assert run.measure(Case("custom", kind, (100, 2)), device).speedup("one part", "plain") > 0
     monkeypatch.setattr(Updates, "_emulated", lambda *arguments: arguments[4])  # drops each subtraction
-    assert "wrong" in run.measure(Case("custom", kind, (100, 2)), device).left_out["finegemm"]
+    with fg.settings(emulate="always"):
+        assert "wrong" in run.measure(Case("custom", kind, (100, 2)), device).left_out["finegemm"]
+
+
+@pytest.mark.parametrize("kind", FACTORIZATION_KINDS[8:])
+def test_bench_times_factorizations_that_the_guard_refuses(device, kind, monkeypatch):
+    monkeypatch.setattr(timing, "SUSTAINED_SECONDS", 0.01)
+    with fg.settings(emulate="always"):
+        result = run.measure(Case("custom", kind, (200, 2)), device)
+    assert result.speedup("never emulated", "plain") > 0
+    assert "refused" in result.kernel
+
+
+def test_the_drop_in_is_no_peer():
+    result = run.measure(Case("custom", "bf16", (1, 128, 256)), torch.device("cpu"))
+    assert results.peers([result]) == [("torch.mm", "plain")]
+
+
+def test_a_cpus_floor_has_the_rate_of_the_caches_that_the_case_fits(monkeypatch):
+    monkeypatch.setattr(ceilings, "_cpu_bytes", lambda size: size)
+    found = [ceilings.ceilings(torch.device("cpu"), size)[0] for size in (100, 5 << 20, 1 << 40)]
+    assert found == [1 << 20, 4 << 20, ceilings.MOST_BYTES]
 
 
 @pytest.mark.parametrize("case", SUITES["drop_in_host"], ids=str)

@@ -18,16 +18,24 @@ REFLECTORS = 4096  # at a time: cuSOLVER's ormqr refuses the largest matrices
 
 
 class FactorizationWorkload:
-    """The shape is the side and the number of parts, which all lie on the one device. "qr" is geqrf."""
+    """The shape is the side and the number of parts, which all lie on the one device. "qr" is geqrf.
+
+    A "coupled" matrix holds two interleaved systems, with entries 2^-60 as large between them. So does every Schur
+    complement, and the guard refuses each update.
+    """
 
     copies = 1
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        (self.name, dtype), (side, parts) = case.kind.split(), case.shape
+        (self.name, dtype, *data), (side, parts) = case.kind.split(), case.shape
         generator = torch.Generator(device).manual_seed(0)
         self.a, self.x = (
             torch.randn(side, n, dtype=DTYPES[dtype], device=device, generator=generator) for n in (side, PROBES)
         )
+        self.is_coupled = data == ["coupled"]
+        if self.is_coupled:
+            self.a[::2, 1::2] *= 2.0**-60
+            self.a[1::2, ::2] *= 2.0**-60
         if self.name == "cholesky":
             self.a = self.a + self.a.mT
             self.a.diagonal().add_(4 * side**0.5)
@@ -78,7 +86,9 @@ def contenders(work: FactorizationWorkload) -> list[Contender]:
     """Each may have three times the residual of torch's default."""
     allowed = 3 * max(work.residual(work.run(torch.linalg)), 1)
     calls: dict[str, Callable[[int], Any]] = {OURS: lambda i: work.run(fg.linalg, **work.where)}
-    if work.where:
+    if work.is_coupled:
+        calls["never emulated"] = lambda i: work.run(fg.linalg, **work.where, emulate="never")
+    elif work.where:
         calls["one part"] = lambda i: work.run(fg.linalg)
     elif work.a.is_cuda and len(work.a) >= 8192 and torch.cuda.has_magma:
         calls |= {name: _by_torch(work, name.lower()) for name in ("cuSOLVER", "MAGMA")}

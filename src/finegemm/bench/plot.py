@@ -23,7 +23,8 @@ def save(run: Run, path: Path) -> None:
     figure.suptitle(f"{run.device}: higher is faster")
     for row, (suite, results) in enumerate(suites.items()):
         axes = figure.add_subplot(len(suites), 1, row + 1)
-        names = [OURS, *(peer for peer, mode in peers(results) if mode == "plain")]
+        rivals = [peer for peer, mode in peers(results) if mode == "plain"]
+        names = [OURS, *[DROP_IN] * ("DeepGEMM" in rivals and any(DROP_IN in r.us for r in results)), *rivals]
         width = 0.8 / len(names)
         for i, name in enumerate(names):
             shares = [100 * r.floor_us / r.us[name]["plain"] if name in r.us else 0 for r in results]

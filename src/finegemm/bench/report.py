@@ -8,7 +8,7 @@ from rich.table import Table
 from finegemm.bench.results import DROP_IN, MODES, PARTIAL_PEER, WHOLE_CALL, Change, Result, peers, summarize
 
 FASTEST_PEER = "fastest peer"
-_MARKS = "cuBLASLt unscaled", "copy", PARTIAL_PEER, DROP_IN  # they do less work, or are ours
+_MARKS = "cuBLASLt unscaled", "copy", PARTIAL_PEER  # they do less work
 _MODE_TITLES = {"overlapped": "\noverlap", WHOLE_CALL: "\nwhole call"}
 _ROW_RANGES = (("M up to 16", 16), ("M 17 to 1024", 1024), ("M over 1024", float("inf")))
 
@@ -36,12 +36,16 @@ def details(suite: str, results: Sequence[Result]) -> Table:
     rivals = peers(results)
     second = WHOLE_CALL if any(r.ours(WHOLE_CALL) for r in results) else "overlapped"
     titles = "us", "us" + _MODE_TITLES[second], "TFLOPS", "GB/s", "of\nfloor"
-    table = _table(suite, "case", *titles, *(_peer_title(*rival) for rival in rivals))
+    has_drop_in = any(DROP_IN in r.us and "DeepGEMM" in r.us for r in results)
+    table = _table(
+        suite, "case", *titles, *["us\nas\ndrop-in"] * has_drop_in, *(_peer_title(*rival) for rival in rivals)
+    )
     for r in results:
         us = r.ours()
         rates = ["", "", ""]
         if us and not r.kind.startswith("host"):
             rates = [_number(r.flops / us / 1e6, ".4g"), f"{r.bytes / us / 1e3:.4g}", f"{r.floor_us / us:.0%}"]
+        rates += [_number(r.us.get(DROP_IN, {}).get("plain"), ".1f")] * has_drop_in
         speedups = (_number(r.speedup(*rival), ".2f") for rival in rivals)
         table.add_row(str(r.case), _number(us, ".1f") or "WRONG", _number(r.ours(second), ".1f"), *rates, *speedups)
     return table

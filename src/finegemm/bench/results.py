@@ -76,7 +76,7 @@ def load(path: Path) -> Run:
             for result in run.results:
                 _check_numbers(result)
             return run
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is not a file that `finegemm bench --json` wrote ({type(error).__name__}: {error})"
         ) from None
@@ -85,7 +85,8 @@ def load(path: Path) -> Run:
 
 def peers(results: Iterable[Result]) -> list[tuple[str, str]]:
     """Each peer and mode that has a time."""
-    return list(dict.fromkeys((name, mode) for r in results for name in r.us if name != OURS for mode in r.us[name]))
+    timed = ((name, mode) for result in results for name, modes in result.us.items() for mode in modes)
+    return list(dict.fromkeys((name, mode) for name, mode in timed if name not in (OURS, DROP_IN)))
 
 
 class Summary(NamedTuple):

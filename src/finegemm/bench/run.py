@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import importlib.metadata
 import multiprocessing
 import platform
@@ -15,10 +14,11 @@ import torch
 import finegemm as fg
 from finegemm.base import options
 from finegemm.bench import contenders, factorizations, grouped, layers, mixture, model, specials, timing, wide
+from finegemm.bench.ceilings import ceilings
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import DROP_IN, OURS, Result, Run
 from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, PRODUCT_KINDS, WIDE_KINDS, Case
-from finegemm.bench.workloads import GRAPH_SECONDS, H100, Ceilings, ProductWorkload, QuantizeWorkload
+from finegemm.bench.workloads import GRAPH_SECONDS, MOST_COPIES, ProductWorkload, QuantizeWorkload
 
 HOST_CALLS = 300  # fewer than the launch queue holds, so the host never waits
 
@@ -29,26 +29,6 @@ def device_name(device: torch.device) -> str:
         if device.type == "cuda"
         else f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
     )
-
-
-def _seconds(calls: dict[timing.Key, timing.Call], count: int, device: torch.device) -> dict[timing.Key, float]:
-    return timing.device_seconds(calls, count) if device.type == "cuda" else timing.host_seconds(calls, count, device)
-
-
-@functools.cache
-def ceilings(device: torch.device) -> Ceilings:
-    """Fixed for an H100 SXM, so that floors compare between runs. Elsewhere, what torch's copy and product reach."""
-    if "H100 80GB HBM3" in device_name(device):
-        return H100
-    on_gpu = device.type == "cuda"
-    source, target = torch.ones(2, 1 << (26 if on_gpu else 24), device=device)
-    x = torch.randn(
-        (4096, 4096) if on_gpu else (1024, 1024), device=device, dtype=torch.float16 if on_gpu else torch.float32
-    )
-    seconds = _seconds({"copy": lambda i: target.copy_(source), "product": lambda i: x @ x}, 2, device)
-    flops = 2 * len(x) ** 3 / seconds["product"]
-    has_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 9)
-    return Ceilings(2 * source.nbytes / seconds["copy"], flops, flops * (1 + has_fp8))
 
 
 def _fault(contender: Contender) -> str | None:
@@ -134,17 +114,19 @@ def measure(case: Case, device: torch.device) -> Result:
         entrants[0].call(0)
     left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
     calls = {(entrant.name, entrant.mode): entrant.call for entrant in entrants if entrant.name not in left_out}
+    floor = ceilings(device, work.bytes * work.copies).floor(case.kind, work.flops, work.bytes)
     if case.kind in WIDE_KINDS + FACTORIZATION_KINDS:  # in a CUDA graph all of these are torch's own
         seconds = {key: timing.sustained_seconds(call, device) for key, call in calls.items()}
     elif case.kind.startswith("host"):
         seconds = timing.host_seconds(calls, HOST_CALLS, device)
-    else:
-        seconds = _seconds(calls, work.copies, device)
+    elif device.type == "cuda":
+        seconds = timing.device_seconds(calls, work.copies)
+    else:  # one short call would time how fast the threads wake
+        seconds = timing.host_seconds(calls, max(work.copies, min(round(GRAPH_SECONDS / floor), MOST_COPIES)), device)
     us: dict[str, dict[str, float]] = {}
     for (name, mode), time in seconds.items():
         us.setdefault(name, {})[mode] = round(time * 1e6, 3)
-    floor_us = round(ceilings(device).floor(case.kind, work.flops, work.bytes) * 1e6, 3)
-    kernel = max(report.rows, key=lambda row: row.flops).kernel
+    kernel, floor_us = max(report.rows, key=lambda row: row.flops).kernel, round(floor * 1e6, 3)
     return Result(case.suite, case.kind, list(case.shape), kernel, work.flops, work.bytes, floor_us, us, left_out)
 
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 PRODUCT_KINDS = ("fp8", "bf16", "wgrad")
 WIDE_KINDS = ("fp32", "fp64", "fp32 scaled", "fp64 scaled", "fp32 scattered", "fp64 scattered")
-FACTORIZATION_KINDS = tuple(f"{name} {d}" for d in ("fp64", "fp32") for name in ("lu", "cholesky", "qr", "solve"))
+FACTORIZATION_KINDS = tuple(
+    f"{name} {data}" for data in ("fp64", "fp32", "fp64 coupled") for name in ("lu", "cholesky", "qr", "solve")
+)
 GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16", "contiguous psum")
 
 
@@ -141,6 +143,7 @@ SUITES = {
     "auto": _AUTO,
     "linalg": _factorizations("linalg", FACTORIZATION_KINDS[:4], (8192, 16384, 32768)),
     "linalg_fp32": _factorizations("linalg_fp32", FACTORIZATION_KINDS[4:7], (16384, 32768)),
+    "linalg_refused": _factorizations("linalg_refused", FACTORIZATION_KINDS[8:], (16384, 32768)),
     "linalg_small": _factorizations("linalg_small", FACTORIZATION_KINDS[:4], (16, 512, 2048, 4096)),
     "linalg_parts": _factorizations("linalg_parts", FACTORIZATION_KINDS[:3], [32768], parts=4),
     "quantize": [Case("quantize", f"quantize {block}", (8192, 7168)) for block in ("1x128", "128x128", "128x1")],

@@ -22,14 +22,16 @@ class Ceilings(NamedTuple):
     bytes: float
     half_flops: float
     fp8_flops: float
+    emulates: bool = False  # FP32 and FP64 are sure to be slower than their products of bytes
 
     def floor(self, kind: str, flops: int, traffic: int) -> float:
         """The least time, in seconds."""
-        flops *= 7 if "fp32" in kind else 15 if "fp64" in kind else 1  # products of bytes, which run as fast as FP8
+        if self.emulates:  # products of bytes, which run as fast as FP8
+            flops *= 7 if "fp32" in kind else 15 if "fp64" in kind else 1
         return max(traffic / self.bytes, flops / (self.half_flops if "bf16" in kind else self.fp8_flops))
 
 
-H100 = Ceilings(3.0e12, 800e12, 1600e12)
+H100 = Ceilings(3.0e12, 800e12, 1600e12, emulates=True)
 
 
 def copies_for(kind: str, flops: int, traffic: int, size: int, seconds: float, device: torch.device) -> int:
