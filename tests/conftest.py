@@ -1,7 +1,8 @@
 import os
-import zlib
 
+import hypothesis
 import pytest
+import sampling
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -9,7 +10,7 @@ import finegemm as fg
 from finegemm import backends
 from finegemm.compat import deep_gemm
 
-pytest.register_assert_rewrite("lapack", "support", "systems")
+pytest.register_assert_rewrite("calls", "lapack", "support", "systems")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -31,41 +32,41 @@ if ("triton", "cpu") in TARGETS:
     TARGETS.remove(("triton-decoding", "cpu"))  # the interpreter always decodes
     interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)  # it computes checks that nothing reads
 
-# CI has time for every case on the CPU's default back end. The others get one in so many of the tests of kernels.
-SAMPLING = {("torch", "cpu"): 1, ("opencl", "cpu"): 1, ("triton", "cpu"): 10}
-KERNEL_TESTS = (
-    "test_matmul",
-    "test_hard",
-    "test_quantize",
-    "test_grouped",
-    "test_compat_grouped",
-    "test_emulation_steps",
-)
+INTERPRETED_EXAMPLES = 6  # of a property test
 
 
 def pytest_addoption(parser):
     parser.addoption("--whole-suite", action="store_true", help="every test on every back end; it takes hours")
+    parser.addoption(
+        "--rotation", type=int, help="picks the cases for Triton's interpreter; by default the commit does"
+    )
+    parser.addoption("--random-calls", type=int, help="how many calls test_random_calls.py makes")
+    parser.addoption("--random-seed", type=int, default=0, help="of those calls")
 
 
-def _is_sampled(item):
-    every = SAMPLING.get(item.callspec.params.get("device")) if hasattr(item, "callspec") else None
-    if every is None:
-        return True
-    is_long = item.get_closest_marker("slow") or (every > 1 and item.get_closest_marker("hypothesis"))
-    return item.path.name.startswith(KERNEL_TESTS) and not is_long and zlib.crc32(item.name.encode()) % every == 0
+def _rotation(config):
+    chosen = config.getoption("rotation")
+    return sampling.rotation_of_the_commit() if chosen is None else chosen
 
 
-@pytest.hookimpl(trylast=True)  # after hypothesis has marked its tests
+def pytest_report_header(config):
+    return f"rotation: {_rotation(config)}"
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("whole_suite"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_sampled(item)])
-        items[:] = filter(_is_sampled, items)
+        dropped = sampling.left_out(items, _rotation(config))
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=TARGETS, ids="-".join)
-def device(request):
+def device(request, monkeypatch):
     """Runs a test on every back end of every device here."""
     backend, name = request.param
+    if request.param == ("triton", "cpu") and hypothesis.is_hypothesis_test(request.function):
+        few = settings(max_examples=INTERPRETED_EXAMPLES)
+        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", few)
     with fg.settings(backend=backend):
         yield torch.device(name)
 

@@ -5,7 +5,17 @@ from fractions import Fraction
 
 import pytest
 import torch
-from support import FP32, FP64, LAYOUTS, assert_surroundings_untouched, blank, laid_out, same_bits, spread_out
+from support import (
+    FP32,
+    FP64,
+    LAYOUTS,
+    assert_surroundings_untouched,
+    blank,
+    is_interpreted,
+    laid_out,
+    same_bits,
+    spread_out,
+)
 
 from finegemm import backends
 from finegemm.backends.emulator import ALL_ZERO, NOT_FINITE, PRECISIONS, UNIT, WIDEST, Integers, Survey
@@ -142,10 +152,10 @@ def test_pieces_and_layouts_change_no_bit(device, steps, dtype, layout):
 def test_a_sum_past_the_range_of_32_bits_is_right(device, steps, dtype):
     """Constant rows give the largest residues in every term."""
     values = torch.arange(-8, 8, dtype=dtype, device=device)[:, None]
-    k, out = 2**17 + 2**16 + 77, torch.empty(16, 16, dtype=dtype, device=device)
-    x = values.expand(16, k)
+    k, moduli = (2**16 + 2**11 + 77, 3) if is_interpreted(device) else (2**17 + 2**16 + 77, 6)
+    x, out = values.expand(16, k), torch.empty(16, 16, dtype=dtype, device=device)
     unshifted = Integers(x, torch.zeros(16, dtype=torch.int32, device=device), 0)
-    product.multiply(steps, product.Operands(unshifted, unshifted, 6), Pieces(16, 16), out)
+    product.multiply(steps, product.Operands(unshifted, unshifted, moduli), Pieces(16, 16), out)
     assert torch.equal(out, values * values.mT * k)
 
 

@@ -11,6 +11,7 @@ from support import (
     assert_right,
     assert_surroundings_untouched,
     blank,
+    is_interpreted,
     laid_out,
     operands,
     same_bits,
@@ -43,7 +44,7 @@ def with_scales(q, scales):
 @pytest.mark.parametrize("kind", ["fp8", "wgrad"])
 @pytest.mark.parametrize("m", [5, 301, 2001])
 def test_scales_in_other_layouts_give_the_same_bits(device, kind, m):
-    a, b = operands(kind, m, 1032, 640, device)
+    a, b = operands(kind, m, 136 if is_interpreted(device) else 1032, 640, device)
     expected = fg.matmul(a, b)
     assert_right(expected, a, b)
     for layout in LAYOUTS:
@@ -93,9 +94,10 @@ def test_ragged_gradient_tiles(device, m, n, k):
 
 @pytest.mark.slow
 def test_a_result_of_over_2_to_the_31_elements(device):
-    a, b = operands("fp8", 524416, 4096, 128, device)
-    out = fg.matmul(a, b, out=torch.zeros(524416, 4096, dtype=BF16, device=device))
-    for rows in (slice(0, 128), slice(262100, 262200), slice(-300, None)):
+    step = 1024 if is_interpreted(device) else 1  # of the rows that it fills
+    a, b = operands("fp8", -(-524416 // step), 4096, 128, device)
+    out = fg.matmul(a, b, out=torch.zeros(524416, 4096, dtype=BF16, device=device)[::step])
+    for rows in (slice(0, 128), slice(262100 // step, 262200 // step + 1), slice(-300, None)):
         assert_right(out[rows], a[rows], b)
 
 
@@ -112,8 +114,8 @@ def test_an_operand_of_over_2_to_the_31_elements(gpu, m):
 
 @pytest.mark.parametrize("kind", ["fp8", "wgrad", "bf16"])
 def test_batch_invariance(device, kind):
-    a, b = operands(kind, 4096, 512, 7168, device)
-    bias = torch.randn(512, device=device)
+    a, b = operands(kind, *((266, 64, 2048) if is_interpreted(device) else (4096, 512, 7168)), device)
+    bias = torch.randn(b.shape[1], device=device)
     with fg.settings(batch_invariant=True):
         whole = fg.matmul(a, b, out_dtype=FP32, bias=bias)
         assert_right(whole[:65], a[:65], b, bias)

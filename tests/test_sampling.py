@@ -1,0 +1,31 @@
+"""The choice of tests for the slower back ends."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import TARGETS
+from hypothesis import given
+from hypothesis import strategies as st
+from sampling import KERNEL_TESTS, turn
+
+
+@given(st.integers(1, 60), st.integers(0, 2**24))
+def test_every_turn_has_a_case_and_ten_turns_have_all(count, first):
+    names = [f"test[{i}]" for i in range(count)]
+    turns = [turn(names, 10, rotation) for rotation in range(first, first + 10)]
+    assert all(1 <= len(each) <= -(-count // 10) for each in turns)
+    assert {name for each in turns for name in each} == set(names)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(("triton", "cpu") not in TARGETS, reason="needs Triton's interpreter")
+def test_each_test_of_kernels_runs_on_triton():
+    def functions(*options):
+        files = [path for path in Path(__file__).parent.glob("*.py") if path.name.startswith(KERNEL_TESTS)]
+        command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *options, *files]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+        return {line.partition("[")[0] for line in lines if "triton-cpu" in line}
+
+    assert functions() == functions("--whole-suite") != set()
