@@ -43,10 +43,12 @@ def moe(
     inputs = exact_values(x)
     exact, variance, rounding = (torch.zeros_like(inputs) for _ in range(3))
     for expert in range(down.shape[0]):
-        tokens, slots = (expert_ids == expert).nonzero(as_tuple=True)
+        tokens = (expert_ids == expert).any(1).nonzero()[:, 0]
         if len(tokens) == 0:
             continue
-        rows, weights = inputs[tokens], expert_weights[tokens, slots, None].double()
+        # A token's slots with one expert have the very same noise, so they count as one.
+        slots = expert_weights[tokens].double().where(expert_ids[tokens] == expert, 0)
+        rows, weights = inputs[tokens], slots.sum(1, keepdim=True)
         gate_t, up_t, down_t = (exact_values(w[expert]).mT for w in (gate, up, down))
         gates, ups = rows @ gate_t, rows @ up_t
         activation = swiglu(gates, ups, swiglu_limit)
@@ -54,8 +56,8 @@ def moe(
         # silu's slope is at most 1.1, and its size at most its argument's.
         error = (NOISE_MARGIN * activation_error + tolerance) * activation.abs()
         error += 1.1 * gate_error * ups.abs() + gates.abs() * up_error
-        result = weights * (activation @ down_t)
-        exact.index_add_(0, tokens, result)
+        result = activation @ down_t
+        exact.index_add_(0, tokens, weights * result)
         variance.index_add_(0, tokens, weights.square() * (error.square() @ down_t.square()))
-        rounding.index_add_(0, tokens, result_error * result.abs())
+        rounding.index_add_(0, tokens, result_error * slots.abs().sum(1, keepdim=True) * result.abs())
     return Expected(exact, variance.sqrt() + rounding)
