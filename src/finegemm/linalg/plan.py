@@ -16,6 +16,7 @@ STAIR = 1024  # the lower triangle is updated in rectangles that wide
 FEW_COLUMNS = 16  # so many right-hand sides travel to the matrix; with more, the matrix travels to them
 SMALLEST: dict[Method, int] = {"lu": 3072, "cholesky": 6144, "qr": 2048}  # side on which tuned leaves beat torch
 SMALLEST_REFINED = 20000, 28000  # side from which refining pays, for one right-hand side and for a few
+NEVER_REFINED = 16  # side up to which an LU's few roundings leave less than refinement does
 SMALLEST_SPREAD = 8192  # side for which num_gpus counts
 
 

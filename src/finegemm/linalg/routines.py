@@ -153,7 +153,8 @@ class Solver:
     def _method_to_refine(self, count: int) -> type[Lu] | None:
         """How to factor in FP32, if that is faster. A smaller FP64 factorization is bound by its panels."""
         a, team, settings = self._a, self.job.team, self.job.settings
-        if a.dtype not in LOWER or settings.emulate == "never" or not (0 < count <= plan.FEW_COLUMNS and len(a)):
+        fits = 0 < count <= plan.FEW_COLUMNS and len(a) > plan.NEVER_REFINED
+        if a.dtype not in LOWER or settings.emulate == "never" or not fits:
             return None
         backend = backends.choose(settings.backend, team.home)
         if team.size > 1 or settings.emulate == "always" or not backend.TUNED:
