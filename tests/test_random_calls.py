@@ -73,7 +73,9 @@ def test_random_calls(device, request):
     )
 
     with ThreadPoolExecutor(REPEATS) as pool:
-        for title, case, settings in _cases(count // REPEATS, chance, device):
+        for done, (title, case, settings) in enumerate(_cases(count // REPEATS, chance, device)):
+            if done % 1000 == 0:  # with -s, this tells a long run from a hung one
+                print(f"{done * REPEATS} of {count} calls were right", flush=True)
             places = [_placed(case, chance) for _ in range(REPEATS)]
             way = chance.choices(["plain", "inference", "threads", "streams", "graph"], [70, 10, 8, 9, 3])[0]
 
