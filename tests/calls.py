@@ -29,6 +29,7 @@ from support import (
     layer_case,
     operand,
     operands,
+    padded_groups,
     same_bits,
     zero_rows,
 )
@@ -259,8 +260,7 @@ def _drop_in_dense(form, device):
 
 def _drop_in_contiguous(form, device):
     kind, sizes, psum = form.choice(["fp8", "bf16"]), [*_sizes(form, device), 5], form.random() < 0.5
-    labels = [g if row < size else -1 for g, size in enumerate(sizes) for row in range(dg.align(size, 128))]
-    ends = [sum(dg.align(size, 128) for size in sizes[:g]) + size for g, size in enumerate(sizes)]
+    labels, ends = padded_groups(sizes, 128)
     labels, (n, k) = torch.tensor(labels, device=device).int(), (min(_side(form, device, 64), 512) for _ in range(2))
     a, b = operands(kind, len(labels), n, k, device, (), (len(sizes),))
     zero_rows(a, labels < 0)

@@ -11,6 +11,7 @@ import finegemm as fg
 from finegemm import reference
 from finegemm.backends.hopper.device import Device
 from finegemm.base import options
+from finegemm.base.integers import round_up
 from finegemm.base.quantized import scales_shape
 
 FP8, BF16, FP16, FP32, FP64 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -120,6 +121,13 @@ def poison_rows(x, rows):
             x.scales[rows] = torch.nan
     else:
         x[rows] = torch.nan
+
+
+def padded_groups(sizes, alignment):
+    """DeepGEMM's contiguous layout: each row's label, and each group's end."""
+    rooms = [round_up(size, alignment) for size in sizes]
+    labels = [g if row < size else -1 for g, size in enumerate(sizes) for row in range(rooms[g])]
+    return labels, [sum(rooms[:g]) + size for g, size in enumerate(sizes)]
 
 
 def zero_rows(x, rows):

@@ -16,6 +16,7 @@ from support import (
     blank,
     is_interpreted,
     operands,
+    padded_groups,
     poison_rows,
     replayed,
     zero_rows,
@@ -62,9 +63,8 @@ def test_contiguous_runs_in_any_order(device, runs, cut, kind, layout, alignment
 def test_padding_rows_become_zero(device, use_psum_layout, kind, sizes, alignment, layout, num_sms):
     """A NaN that stayed there would reach a later weight gradient."""
     dg.set_mk_alignment_for_contiguous_layout(alignment)
-    labels = [g if row < size else -1 for g, size in enumerate(sizes) for row in range(dg.align(size, alignment))]
+    labels, ends = padded_groups(sizes, alignment)
     labels = torch.tensor(labels + [-1] * 150 * (not use_psum_layout), dtype=torch.int32, device=device)
-    ends = [sum(dg.align(size, alignment) for size in sizes[:g]) + size for g, size in enumerate(sizes)]
     a, b = operands(kind, len(labels), 520, 128, device, (), (len(sizes),))
     zero_rows(a, labels < 0)
     d, function = blank((len(labels), 520), BF16, device, layout), getattr(dg, f"m_grouped_{kind}_gemm_nt_contiguous")

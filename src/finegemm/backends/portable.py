@@ -58,11 +58,6 @@ class Portable:
         self.NAME, self._package, self.remedy = name, package, remedy
 
     @property
-    def _imported(self) -> Package | str:
-        found = _imported(self._package)
-        return f"its library cannot be imported ({found}); {self.remedy}" if isinstance(found, str) else found
-
-    @property
     def _kernels(self) -> Package:
         return cast(Package, _imported(self._package))
 
@@ -76,7 +71,9 @@ class Portable:
         return _has_fast_device(self._package)
 
     def obstacle(self, device: torch.device) -> str | None:
-        return self._imported if isinstance(self._imported, str) else self._imported.obstacle(device)
+        if isinstance(found := _imported(self._package), str):
+            return f"its library cannot be imported ({found}); {self.remedy}"
+        return found.obstacle(device)
 
     def prepare_product(self, job: Product, settings: Settings) -> Prepared:
         return self._kernels.prepare_product(job, settings) or plain.prepare_product(job, settings)

@@ -1,6 +1,8 @@
 """Where a tensor's elements lie, apart from its address."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -55,6 +57,12 @@ class Layout(NamedTuple):
     def view(self, tensor: Tensor) -> Tensor:
         """The matrices that start at `tensor`'s first element."""
         return tensor.as_strided(self.shape, self.strides)
+
+
+@functools.lru_cache(4096)
+def reach_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to the end of its last."""
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def folded_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:

@@ -12,9 +12,9 @@ from finegemm.base.quantized import Quantized, unchecked
 class Offsets:
     """The offsets that a matrix was quantised with. Its transposed views share one of these."""
 
-    def __init__(self, offs: Tensor, length: int) -> None:
+    def __init__(self, offs: Tensor, length: int, is_stale: bool = False) -> None:
         self.length = length
-        self.remember(offs)
+        self.remember(offs, is_stale)
 
     def remember(self, offs: Tensor, is_stale: bool = False) -> None:
         self.offs, self._was_stale = offs, is_stale
@@ -36,9 +36,7 @@ class Offsets:
             raise ValueError(f"offs was changed after {name} was quantised with it; quantize {name} again")
 
     def to(self, device: torch.device) -> "Offsets":
-        moved = object.__new__(Offsets)
-        moved.__setstate__(self.__getstate__() | {"offs": self.offs.to(device)})
-        return moved
+        return Offsets(self.offs.to(device), self.length, self.is_stale)
 
     # A copy of a tensor starts a version count of its own.
 

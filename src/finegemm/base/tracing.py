@@ -1,11 +1,10 @@
 """What torch may put between a tensor and its memory: tracers, dispatch modes, transforms and wrappers."""
 
-import functools
-import operator
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from finegemm.base.layout import reach_of
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
@@ -43,15 +42,9 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-@functools.lru_cache(4096)
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The elements from a tensor's first to the end of its last."""
-    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
-
-
 def has_memory(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], address: int) -> bool:
     """Whether its storage holds all its elements. The rest is passed in since asking for it again takes time."""
-    reach, size, offset = _reach(shape, strides), tensor.itemsize, tensor.storage_offset()
+    reach, size, offset = reach_of(shape, strides), tensor.itemsize, tensor.storage_offset()
     return not reach or (address > offset * size and (offset + reach) * size <= tensor.untyped_storage().nbytes())
 
 

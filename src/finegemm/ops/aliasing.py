@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from finegemm.base.layout import reach_of
 from finegemm.base.quantized import Quantized
 from finegemm.ops.calls import stored
 
@@ -22,9 +23,7 @@ def _span(axes: list[tuple[int, int]], itemsize: int) -> int:
 
 def _extent(tensor: Tensor | None) -> int:
     """The bytes from its first element to the end of its last."""
-    if tensor is None or not tensor.numel():
-        return 0
-    return tensor.nbytes if tensor.is_contiguous() else _span(_axes(tensor), tensor.itemsize)
+    return 0 if tensor is None else reach_of(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def check_distinct_elements(name: str, tensor: Tensor) -> None:

@@ -60,16 +60,19 @@ def moe(
     return (_paired if len(weights) == 3 else _fused)(values, (out_dtype, swiglu_limit, fp8), settings)
 
 
+def _weights(*weights: Any) -> dict[str, Operand]:
+    """The two or three, by name."""
+    return named_weights(weights[:2] if len(weights) == 3 else weights[0], weights[-1])
+
+
 def _named(x: Operand, ids: Tensor, factors: Tensor, *weights: Any) -> dict[str, Operand]:
     """In the order of a Fill's arguments."""
-    gate_up = weights[:2] if len(weights) == 3 else weights[0]
-    return {"expert_ids": ids, "expert_weights": factors, "x": x, **named_weights(gate_up, weights[-1])}
+    return {"expert_ids": ids, "expert_weights": factors, "x": x, **_weights(*weights)}
 
 
 def _check(x: Operand, ids: Tensor, factors: Tensor, *others: Any) -> Result:
-    *gate_up, down, out, out_dtype, limit, fp8 = others
-    weights = named_weights(tuple(gate_up) if len(gate_up) == 2 else gate_up[0], down)
-    return check_moe(x, weights, ids, factors, out, out_dtype, limit, fp8)
+    *weights, out, out_dtype, limit, fp8 = others
+    return check_moe(x, _weights(*weights), ids, factors, out, out_dtype, limit, fp8)
 
 
 def _find_route(result: Result, settings: Settings, *arguments: Any) -> Route:
