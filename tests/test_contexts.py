@@ -25,7 +25,8 @@ def _green(sms):
 def _current(context):
     context.set_context()
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's thread has another default stream
+            yield
     finally:
         context.pop_context()
 

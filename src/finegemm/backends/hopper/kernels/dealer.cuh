@@ -26,9 +26,10 @@ template <class Scan> struct Dealer {
     Dealer dealer{p};
     for (int step = blockIdx.z;; step = gridDim.z + (p.counter < 0 ? step : take_step(counters[p.counter]))) {
       const Tile tile = dealer.tile_at(step);
-      // The zeros go first: after the tile, they would ask for the next one too late.
-      if (RAGGED_ROWS && dealer.padding.size) hand_out(dealer.zeros_below(tile), queue);
-      if (!hand_out(tile, queue)) break;
+      hand_out(tile, queue);
+      if (tile.k_blocks == Queue::NO_MORE_TILES) break;
+      if (RAGGED_ROWS && dealer.padding.size && !p.out.accumulate) dealer.clear_padding(early(tile.column));
+      barrier_wait(queue.wanted(), queue.position++ % 2);
     }
     if (p.counter >= 0 && lane_index() == 0) leave(counters[p.counter]);
 
@@ -43,8 +44,8 @@ template <class Scan> struct Dealer {
     if (atomicInc(&counter.clusters_done, gridDim.z - 1) == gridDim.z - 1) counter.steps_taken = 0;
   }
 
-  // Lane s has sharing block s's tile. Returns whether there was one, once the next is wanted.
-  DEVICE static bool hand_out(const Tile& tile, Queue& queue) {
+  // Lane s has sharing block s's tile.
+  DEVICE static void hand_out(const Tile& tile, const Queue& queue) {
     float words[Queue::TILE_WORDS];
     Queue::encode(tile, words);
     barrier_wait(queue.empty(), queue.phase() ^ 1);
@@ -57,9 +58,6 @@ template <class Scan> struct Dealer {
       barrier_arrive_expecting_in_block(full, sizeof(words));
       send4(to, words, full), send4(to + 16, words + 4, full);
     }
-    if (tile.k_blocks == Queue::NO_MORE_TILES) return false;
-    barrier_wait(queue.wanted(), queue.position++ % 2);
-    return true;
   }
 
   DEVICE int own_size() const { return scan.span.size - (RAGGED_ROWS ? scan.span.padding : 0); }
@@ -84,10 +82,19 @@ template <class Scan> struct Dealer {
     return tile_in(owners(scan.group), span, step - owners(first_step));
   }
 
-  // Sharing blocks that lie one above the other take half each.
-  DEVICE Tile zeros_below(const Tile& tile) const {
-    const int most = p.walk.sharer_rows ? MOST_PADDING / 2 : MOST_PADDING, first = lane_index() * (MOST_PADDING - most);
-    return {p.groups.count, padding.start + first, tile.column, 0, 0, max(min(padding.size - first, most), 0)};
+  // This warp is idle while the tile runs. As a tile of their own, the zeros would stall the pipeline.
+  DEVICE void clear_padding(int first_column) const {
+    constexpr int AT_ONCE = BUFFERS ? 16 / size_of(OUT_TYPE) : 1;  // a result that is stored in boxes is aligned
+    const int end = min(first_column + p.walk.column_step, p.out.columns);
+    ROLLED for (int column = first_column + AT_ONCE * lane_index(); column < end; column += AT_ONCE * 32) {
+      char* at = element(p.out.at, 0, padding.start, column);
+#pragma unroll 4
+      for (int row = 0; row < padding.size; ++row, at += p.out.at.row_stride) {
+        if (BUFFERS) store_four(at, {}, FLOAT32, true);
+        else store_number(at, 0, p.out.type, true);
+      }
+    }
+    __syncwarp();  // the whole warp: it goes on undivided
   }
 
   // The span's size leaves out its padding.

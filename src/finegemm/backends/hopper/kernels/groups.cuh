@@ -4,9 +4,8 @@
 #include "numbers.cuh"
 #include "params.cuh"
 
-// Its last rows may be padding, which is stored as zeros and not multiplied. One tile must have room for them.
+// Its last rows may be padding, which is stored as zeros and not multiplied.
 struct Span { int start, size, padding; };
-constexpr int MOST_PADDING = 128;
 
 DEVICE int entry_of(const Groups& groups, int group) {
   return load_clamped(groups.data + group * groups.stride, groups.wide, 0, groups.limit);
@@ -40,7 +39,7 @@ struct GroupScan {
     const auto join = [&](u32 a, u32 b) { return min(groups.form == SIZES ? a + b : max(a, b), u32(groups.limit)); };
     const int end = join(running(join(entry, 0), join), end_so_far), end_before = __shfl_up_sync(~0u, end, 1);
     span.start = lane_index() ? end_before : end_so_far, span.size = end - span.start;
-    if (groups.form == ENDS) span.padding = min(end - max(given, span.start), MOST_PADDING);
+    if (groups.form == ENDS) span.padding = end - max(given, span.start);
     end_so_far = __shfl_sync(~0u, end, 31);
     return true;
   }
@@ -77,8 +76,10 @@ struct LabelScan {
     const int lanes = heads == 1 ? 32 : 31 - __clz(heads);
     const bool is_tail = lane < lanes && (lane == 31 || heads >> (lane + 1) & 1);
     span.start = __shfl_sync(~0u, top, head), span.size = is_tail ? top + room - span.start : 0;
-    span.padding = is_tail && group < groups.count ? min(room - rows, MOST_PADDING) : 0;
+    span.padding = is_tail && group < groups.count ? room - rows : 0;
     next_row = __shfl_sync(~0u, top + room, lanes - 1);
+    UNROLL for (int i = 0; i < PROBES; i += 2)  // the next round's, which a tile would else have to wait for
+      pull_into_l1(groups.data + min(next_row + u64(lane) * run + i * gap, u64(groups.limit - 1)) * groups.stride);
     return true;
   }
 };
