@@ -69,9 +69,9 @@ def test_the_solution_after_a_stall_is_refined(device):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", [FP32, FP64, torch.complex64, torch.complex128])
 def test_a_product_and_its_bound_in_any_strides(device, monkeypatch, dtype):
-    monkeypatch.setattr("finegemm.backends.plain.leaves.MAGNITUDE_BYTES", 4000)
+    monkeypatch.setattr("finegemm.backends.plain.panels.MAGNITUDE_BYTES", 4000)
     settings, whole = options.current(), torch.randn(77, 600, dtype=dtype, device=device)
-    leaves = backends.choose(settings.backend, device).Leaves(dtype, device, settings)
+    leaves = backends.choose(settings.backend, device).PanelKernels(dtype, device, settings)
     for count, a in enumerate([whole, whole.mH, whole[::2, 1::3], whole[:, :0], whole[:0], torch._neg_view(whole)], 1):
         x = torch.randn(a.shape[1], count, dtype=dtype, device=device).conj()
         wide_a, wide_x = a.to(torch.complex128), x.to(torch.complex128)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
-from finegemm.backends import emulator, leaves
+from finegemm.backends import emulator, panels
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 from finegemm.base.quantized import SMALLEST_AMAX, Block
@@ -214,6 +214,6 @@ class Backend(Protocol):
     def Emulator(self) -> Callable[[torch.device, Settings], emulator.Emulator]: ...  # noqa: N802
 
     @property
-    def Leaves(self) -> Callable[[torch.dtype, torch.device, Settings], leaves.Leaves]: ...  # noqa: N802
+    def PanelKernels(self) -> Callable[[torch.dtype, torch.device, Settings], panels.PanelKernels]: ...  # noqa: N802
 
     def prepare_quantization(self, job: Quantization, settings: Settings) -> Prepared: ...

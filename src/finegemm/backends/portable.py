@@ -51,7 +51,7 @@ class Portable:
     """Its package is imported when it is first needed."""
 
     TUNED = False
-    Leaves = plain.Leaves
+    PanelKernels = plain.PanelKernels
     prepare_mixture = None
 
     def __init__(self, name: str, package: str, remedy: str) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finegemm import backends
-from finegemm.backends.leaves import Leaves, Method
+from finegemm.backends.panels import Method, PanelKernels
 from finegemm.base.integers import round_up
 from finegemm.base.options import Settings
 from finegemm.linalg import plan
@@ -51,7 +51,10 @@ class Worker:
         outline = self.outline(matrix.rows, min(matrix.dealing.block, self.steps))[1:]
         extras = 2 * sum(math.prod(shape) * dtype.itemsize for shape, dtype in outline)
         self.updates = Updates(matrix.dtype, self.device, settings, sharers, extras, self.NEEDS_EMULATION)
-        self._leaves: list[Leaves] = [self.updates.leaves, backends.plain.Leaves(matrix.dtype, self.device, settings)]
+        self._leaves: list[PanelKernels] = [
+            self.updates.leaves,
+            backends.plain.PanelKernels(matrix.dtype, self.device, settings),
+        ]
 
     def outline(self, rows: int, width: int) -> Outline:
         """Of a message's tensors, the largest types first."""
@@ -61,7 +64,9 @@ class Worker:
         leaves, step = next((x, width) for x in self._leaves if (width := x.width(self.METHOD, panel.shape[0])))
         self._factor_columns(leaves, step, panel, message, 0, panel.shape[1])
 
-    def _factor_columns(self, leaves: Leaves, step: int, panel: Tensor, message: Message, first: int, end: int) -> None:
+    def _factor_columns(
+        self, leaves: PanelKernels, step: int, panel: Tensor, message: Message, first: int, end: int
+    ) -> None:
         middle = end if end - first <= plan.INNER_BLOCK else first + round_up((end - first) // 2, plan.INNER_BLOCK)
         if middle == end:
             for start in range(first, end, step):
@@ -72,7 +77,7 @@ class Worker:
             self._factor_columns(leaves, step, panel, message, middle, end)
         self._close(message, first, middle, end)
 
-    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+    def _leaf(self, leaves: PanelKernels, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         """Factors the panel's columns first:stop, and applies them to stop:end."""
         raise NotImplementedError
 
@@ -111,7 +116,7 @@ class Lu(Worker):
         torch.arange(len(panel), out=message[2])
         super().factor(panel, message)
 
-    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+    def _leaf(self, leaves: PanelKernels, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         leaves.lu(panel, first, stop, end, *message[1:])
         if stop < end:
             self.updates.subtract(*_around(panel, first, stop, end))
@@ -151,7 +156,7 @@ class Cholesky(Worker):
     METHOD = "cholesky"
     READS_ABOVE_THE_DIAGONAL = False
 
-    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+    def _leaf(self, leaves: PanelKernels, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         leaves.cholesky(panel, first, stop)
         if stop < end:
             self._eliminate(panel, message, first, stop, end)
@@ -204,7 +209,7 @@ class Qr(Worker):
         message[1].zero_()
         super().factor(panel, message)
 
-    def _leaf(self, leaves: Leaves, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
+    def _leaf(self, leaves: PanelKernels, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         (v, _, tau), rows = message, len(panel)
         t = leaves.qr(panel, first, stop, v, tau)
         if stop < end:

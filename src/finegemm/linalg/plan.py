@@ -1,6 +1,6 @@
 """How a problem is cut, and whether it is worth our algorithm: pure functions of its shape."""
 
-from finegemm.backends.leaves import Method
+from finegemm.backends.panels import Method
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.linalg.spread import Dealing, Run
 

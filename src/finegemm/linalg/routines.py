@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finegemm import backends
-from finegemm.backends.leaves import Method
+from finegemm.backends.panels import Method
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
 from finegemm.linalg import lookahead, plan, sweeps

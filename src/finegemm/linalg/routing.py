@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finegemm import backends
-from finegemm.backends.leaves import Method
+from finegemm.backends.panels import Method
 from finegemm.base import monitoring, options, tracing
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings

@@ -31,7 +31,7 @@ class System:
 
     def _product_and_bound(self, share: Tensor, x: Tensor) -> Tensor:
         backend = backends.choose(self._settings.backend, share.device)
-        return backend.Leaves(share.dtype, share.device, self._settings).product_and_bound(share, x)
+        return backend.PanelKernels(share.dtype, share.device, self._settings).product_and_bound(share, x)
 
     def _residual_and_errors(self, x: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """A column's error is componentwise and backward: the largest |residual| / (|A||x| + |b|) of any row."""

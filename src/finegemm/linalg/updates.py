@@ -56,7 +56,7 @@ class Updates:
         self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.EMULATES)
         self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
         self._emulated_terms = 0
-        self.leaves = backend.Leaves(dtype, device, settings)
+        self.leaves = backend.PanelKernels(dtype, device, settings)
         self.moduli, self.was_refused = 0, False  # the most of any product; whether the guard sent any to torch
 
     def _pieces(self, m: int, n: int, k: int, widest: int = MOST_COLUMNS, moduli: int = 0) -> Pieces | None:

@@ -8,7 +8,7 @@ from finegemm.backends.hopper import batch_sum, logits, prenorm
 from finegemm.backends.hopper.emulator import Emulator
 from finegemm.backends.hopper.gemm import prepare_gapped, prepare_product
 from finegemm.backends.hopper.grouped import prepare_grouped_product
-from finegemm.backends.hopper.leaves import Leaves
+from finegemm.backends.hopper.leaves import PanelKernels
 from finegemm.backends.hopper.mixture import prepare_mixture
 from finegemm.backends.hopper.quantize import prepare_quantization, prepare_two_ways
 from finegemm.backends.interface import BatchSum, GappedProduct, Prenorm, Prepared, Special, TwoWays
@@ -20,7 +20,7 @@ __all__ = [
     "NAME",
     "TUNED",
     "Emulator",
-    "Leaves",
+    "PanelKernels",
     "obstacle",
     "prepare_grouped_product",
     "prepare_mixture",

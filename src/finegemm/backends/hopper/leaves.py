@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finegemm.backends.hopper import device, sources
 from finegemm.backends.hopper.sources import SHORT_NAMES, structs
-from finegemm.backends.leaves import Method
+from finegemm.backends.panels import Method
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
@@ -134,7 +134,7 @@ def _with_strides(matrix: Tensor) -> tuple[int, int, int]:
     return matrix.data_ptr(), down * size, across * size
 
 
-class Leaves:
+class PanelKernels:
     def __init__(self, dtype: torch.dtype, gpu: torch.device, settings: Settings) -> None:
         self._dtype, self._gpu, sms = dtype, gpu.index, device.describe(gpu.index).sms
         self._sms, self._tag = min(settings.num_sms or sms, sms), 1

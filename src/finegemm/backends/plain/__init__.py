@@ -5,7 +5,7 @@ import torch
 from finegemm.backends.interface import Prepared, Special
 from finegemm.backends.plain.emulator import Emulator
 from finegemm.backends.plain.grouped import prepare_grouped_product
-from finegemm.backends.plain.leaves import Leaves
+from finegemm.backends.plain.panels import PanelKernels
 from finegemm.backends.plain.product import prepare_product
 from finegemm.backends.plain.quantize import prepare_quantization
 from finegemm.base.options import Settings
@@ -15,7 +15,7 @@ __all__ = [
     "NAME",
     "TUNED",
     "Emulator",
-    "Leaves",
+    "PanelKernels",
     "obstacle",
     "prepare_grouped_product",
     "prepare_mixture",

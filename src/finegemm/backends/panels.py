@@ -11,7 +11,7 @@ from torch import Tensor
 Method = Literal["lu", "cholesky", "qr"]
 
 
-class Leaves(Protocol):
+class PanelKernels(Protocol):
     """For one dtype and device. The leaves of one object run one after another."""
 
     def width(self, method: Method, rows: int) -> int:

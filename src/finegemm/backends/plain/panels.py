@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from finegemm.backends.leaves import Method
+from finegemm.backends.panels import Method
 from finegemm.base.options import Settings
 
 WIDTH = 256
 MAGNITUDE_BYTES = 1 << 28  # of |a| at a time
 
 
-class Leaves:
+class PanelKernels:
     def __init__(self, dtype: torch.dtype, device: torch.device, settings: Settings) -> None:
         pass
 
