@@ -16,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from finegemm import backends
 from finegemm.backends import hopper
-from finegemm.backends.hopper import device, grouped, sources, sweeps, tensor_maps
+from finegemm.backends.hopper.common import device, sources, tensor_maps
+from finegemm.backends.hopper.gemm import grouped
+from finegemm.backends.hopper.gemm.planning import sweeps
 from finegemm.jit import driver
 
 

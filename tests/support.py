@@ -9,7 +9,7 @@ import torch
 
 import finegemm as fg
 from finegemm import reference
-from finegemm.backends.hopper.device import Device
+from finegemm.backends.hopper.common.device import Device
 from finegemm.base import options
 from finegemm.base.integers import round_up
 from finegemm.base.quantized import scales_shape

@@ -1,4 +1,5 @@
 import errno
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from support import output_of, start_python
 
 import finegemm as fg
+from finegemm.backends.hopper.catalogue import every_program
 from finegemm.base import notices
 from finegemm.jit import cache, compiler
 from finegemm.jit.compiler import Program
@@ -22,11 +24,11 @@ PROGRAM = Program(
 FETCH = """
     import torch, finegemm as fg
     from finegemm.backends import hopper
-    from finegemm.backends.hopper import quantize
+    from finegemm.backends.hopper.quantize.quantizer import Quantizer, program
     from finegemm.jit import cache
     if torch.cuda.is_available() and not hopper.obstacle(torch.device("cuda:0")):
         assert fg.quantize(torch.full((1, 128), 896.0, device="cuda")).scales.item() == 2
-    assert cache.cubin_of(quantize.program(quantize.Quantizer(torch.float32, (1, 128), False))).startswith(b"\\x7fELF")
+    assert cache.cubin_of(program(Quantizer(torch.float32, (1, 128), False))).startswith(b"\\x7fELF")
     print(cache.seconds_compiling() > 0, fg.__file__)
 """
 
@@ -53,6 +55,18 @@ def test_the_key_is_the_source_the_options_and_the_compiler(monkeypatch):
     major, minor = compiler.version()
     monkeypatch.setattr(compiler, "version", lambda: (major, minor - 1 if major == 12 else minor + 1))
     assert compiles(PROGRAM)
+
+
+def test_a_kernels_key_covers_exactly_the_headers_that_the_compiler_reads():
+    by_headers = {frozenset(dict(program.headers)): program for program in every_program()}
+    for names, program in by_headers.items():
+        # Each header reports itself, and the last line spares the code generation. A missing header is fatal before it.
+        headers = tuple((name, f"{text}\n#warning read {name}\n") for name, text in program.headers)
+        with pytest.raises(RuntimeError, match="reached the end") as log:
+            compiler.compile_program(
+                program._replace(source=f"{program.source}#error reached the end\n", headers=headers)
+            )
+        assert set(re.findall(r"#warning read (\S+)", str(log.value))) == names, program.name
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support import BF16, FP64, assert_grouped_right, assert_right, grouped_case
 from test_linalg import ROUTINES, check
 
 import finegemm as fg
-from finegemm.backends.hopper import device
+from finegemm.backends.hopper.common import device
 from finegemm.base import options
 from finegemm.jit import driver
 

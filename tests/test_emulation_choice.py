@@ -11,8 +11,8 @@ from support import FP32, FP64, H100, assert_promised, emulated, routed, same_bi
 
 import finegemm as fg
 from finegemm.backends.emulator import UNIT, WIDEST, Survey
-from finegemm.backends.hopper import emulation
-from finegemm.backends.hopper.plan import Problem
+from finegemm.backends.hopper.gemm.planning.config import Problem
+from finegemm.backends.hopper.ozaki import programs
 from finegemm.base import moduli
 from finegemm.ops.emulation import choice, cost, devices, guard
 from finegemm.ops.emulation.cost import Shape
@@ -57,7 +57,7 @@ def test_pieces_fit_the_workspace(m, n, k, count, power):
 
 @given(SIDES, SIDES, st.integers(1, 22), st.sampled_from([0, 1, 2, 7, 500]))
 def test_the_gemm_keeps_to_num_sms(m, n, count, num_sms):
-    plan = emulation.plan(Problem(count, m, n, 128, torch.uint8, torch.uint8), H100, num_sms)
+    plan = programs.plan(Problem(count, m, n, 128, torch.uint8, torch.uint8), H100, num_sms)
     assert 1 <= plan.clusters * plan.sharers <= min(num_sms or 132, 132)
     assert plan.stages == 4
 

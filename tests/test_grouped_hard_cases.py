@@ -21,7 +21,7 @@ from support import (
 )
 
 import finegemm as fg
-from finegemm.backends.hopper import grouped
+from finegemm.backends.hopper.gemm import grouped
 from finegemm.jit import driver
 
 FORMS = ["rows", "masked", "summed"]

@@ -17,9 +17,11 @@ from support import (
     laid_out,
 )
 
-from finegemm.backends.hopper import catalogue, device, grouped, grouped_planner
-from finegemm.backends.hopper.plan import Problem
-from finegemm.backends.hopper.variants import SHARED_BYTES
+from finegemm.backends.hopper.common import device
+from finegemm.backends.hopper.common.device import SHARED_BYTES
+from finegemm.backends.hopper.gemm import grouped
+from finegemm.backends.hopper.gemm.planning import families, grouped_planner
+from finegemm.backends.hopper.gemm.planning.config import Problem
 from finegemm.backends.interface import Groups
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
@@ -47,14 +49,14 @@ def test_every_plan_can_run_without_a_new_kernel(schedule, sides, count, dtype, 
     form = "ends" if cumulative or schedule != "rows" else "counts"
     groups = Groups(Layout((1, 1, count), (0, 0, 1), torch.int32), form, sides[0], count)
     plan = grouped_planner.plan(schedule, problem, groups, H100, Settings(num_sms=num_sms))
-    assert plan.variant in catalogue.grouped_variants()
+    assert plan.variant in families.grouped_variants()
     assert 1 <= plan.clusters * plan.sharers <= min(num_sms or 132, 132)
     assert plan.stages >= 3
     assert plan.variant.shared_bytes(plan.stages, 1) <= SHARED_BYTES
 
 
 @pytest.mark.parametrize(
-    "variant", [v for v in catalogue.grouped_variants() if v.schedule != "gated"], ids=lambda variant: variant.name
+    "variant", [v for v in families.grouped_variants() if v.schedule != "gated"], ids=lambda variant: variant.name
 )
 @pytest.mark.memcheck
 def test_runs_in_every_kind_of_launch(hopper, variant):

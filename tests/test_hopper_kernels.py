@@ -6,7 +6,10 @@ import pytest
 import torch
 from support import BF16, FP8, assert_right, assert_surroundings_untouched, blank, laid_out, operands, same_bits
 
-from finegemm.backends.hopper import catalogue, device, gemm, launch, planner
+from finegemm.backends.hopper import catalogue
+from finegemm.backends.hopper.common import device
+from finegemm.backends.hopper.gemm import dense, launch
+from finegemm.backends.hopper.gemm.planning import families, planner
 from finegemm.base.options import Settings
 from finegemm.jit import compiler
 from finegemm.ops.calls import stored
@@ -69,13 +72,13 @@ def case_for(variant, gpu):
     return a, b, torch.randn(n, device=gpu), variant.box_dtype or torch.float32
 
 
-@pytest.mark.parametrize("variant", catalogue.dense_variants(), ids=lambda variant: variant.name)
+@pytest.mark.parametrize("variant", families.dense_variants(), ids=lambda variant: variant.name)
 @pytest.mark.memcheck
 def test_runs_in_every_kind_of_launch(hopper, variant):
     a, b, bias, dtype = case_for(variant, hopper)
     shape, unsplit = (a.shape[0], b.shape[1]), None
     job = describe(a, b, blank(shape, dtype, hopper), bias, dtype == torch.float32)
-    problem, gpu = gemm.problem_of(job), device.describe(0)
+    problem, gpu = dense.problem_of(job), device.describe(0)
     plans = {plan for num_sms in (0, 2) for plan in planner.launches(variant, problem, gpu, Settings(num_sms=num_sms))}
     assert plans
     for plan in sorted(plans, key=lambda plan: plan[1:]):
@@ -94,12 +97,12 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
 )
 def test_stages_are_not_refilled_too_early_under_heavy_stores(hopper, name):
     """While one warpgroup's stores clog the way to shared memory, the other's loads of the scales can lag."""
-    variant = next(variant for variant in catalogue.dense_variants() if variant.name == f"gemm_fp8_{name}")
+    variant = next(variant for variant in families.dense_variants() if variant.name == f"gemm_fp8_{name}")
     a, b = operands("fp8", 1822, 16000, 2944, hopper)
     a = type(a)(a.data, laid_out(a.scales, "padded columns"), a.block)
     out = torch.empty(1822, 16000, dtype=BF16, device=hopper)
     job = describe(a, b, out, None, False)
-    problem = gemm.problem_of(job)
+    problem = dense.problem_of(job)
     for plan in planner.launches(variant, problem, device.describe(0), Settings()):
         run = launch.launcher(job, problem, plan, Settings())
         run(*addresses(a, b, out, None))

@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 from support import BF16, FP32, H100, assert_right, assert_surroundings_untouched, blank, operand, operands
 
 from finegemm import reference
-from finegemm.backends.hopper import batch_sum, catalogue, device, gemm, launch, planner, prenorm
-from finegemm.backends.hopper.sources import divisor, structs
+from finegemm.backends.hopper.common import device
+from finegemm.backends.hopper.common.sources import divisor, structs
+from finegemm.backends.hopper.gemm import batch_sum, dense, launch
+from finegemm.backends.hopper.gemm.planning import families, planner
+from finegemm.backends.hopper.hyper_connection import prenorm
 from finegemm.backends.interface import Prenorm, Product
 from finegemm.base.options import Settings
 from finegemm.jit.driver import address
@@ -37,11 +40,11 @@ def job_of(a, b, out, accumulate=False):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("variant", catalogue.GAPPED, ids=lambda variant: variant.name)
+@pytest.mark.parametrize("variant", families.GAPPED, ids=lambda variant: variant.name)
 def test_gaps(hopper, variant):
     (a, b), parts = operands("fp8", 277, 3 * 192, 400, hopper), (128, 24, 64)
     job = job_of(a, b, blank((277, 3 * sum(parts)), BF16, hopper))
-    problem, gaps = gemm.problem_of(job)._replace(n=3 * 192), structs().Gaps(divisor(192), 64, 24)
+    problem, gaps = dense.problem_of(job)._replace(n=3 * 192), structs().Gaps(divisor(192), 64, 24)
     for plan in planner.launches(variant, problem, device.describe(0), Settings(num_sms=4)):
         out = blank((277, 3 * sum(parts)), BF16, hopper)
         launch.launcher(job, problem, plan, Settings(), gaps=gaps)(*map(address, (*stored(a), *stored(b), out, None)))
@@ -51,7 +54,7 @@ def test_gaps(hopper, variant):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("variant", catalogue.BATCH_SUMS, ids=lambda variant: variant.name)
+@pytest.mark.parametrize("variant", families.BATCH_SUMS, ids=lambda variant: variant.name)
 def test_batch_sums(hopper, variant):
     a, b = operand((37, 150, 136), BF16, hopper), operand((37, 261, 136), BF16, hopper)
     expected, choices = reference.batch_sum(a, b), batch_sum.candidates(150, 261, 111, device.describe(0), Settings())

@@ -20,6 +20,8 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     assert (tmp_path / "site" / "finegemm" / "py.typed").exists()
     assert (tmp_path / "site" / "finegemm" / "compat" / "shim" / "deep_gemm.py").exists()
     assert not list((tmp_path / "site").glob("deep_gemm*"))
+    packed, written = ({x.relative_to(top) for x in top.rglob("*.cu*")} for top in (tmp_path / "site", ROOT / "src"))
+    assert packed == written != set()
     code = """
         import finegemm.cli
         print(finegemm.__file__)

@@ -9,16 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import BF16, FP8, FP16, FP32, H100
 
-from finegemm.backends.hopper import catalogue, cost, launch, planner, sources, sweeps
-from finegemm.backends.hopper.device import Device
-from finegemm.backends.hopper.plan import Problem
-from finegemm.backends.hopper.variants import SHARED_BYTES
+from finegemm.backends.hopper import catalogue
+from finegemm.backends.hopper.common import sources
+from finegemm.backends.hopper.common.device import SHARED_BYTES, Device
+from finegemm.backends.hopper.gemm import launch
+from finegemm.backends.hopper.gemm.planning import cost, families, planner, sweeps
+from finegemm.backends.hopper.gemm.planning.config import Problem
 from finegemm.base.options import Settings
 from finegemm.jit import cache
 from finegemm.jit.structs import parse_structs
 
 SMALLER = [Device((78, 39, 23, 17, 13, 10, 8, 7), 4e6), Device((16, 8, 5, 4, 3, 2, 0, 0), 4e5)]
-EVERY_VARIANT = set(catalogue.dense_variants())
+EVERY_VARIANT = set(families.dense_variants())
 
 sizes = st.one_of(st.integers(1, 300), st.integers(1, 40000), st.sampled_from([2**20, 2**30]))
 
@@ -62,7 +64,7 @@ def test_every_plan_can_run(problem, device, options):
     assert blocks <= (options.num_sms or 2 * device.sms)
     if options.batch_invariant:
         assert plan.splits == 1
-        assert (variant.loop == "multiply_fp8_outer") == problem.column_scales
+        assert (variant.loop == "fp8_outer") == problem.column_scales
 
 
 @given(st.integers(1, 2**31 - 1), st.one_of(st.integers(0, 2**31 - 1), st.just(2**31 - 1)))

@@ -3,7 +3,7 @@
     python tools/fit_planner.py measure times.pickle   # on the GPU, about 90 s
     python tools/fit_planner.py fit times.pickle       # anywhere; needs scipy
 
-`measure` also checks every plan's result. `fit` prints the rates for backends/hopper/cost.py.
+`measure` also checks every plan's result. `fit` prints the rates for backends/hopper/gemm/planning/cost.py.
 """
 
 import math
@@ -17,9 +17,11 @@ import numpy as np
 import torch
 
 from finegemm import reference
-from finegemm.backends.hopper import cost, device, gemm, launch, planner
-from finegemm.backends.hopper.device import Device
-from finegemm.backends.hopper.plan import Plan, Problem
+from finegemm.backends.hopper.common import device
+from finegemm.backends.hopper.common.device import Device
+from finegemm.backends.hopper.gemm import dense, launch
+from finegemm.backends.hopper.gemm.planning import cost, planner
+from finegemm.backends.hopper.gemm.planning.config import Plan, Problem
 from finegemm.base.options import Settings
 from finegemm.base.quantized import FP8
 from finegemm.bench import timing
@@ -54,7 +56,7 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Plan, float]]:
     work = ProductWorkload(case, torch.device("cuda", 0), GRAPH_SECONDS)
     job = describe(work.x, work.weights[0].mT, work.out, None, work.accumulates)
     assert job is not None
-    problem, settings = gemm.problem_of(job), Settings(overlap=False)
+    problem, settings = dense.problem_of(job), Settings(overlap=False)
     expected = reference.matmul(work.x, work.weights[0].mT)
     exact, allowed = expected.exact.float(), (expected.slack + expected.exact.abs() / 250).float()
     addresses = [

@@ -4,13 +4,15 @@ import functools
 
 import torch
 
-from finegemm.backends.hopper import batch_sum, logits, prenorm
-from finegemm.backends.hopper.emulator import Emulator
-from finegemm.backends.hopper.gemm import prepare_gapped, prepare_product
-from finegemm.backends.hopper.grouped import prepare_grouped_product
-from finegemm.backends.hopper.leaves import PanelKernels
-from finegemm.backends.hopper.mixture import prepare_mixture
-from finegemm.backends.hopper.quantize import prepare_quantization, prepare_two_ways
+from finegemm.backends.hopper.gemm import batch_sum
+from finegemm.backends.hopper.gemm.dense import prepare_gapped, prepare_product
+from finegemm.backends.hopper.gemm.grouped import prepare_grouped_product
+from finegemm.backends.hopper.hyper_connection import prenorm
+from finegemm.backends.hopper.indexer import logits
+from finegemm.backends.hopper.linalg.panels import PanelKernels
+from finegemm.backends.hopper.moe.layer import prepare_mixture
+from finegemm.backends.hopper.ozaki.emulator import Emulator
+from finegemm.backends.hopper.quantize.quantizer import prepare_quantization, prepare_two_ways
 from finegemm.backends.interface import BatchSum, GappedProduct, Prenorm, Prepared, Special, TwoWays
 from finegemm.base.options import Settings
 from finegemm.jit import compiler

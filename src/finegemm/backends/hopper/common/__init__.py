@@ -1,0 +1,1 @@
+"""What the kernels and launchers of several operations use."""

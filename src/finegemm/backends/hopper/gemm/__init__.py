@@ -1,0 +1,1 @@
+"""The one GEMM kernel, its parts, and its launchers."""

@@ -1,0 +1,135 @@
+"""Runs a grouped product."""
+
+import ctypes
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finegemm.backends.hopper.common import device, sources, tensor_maps
+from finegemm.backends.hopper.common.detours import readable
+from finegemm.backends.hopper.common.sources import divisor, structs
+from finegemm.backends.hopper.gemm import launch
+from finegemm.backends.hopper.gemm.dense import problem_of
+from finegemm.backends.hopper.gemm.planning import grouped_planner
+from finegemm.backends.hopper.gemm.planning.config import Plan, Problem
+from finegemm.backends.hopper.gemm.variants import COUNTERS
+from finegemm.backends.interface import GroupedProduct, Prepared
+from finegemm.base.integers import ceil_div
+from finegemm.base.options import Settings
+from finegemm.jit.driver import Launcher, address, current_queue
+from finegemm.jit.structs import TensorMap
+
+BAND = 8  # steps down a group before the walk moves right
+# Weights that one step reads are evict-first. That costs 3% once the other operand or the result fills L2. Padded
+# groups do, and counts, which bound nothing, could.
+MASKED_STREAMING_ROWS = 32
+
+_counters: dict[tuple[int, int, int], int] = {}
+_unused_counters = itertools.count()
+
+
+def counter_for(device: int) -> int:
+    """The dealer's counter for the current queue. Once they run out, the clusters take fixed turns instead."""
+    queue = current_queue(device)
+    counter = _counters.get(queue)
+    if counter is None:
+        counter = _counters.setdefault(queue, next(_unused_counters))
+    return counter if counter < COUNTERS else -1
+
+
+def template(struct: Any, job: GroupedProduct, problem: Problem, plan: Plan, settings: Settings) -> Any:
+    """A GroupedParams, or a struct derived from it, without addresses."""
+    p = launch.template(struct, job.product, problem, plan, settings)
+    p.groups = sources.groups(job.groups)
+    p.streaming_rows = (
+        MASKED_STREAMING_ROWS if job.groups.form == "counts" else plan.step[0] * (not job.groups.is_padded)
+    )
+    p.down, p.across = ceil_div(problem.m, plan.step[0]), grouped_planner.steps_across(plan, problem)
+    p.walk, p.row_step = launch.walk(problem, plan), divisor(plan.step[0])
+    p.walk.band_height, p.walk.per_band = divisor(BAND), divisor(BAND * p.across)
+    p.clears = not job.product.accumulate or bool(job.product.bias) if job.cuts_k else job.clears_tail
+    return p
+
+
+def _operand_maps(job: GroupedProduct, plan: Plan, blank: Any) -> Callable[[Any, int, int], None]:
+    """A function that fills in both operands' maps for their addresses."""
+    a, b, variant = job.product.a.data, job.product.b.data, plan.variant
+    if job.flat or (job.cuts_k and not variant.scaled):
+        a_map, b_map = (
+            tensor_maps.encoder(x, lines) if job.flat else tensor_maps.windows_from_each_row(x.mT, lines)
+            for x, lines in ((a, blank.a.box_lines), (b, blank.b.box_lines))
+        )
+
+        def fill_whole(p: Any, a: int, b: int) -> None:
+            p.a_maps.whole, p.b_maps.whole, p.a_flat, p.b_flat = a_map(a), b_map(b), a, b
+
+        return fill_whole
+
+    fill_b = tensor_maps.maps(b, blank.b.box_lines, variant.b_k_major)
+    fill_a = tensor_maps.maps(a, blank.a.box_lines, k_major=True) if job.cuts_k else None
+    heights = 0 if job.cuts_k else ceil_div(min(blank.a.box_lines, a.shape[1]), 16)
+    a_heights = [tensor_maps.encoder(a, 16 * (i + 1)) for i in range(heights)]
+
+    def fill(p: Any, a: int, b: int) -> None:
+        fill_b(p.b_maps, b)
+        if fill_a:
+            fill_a(p.a_maps, a)
+        p.heights, p.a_heights[:heights] = heights, [encode(a) for encode in a_heights]
+
+    return fill
+
+
+def launcher(job: GroupedProduct, problem: Problem, plan: Plan, settings: Settings) -> Launcher:
+    """Call it with a dense launcher's addresses, that of the groups' entries, a counter and any room for maps."""
+    blank, result = template(structs().GroupedParams, job, problem, plan, settings), job.product.out
+    fill_maps, out_map = _operand_maps(job, plan, blank), None
+    if plan.variant.box_dtype:
+        out_map = tensor_maps.encoder(result, 16) if job.cuts_k else tensor_maps.windows_up_to_each_row(result)
+
+    def parameter(
+        a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int, entries: int, counter: int, maps: int = 0
+    ) -> Any:
+        p = type(blank).from_buffer_copy(blank)
+        p.a_scales.at.data, p.b_scales.at.data, p.out.at.data, p.out.bias = a_scales, b_scales, out, bias
+        p.groups.data, p.counter, p.group_maps = entries, counter, maps
+        fill_maps(p, a, b)
+        if out_map:
+            p.out_map = out_map(out)
+        return p
+
+    return launch.start(plan, job.product.device.index, settings.overlap, parameter)
+
+
+def grouped_problem_of(job: GroupedProduct) -> Problem:
+    problem = problem_of(job.product, "grouped_mm")
+    if job.cuts_k and not job.product.a.scales:  # a matrix of one row or column could pass for either
+        return problem._replace(a_k_major=False, b_k_major=False)
+    return problem
+
+
+def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared:
+    # A box cannot start in the middle of a line, so the axis that the groups cut must not be the contiguous one.
+    a, repack_a = readable("grouped_mm", "a", job.product.a, k_major=not job.cuts_k)
+    b, repack_b = readable("grouped_mm", "b", job.product.b, k_major=False if job.cuts_k else None)
+    job = job._replace(product=job.product._replace(a=a, b=b))
+    problem, index = grouped_problem_of(job), job.product.device.index
+    plan = grouped_planner.plan("k" if job.cuts_k else "rows", problem, job.groups, device.describe(index), settings)
+    start = launcher(job, problem, plan, settings)
+    maps = 2 * plan.clusters * plan.sharers * (plan.stages + 1) * job.flat  # as load_flat.cuh uses them
+
+    def with_counter(*addresses: int) -> None:
+        room = (
+            torch.empty(maps * ctypes.sizeof(TensorMap), dtype=torch.uint8, device=job.product.device) if maps else None
+        )
+        start(*addresses, counter_for(index), address(room))
+
+    def run(a: Tensor, a_scales: Tensor | None, b: Tensor, *others: Tensor | None) -> None:
+        a, b = repack_a(a) if repack_a else a, repack_b(b) if repack_b else b
+        with_counter(a.data_ptr(), address(a_scales), b.data_ptr(), *map(address, others))
+
+    return (
+        Prepared(f"{plan.name} after a copy", run) if repack_a or repack_b else Prepared(plan.name, run, with_counter)
+    )

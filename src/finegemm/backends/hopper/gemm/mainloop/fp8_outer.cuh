@@ -1,0 +1,95 @@
+// The FP8 main loop for a scale on every row and every column, as in weight gradients.
+//
+// Each sum then has a factor of its own. Handing every thread its column scales and multiplying them out
+// would take as long as the product itself, so the tensor core forms the factors, as an outer product in
+// TF32. A scale is split into two TF32 numbers, which keeps it to within FP32's last bit or two.
+#pragma once
+#include "gemm/pipeline.cuh"
+
+// A stage holds 16 bytes for each row, then for each column: the four terms of (high + low)(high + low).
+// Neighbouring columns change places, which puts a sum and its factor into different banks of registers.
+static_assert((ROWS + COLUMNS) * 16 <= SCALE_BYTES && PARTS == 1);
+
+template <bool IS_A> struct ScaleLoader {
+  static constexpr int SLOTS = IS_A ? ROWS : COLUMNS, COPIES = (SLOTS + 31) / 32;
+  static constexpr int AHEAD = 4;  // K blocks whose scales are on their way
+  const Scales& scales;
+
+  DEVICE ScaleLoader(const GemmParams& p) : scales(IS_A ? p.a_scales : p.b_scales) {}
+  DEVICE int arrivals() const { return 1; }
+
+  template <class Schedule> DEVICE void run(Schedule schedule, Ring ring) const {
+    wait_for_barriers(Schedule::ANSWERS_OTHER_BLOCKS);
+    wait_for_previous_kernel();
+    schedule.template for_each_tile<32>([&](const Tile& tile) { load_tile(tile, ring); });
+  }
+
+  DEVICE void load_tile(const Tile& tile, Ring& ring) const {
+    const int lane = lane_index();
+    const char* from[COPIES];
+    UNROLL for (int i = 0; i < COPIES; ++i)
+      from[i] = first_scale(scales, tile, (IS_A ? tile.row : tile.column) + 32 * i + lane);
+    float values[AHEAD][COPIES];
+    const auto fetch = [&](int k, bool exists) {
+      UNROLL for (int i = 0; i < COPIES; ++i) {
+        if (exists) values[k][i] = *reinterpret_cast<const float*>(from[i]);
+        from[i] += scales.at.column_stride;
+      }
+    };
+    UNROLL for (int k = 0; k < AHEAD; ++k) fetch(k, k < tile.k_blocks);
+    ROLLED for (int left = tile.k_blocks; left > 0; left -= AHEAD) {
+      UNROLL for (int k = 0; k < AHEAD; ++k) {
+        if (k >= left) break;
+        ring.wait_until_empty();
+        UNROLL for (int i = 0; i < COPIES; ++i)
+          if (32 * i + lane < SLOTS) store_terms(ring.scales() + (32 * i + (IS_A ? lane : ROWS + (lane ^ 1))) * 16, values[k][i]);
+        __syncwarp();  // every lane has written its share
+        if (lane == 0) barrier_arrive(ring.full());
+        ring.advance();
+        fetch(k, k + AHEAD < left);
+      }
+    }
+  }
+
+  // The wgmma sums over 8 terms and reads these four twice, so one side is halved.
+  DEVICE static void store_terms(u32 at, float scale) {
+    if (IS_A) scale *= 0.5f;
+    const float high = round_to_tf32(scale), low = round_to_tf32(scale - high);
+    const float terms[] = {high, IS_A ? high : low, IS_A ? low : high, low};
+    store_shared4(at, terms);
+  }
+};
+
+struct Loop : RingReader {
+  Accumulator sum, factors;
+
+  template <class Epilogue> DEVICE void multiply(Accumulator& total, int k_blocks, const Share&, Epilogue& epilogue) {
+    start_block();
+    // The total still holds the previous tile, which leaves while the tensor core works.
+    epilogue.continue_storing(total, 0);
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) total[i] = 0;
+    end_block(total);
+    ROLLED for (int k = 1; k < k_blocks; ++k) start_block(), epilogue.keep_pace(), end_block(total);
+  }
+
+  DEVICE void start_block() {
+    if (!next_is_full) wait_until_full();
+    wgmma_begin();
+    wgmma_outer(factors, terms_descriptor(ring.scales() + warp / 4 * 64 * 16),
+                terms_descriptor(ring.scales() + ROWS * 16), false);
+    UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, operands.a + 2 * i, operands.b + 2 * i, i > 0);
+    wgmma_commit();
+  }
+
+  DEVICE void end_block(Accumulator& total) {
+    const int stage = ring.stage;
+    advance_and_look_ahead();
+    wgmma_wait<0>();
+    pin(sum), pin(factors);
+    releaser.release(stage);
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) total[i] = fmaf(factors[i ^ 1], sum[i], total[i]);
+  }
+
+  // Unswizzled, and with no distance from the first 16 bytes of k to the second.
+  DEVICE static u32 terms_descriptor(u32 at) { return (at & 0x3FFFF) >> 4; }
+};

@@ -1,0 +1,1 @@
+"""Chooses a config of the GEMM for a shape. Nothing here needs a GPU."""

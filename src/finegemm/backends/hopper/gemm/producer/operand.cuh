@@ -1,0 +1,51 @@
+// How the copy engine brings one operand's part of a tile, K block by K block. One thread issues the loads.
+#pragma once
+#include "gemm/pipeline.cuh"
+
+// Loads a box into this block or, if `shared`, into both sharing blocks.
+DEVICE void load_box(u32 to, const TensorMap& map, Box box, const Ring& ring, u64 policy, bool shared) {
+  if (shared) box_multicast(to, map, box, ring.full(), policy, (1 | 1 << gridDim.x) << split_index());
+  else box_load(to, map, box, ring.full(), policy);
+}
+
+// The other sharing block still arrives on this block's barriers: a loader stays until it has.
+DEVICE void wait_for_last_releases(Ring& ring) {
+  ROLLED for (int i = 0; i < ring.layout.stages; ++i, ring.advance()) ring.wait_until_empty();
+}
+
+// The operand's part of a stage is EXTENT rows of one K block. K-major, that is one box with a line for
+// each row. MN-major, it is a box for every 64 rows, with a line for each k. Where two blocks share the
+// operand, each loads half of every box's lines for both.
+template <bool IS_A> struct OperandLoad {
+  static constexpr bool K_MAJOR = IS_A ? A_K_MAJOR : B_K_MAJOR;
+  static constexpr int EXTENT = IS_A ? ROWS : COLUMNS, BOXES = K_MAJOR ? 1 : EXTENT / 64;
+  const GemmParams& p;
+  const Tile& tile;
+  const Source& source = IS_A ? p.a : p.b;
+  const Maps& maps = IS_A ? p.a_maps : p.b_maps;
+  const int first_line = source.shared ? sharer_index() * source.box_lines : 0;
+  const int row = IS_A ? tile.row : tile.column, rows_left = source.rows - row, z = tile.batch * source.batched;
+  const int bytes = (K_MAJOR ? max(min(rows_left, EXTENT), 0) : EXTENT) * 128;
+  // The copy engine fills lines past the last row several times more slowly than it loads real ones, so
+  // the last box has a lower map of its own. The lines left stale only feed results that are never stored.
+  const bool has_lines = !K_MAJOR || rows_left > first_line;
+  const TensorMap& map = K_MAJOR && rows_left - first_line < source.box_lines ? maps.last : maps.whole;
+
+  DEVICE void issue(int k, const Ring& ring, u64 policy) const {
+    barrier_arrive_expecting(ring.full(), bytes);
+    if (!has_lines) return;
+    UNROLL for (int i = 0; i < BOXES; ++i)
+      load_box(ring.tiles() + (IS_A ? 0 : A_BYTES) + (64 * i + first_line) * 128, map, box(k, i), ring, policy, source.shared);
+  }
+
+  DEVICE Box box(int k, int i) const {
+    if (SUMS_BATCH) return {remainder(k, p.batch_sum.k_blocks) * BLOCK_K, row + first_line, divide(k, p.batch_sum.k_blocks)};
+    if (RESIDUES) return {0, row + first_line, tile.batch * p.k_blocks + k};  // each K block is a matrix of its own
+    if (K_MAJOR) return {k * BLOCK_K, row + first_line, z};
+    if (!RAGGED_K) return {row + 64 * i, k * BLOCK_K + first_line, z};
+    // The map has a window of 64 lines at every k. A group's last box starts above its window, so that
+    // it holds zeros and then the group's last lines, and none of the next group's.
+    const int done = (k - tile.first_k) * BLOCK_K;
+    return {row + 64 * i, first_line + min(tile.extent - done - BLOCK_K, 0), tile.first_k + done};
+  }
+};

@@ -1,0 +1,44 @@
+"""Launches the kernel that adds up partial results."""
+
+import functools
+from typing import Any
+
+from finegemm.backends.hopper.common import sources
+from finegemm.backends.hopper.common.sources import divisor, matrices, structs, type_code
+from finegemm.backends.interface import Product
+from finegemm.base.integers import ceil_div
+from finegemm.base.layout import Layout
+from finegemm.base.options import Settings
+from finegemm.jit.compiler import Program
+from finegemm.jit.driver import Geometry, Launcher
+
+THREADS = 128
+
+
+@functools.cache
+def program() -> Program:
+    return sources.program("add_slabs", "gemm/add_slabs.cu", "AddSlabsParams", {"THREADS": THREADS})
+
+
+def adder(slabs: Layout, job: Product, settings: Settings) -> Launcher:
+    """Call it with the addresses of the slabs and of the job's result."""
+    _, rows, columns = job.out.shape
+    blank = structs().AddSlabsParams(
+        slabs=matrices(slabs),
+        out=matrices(job.out),
+        quads_per_row=divisor(ceil_div(columns, 4)),
+        count=slabs.shape[0],
+        rows=rows,
+        columns=columns,
+        out_type=type_code(job.out.dtype),
+        accumulate=job.accumulate,
+        next_may_start=settings.next_may_start,
+    )
+
+    def parameter(*addresses: int) -> Any:
+        p = type(blank).from_buffer_copy(blank)
+        p.slabs.data, p.out.data = addresses
+        return p
+
+    blocks = ceil_div(4 * rows * blank.quads_per_row.value, THREADS)
+    return Launcher(program(), job.device.index, Geometry((blocks, 1, 1), THREADS, overlap=settings.overlap), parameter)

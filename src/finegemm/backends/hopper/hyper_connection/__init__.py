@@ -1,0 +1,1 @@
+"""The hyper-connection product, with its rows' sums of squares."""

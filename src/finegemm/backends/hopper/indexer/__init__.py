@@ -1,0 +1,1 @@
+"""The logits of the sparse-attention indexer."""

@@ -1,0 +1,1 @@
+"""The panel kernels of LU, Cholesky and QR, and the solves' helpers."""

@@ -1,0 +1,56 @@
+#pragma once
+#include "common/params.cuh"
+
+// A leaf of a factorization, as in leaves.py.
+struct LeafParams {
+  char* data;
+  i64 pitch;
+  char* mail;  // zero at first
+  int rows, width, first_tag;
+  int first_row;  // of the leaf in its panel
+};
+
+struct LuParams : LeafParams {
+  char* pivots;
+  char* order;
+  char* moves;  // for lu_follow.cu
+};
+
+struct QrParams : LeafParams {
+  char* v;
+  i64 v_pitch;
+  char* tau;
+  char* t;
+};
+
+// Columns are counted from the leaf's first. The panel reaches from -left to `right`.
+struct FollowParams {
+  char* data;
+  i64 pitch;
+  char* moves;
+  int width, left, solved, right;
+};
+
+struct TakeRowsParams {
+  char* data;
+  i64 pitch;
+  char* order;
+  char* top;
+  int count, columns;
+};
+
+struct BoundParams {
+  char* a;
+  i64 row_stride, column_stride;
+  char* x;  // column-major
+  char* out;
+  int rows, terms, count, block_rows, conjugated;
+};
+
+struct SolveParams {
+  char* lower;
+  i64 lower_row_stride, lower_column_stride;
+  char* b;
+  i64 b_row_stride, b_column_stride;
+  int side, columns;
+};

@@ -1,0 +1,150 @@
+// Householder QR of up to WIDTH columns, as LAPACK's, with the explicit reflectors V and the triangle T for which their
+// product is I - V T V^H. A thread holds some rows of one column. Block 0 has the top square, and the others the rest.
+//
+// For each column x, one sum over all blocks gives x^H times every column below the diagonal: its norm, the updates of
+// the later columns, and from the earlier ones a column of V^H V. Finished columns are scaled only at the end.
+#include "linalg/mail.cuh"
+
+constexpr int WARPS = THREADS / 32, GROUPS = THREADS / WIDTH, ROW_PARTS = WIDTH * PARTS;
+static_assert(2 * ROW_PARTS <= THREADS && WIDTH % GROUPS == 0);
+// Columns start with entries up to about 1. What is left of one counts as zero once its squares would underflow.
+constexpr Real NEGLIGIBLE = sizeof(Real) == 8 ? 0x1p-900 : 0x1p-100;
+
+struct Mailbox {
+  Packet shares[2][ROW_PARTS][MOST_BLOCKS];
+  Packet results[2][2 * ROW_PARTS];  // the totals, then the diagonal's row
+};
+static_assert(sizeof(Mailbox) <= MAILBOX_BYTES);
+
+struct Shared {
+  Line<ROWS_EACH> columns[2][GROUPS];  // slow warps still read one while the next is written
+  Line<WIDTH> shares[GROUPS];
+  Line<2 * WIDTH> results;
+  Number products[WIDTH], triangle[WIDTH][WIDTH + 1];  // block 0's column of V^H V, and T
+};
+
+// Combines each column's shares over all blocks into shared.results, always in the same order. Each part has one warp
+// in the grid for that. The results that follow the totals, up to `count`, are fetched with them.
+template <class Combine, class Meanwhile>
+DEVICE void over_all_blocks(Shared& shared, Mailbox& mail, Number share, int tag, int count, Combine combine, Meanwhile meanwhile) {
+  const int thread = threadIdx.x, lane = lane_index();
+  shared.shares[thread / WIDTH].numbers[thread % WIDTH] = share;
+  __syncthreads();  // every thread: the block's shares are there, and the last results are read
+  if (thread < ROW_PARTS) {
+    Real total = shared.shares[0].parts[thread];
+    UNROLL for (int group = 1; group < GROUPS; ++group) total = combine(total, shared.shares[group].parts[thread]);
+    post(&mail.shares[tag & 1][thread][blockIdx.x], {bits_of(total), 0, tag});
+  }
+  meanwhile();
+  ROLLED for (int part = thread / 32 * gridDim.x + blockIdx.x; part < ROW_PARTS; part += WARPS * gridDim.x) {
+    Packet packets[BLOCKS_PER_LANE];
+    receive(packets, mail.shares[tag & 1][part], lane, gridDim.x - 1, tag);
+    Real total = 0;
+    UNROLL for (int i = 0; i < BLOCKS_PER_LANE; ++i) total = combine(total, lane + 32 * i < gridDim.x ? value_of(packets[i]) : 0);
+    UNROLL for (int mask = 1; mask < 32; mask *= 2) total = combine(total, __shfl_xor_sync(~0u, total, mask));
+    if (lane == 0) post(&mail.results[tag & 1][part], {bits_of(total), 0, tag});
+  }
+  if (thread < count) {
+    Packet packet[1];
+    receive(packet, mail.results[tag & 1], thread, thread, tag);
+    shared.results.parts[thread] = value_of(packet[0]);
+  }
+  __syncthreads();  // every thread: the results are there, and the shares are read
+}
+
+// A power of two near `value`, whose reciprocal is normal too.
+DEVICE Real power_near(Real value) {
+  constexpr Real LEAST = sizeof(Real) == 8 ? 0x1p-1022 : 0x1p-126;
+  constexpr u64 EXPONENT = sizeof(Real) == 8 ? 0x7FFull << 52 : 0xFFu << 23;
+  return value_of({bits_of(fmin(fmax(value, LEAST), 1 / LEAST)) & EXPONENT, 0, 0});
+}
+
+// I - tau v v^H takes (alpha, x) to (beta, 0), where v = (1, x * scale) and `squares` is x^H x.
+struct Reflector {
+  Number beta, tau, scale;
+
+  DEVICE Reflector(Number alpha, Real squares) : beta(as_number(real_part(alpha))), tau{}, scale{} {
+    const Real all = real_part(conjugate(alpha) * alpha) + squares;
+    if (all < NEGLIGIBLE || (squares == 0 && imaginary_part(alpha) == 0)) return;
+    const Real length = -copysign(sqrt(all), real_part(alpha));
+    beta = as_number(length), tau = (beta - alpha) / length, scale = as_number(1) / (alpha - beta);
+  }
+};
+
+template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailbox& mail) {
+  constexpr int ROWS = ON_TOP ? WIDTH / GROUPS : ROWS_EACH;
+  static_assert(ROWS <= ROWS_EACH);
+  const int own = threadIdx.x % WIDTH, group = threadIdx.x / WIDTH;
+  const int first_row = ON_TOP ? group * ROWS : WIDTH + ((blockIdx.x - 1) * GROUPS + group) * ROWS;
+  const int rows_left = own < p.width ? p.rows - first_row : 0;
+  Number values[ROWS], own_scale{}, last_tau{};
+  Real largest = 0;
+  UNROLL for (int i = 0; i < ROWS; ++i) values[i] = i < rows_left ? entry(p.data, p.pitch, first_row + i, own) : Number{};
+  UNROLL for (int i = 0; i < ROWS; ++i) largest = fmax(largest, magnitude(values[i]));
+  over_all_blocks(shared, mail, as_number(largest), p.first_tag, ROW_PARTS, [](Real a, Real b) { return fmax(a, b); }, [] {});
+  const Real unit = power_near(real_part(shared.results.numbers[own])), per_unit = 1 / unit;
+  UNROLL for (int i = 0; i < ROWS; ++i) values[i] = values[i] * per_unit;
+
+  // Each thread of the last group works out one row of T, a column at a time, while the block waits for the others.
+  const auto extend_triangle = [&](int column) {
+    if (!ON_TOP || group != GROUPS - 1 || column < 0) return;
+    Number sum{};
+    _Pragma("unroll 4") for (int k = own; k < column; ++k) sum = fused(shared.triangle[own][k], shared.products[k], sum);
+    shared.triangle[own][column] = own == column ? last_tau : -last_tau * sum;
+  };
+
+  ROLLED for (int column = 0; column < p.width; ++column) {
+    const int tag = p.first_tag + 1 + column, diagonal = column - first_row;
+    Number(&x)[ROWS_EACH] = shared.columns[column & 1][group].numbers;
+    if (own == column) UNROLL for (int i = 0; i < ROWS; ++i) x[i] = ON_TOP && i <= diagonal ? Number{} : values[i];
+    __syncthreads();  // every thread: the column is there
+    Number sums[4] = {};
+    UNROLL for (int i = 0; i < ROWS; ++i) sums[i % 4] = fused(conjugate(x[i]), values[i], sums[i % 4]);
+    if (ON_TOP && diagonal >= 0 && diagonal < ROWS) {
+      Number value = values[0];
+      UNROLL for (int i = 1; i < ROWS; ++i) value = i == diagonal ? values[i] : value;
+      UNROLL for (int part = 0; part < PARTS; ++part)
+        post(&mail.results[tag & 1][ROW_PARTS + own * PARTS + part], {bits_of(part ? imaginary_part(value) : real_part(value)), 0, tag});
+    }
+    over_all_blocks(shared, mail, (sums[0] + sums[1]) + (sums[2] + sums[3]), tag, 2 * ROW_PARTS,
+                    [](Real a, Real b) { return a + b; }, [&] { extend_triangle(column - 1); });
+
+    const Number *totals = shared.results.numbers, *diagonal_row = totals + WIDTH;
+    const Reflector reflector(diagonal_row[column], real_part(totals[column]));
+    const Number overlap = fused(conjugate(reflector.scale), totals[own], diagonal_row[own]);  // v^H times this column
+    const Number amount = own > column ? conjugate(reflector.tau) * overlap : Number{}, factor = -amount * reflector.scale;
+    if (own > column) UNROLL for (int i = 0; i < ROWS; ++i) values[i] = fused(x[i], factor, values[i]);
+    if (own == column) own_scale = reflector.scale;
+    if constexpr (ON_TOP) {
+      UNROLL for (int i = 0; i < ROWS; ++i)
+        if (i == diagonal) values[i] = own == column ? reflector.beta : values[i] - amount;
+      if (group == 0) shared.products[own] = conjugate(own_scale * overlap);
+      if (threadIdx.x == 0) reinterpret_cast<Number*>(p.tau)[column] = reflector.tau;
+      last_tau = reflector.tau;
+    }
+  }
+
+  UNROLL for (int i = 0; i < ROWS; ++i) {
+    const int row = first_row + i;
+    const bool in_r = ON_TOP && row <= own;
+    const Number value = in_r ? values[i] * unit : values[i] * own_scale;
+    if (i >= rows_left) continue;
+    entry(p.data, p.pitch, row, own) = value;
+    entry(p.v, p.v_pitch, row, own) = in_r ? as_number(row == own) : value;
+  }
+  if constexpr (ON_TOP) {
+    __syncthreads();  // every thread: the last products are there
+    extend_triangle(p.width - 1);
+    __syncthreads();  // every thread: T is whole
+    ROLLED for (int row = group; row < p.width && own < p.width; row += GROUPS)
+      entry(p.t, p.width * sizeof(Number), row, own) = shared.triangle[row][own];
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __grid_constant__ Params p) {
+  __shared__ Shared room;
+  Shared& shared = kept(room);
+  Mailbox& mail = *reinterpret_cast<Mailbox*>(p.mail);
+  if (blockIdx.x == 0) factor<true>(p, shared, mail);
+  else factor<false>(p, shared, mail);
+}

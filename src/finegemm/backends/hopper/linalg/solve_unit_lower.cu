@@ -1,0 +1,27 @@
+// B = L^-1 B, for a lower triangle L with ones on its diagonal. A block takes TILE columns of B, as the rows of its tiles.
+#include "linalg/tiles.cuh"
+
+struct Shared {
+  Tile own, other;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern "C" __global__ __launch_bounds__(THREADS, IS_COMPLEX ? 1 : 2) void KERNEL_NAME(const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const View lower{{p.lower, 0, p.lower_row_stride, p.lower_column_stride}, p.side, p.side};
+  const View sides{{p.b, 0, p.b_column_stride, p.b_row_stride}, p.columns, p.side};
+  const int own = blockIdx.x;
+  ROLLED for (int across = 0; across * TILE < p.side; ++across) {
+    Piece piece(sides, own, across);
+    ROLLED for (int k = 0; k <= across; ++k) {
+      __syncthreads();  // every thread: the staged tiles are read
+      Piece(lower, across, k).stage(shared.other, k == across, true);
+      if (k < across) Piece(sides, own, k).stage(shared.own);
+      __syncthreads();  // every thread: the tiles are staged
+      if (k < across) piece.subtract_product(shared.own, shared.other);
+    }
+    piece.solve(shared.other, [](int) { return Real(1); });
+    piece.store(sides, own, across);
+  }
+}

@@ -1,0 +1,1 @@
+"""The Mixture-of-Experts layer, around two grouped GEMMs."""

@@ -1,0 +1,40 @@
+// Sums each token's weighted expert results in FP32, in the order of its slots. A thread has 8 columns.
+// The variant gives RESULT_TYPE. The results' rows are padded to whole vectors.
+#include "common/numbers.cuh"
+#include "moe/params.cuh"
+#include "variant.cuh"
+
+extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_constant__ CombineParams p) {
+  const int token = divide(blockIdx.x, p.blocks_per_token);
+  const int column = 8 * (remainder(blockIdx.x, p.blocks_per_token) * THREADS + threadIdx.x);
+  wait_for_previous_kernel();
+  if (p.next_may_start) let_next_kernel_start();
+  if (column >= p.columns) return;
+
+  constexpr int AT_ONCE = 8;  // loads in flight
+  float sums[2][4] = {};
+  ROLLED for (int first = 0; first < p.top_k; first += AT_ONCE) {
+    int rows[AT_ONCE];
+    float weights[AT_ONCE];
+    uint4 results[AT_ONCE] = {};
+    UNROLL for (int i = 0; i < AT_ONCE; ++i)
+      rows[i] = first + i < p.top_k ? reinterpret_cast<const int*>(p.row_of_slot)[token * p.top_k + first + i] : -1;
+    // Streaming loads leave in L2 the results that are still to be read.
+    UNROLL for (int i = 0; i < AT_ONCE; ++i)
+      if (rows[i] >= 0) results[i] = __ldcs(reinterpret_cast<const uint4*>(element(p.results, 0, rows[i], column)));
+    UNROLL for (int i = 0; i < AT_ONCE; ++i)
+      weights[i] = load_number(element(p.weights, 0, token, first + i), p.weight_type, rows[i] >= 0);
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+      const u32 words[] = {results[i].x, results[i].y, results[i].z, results[i].w};
+      UNROLL for (int j = 0; j < 8; ++j)
+        sums[j / 4][j % 4] = fmaf(weights[i], widen(words[j / 2] >> j % 2 * 16, RESULT_TYPE), sums[j / 4][j % 4]);
+    }
+  }
+
+  UNROLL for (int half = 0; half < 2; ++half) {
+    char* const to = element(p.out, 0, token, column + 4 * half);
+    const int count = p.columns - column - 4 * half;
+    if (p.out_vectors) store_four(to, sums[half], p.out_type, count > 0);
+    else UNROLL for (int j = 0; j < 4; ++j) store_number(to + j * p.out.column_stride, sums[half][j], p.out_type, j < count);
+  }
+}

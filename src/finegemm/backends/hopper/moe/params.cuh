@@ -1,0 +1,19 @@
+#pragma once
+#include "common/params.cuh"
+
+// A slot is one of a token's top_k choices, and a row its place once the slots are sorted by expert.
+struct SortParams {
+  Matrices ids;
+  char* ends;
+  char* token_of_row;
+  char* row_of_slot;
+  Divisor top_k;
+  int wide, experts, slots, next_may_start;
+};
+
+struct CombineParams {
+  Matrices results, weights, out;
+  char* row_of_slot;
+  Divisor blocks_per_token;
+  int top_k, columns, weight_type, out_type, out_vectors, next_may_start;
+};

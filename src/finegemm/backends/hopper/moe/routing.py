@@ -1,0 +1,83 @@
+"""Launches the kernels that take a Mixture-of-Experts layer's tokens to their experts, and back."""
+
+import functools
+from typing import Any
+
+import torch
+
+from finegemm.backends.hopper.common import device, sources
+from finegemm.backends.hopper.common.device import LARGEST_CLUSTER
+from finegemm.backends.hopper.common.sources import SHORT_NAMES, divisor, matrices, structs, type_code
+from finegemm.backends.interface import Mixture
+from finegemm.base.groups import MOST_GROUPS
+from finegemm.base.integers import ceil_div
+from finegemm.base.layout import Layout
+from finegemm.base.options import Settings
+from finegemm.jit.compiler import Program
+from finegemm.jit.driver import Geometry, Launcher
+
+COMBINE_THREADS = 128
+
+
+@functools.cache
+def sort_program() -> Program:
+    constants = {"THREADS": MOST_GROUPS, "MOST_BLOCKS": LARGEST_CLUSTER}
+    return sources.program("moe_sort", "moe/sort.cu", "SortParams", constants)
+
+
+@functools.cache
+def combine_program(dtype: torch.dtype) -> Program:
+    constants = {"THREADS": COMBINE_THREADS, "RESULT_TYPE": type_code(dtype)}
+    return sources.program(f"moe_combine_{SHORT_NAMES[dtype]}", "moe/combine.cu", "CombineParams", constants)
+
+
+def every_program() -> list[Program]:
+    return [sort_program(), *map(combine_program, (torch.bfloat16, torch.float16))]
+
+
+def sorter(job: Mixture, settings: Settings) -> Launcher:
+    """Call it with the addresses of the ids, the experts' ends, each row's token and each slot's row."""
+    _, tokens, top_k = job.ids.shape
+    blocks = min(ceil_div(tokens * top_k, MOST_GROUPS), device.describe(job.device.index).largest_cluster)
+    blank = structs().SortParams(
+        ids=matrices(job.ids),
+        top_k=divisor(top_k),
+        wide=job.ids.dtype == torch.int64,
+        experts=job.down.data.shape[0],
+        slots=tokens * top_k,
+        next_may_start=settings.next_may_start,
+    )
+
+    def parameter(*addresses: int) -> Any:
+        p = type(blank).from_buffer_copy(blank)
+        p.ids.data, p.ends, p.token_of_row, p.row_of_slot = addresses
+        return p
+
+    geometry = Geometry((blocks, 1, 1), MOST_GROUPS, cluster=(blocks, 1, 1), overlap=settings.overlap)
+    return Launcher(sort_program(), job.device.index, geometry, parameter)
+
+
+def combiner(job: Mixture, results: Layout, settings: Settings) -> Launcher:
+    """Call it with the addresses of the experts' results, each slot's row, the routing weights and out."""
+    _, tokens, columns = job.out.shape
+    blocks_per_token = ceil_div(columns, 8 * COMBINE_THREADS)
+    blank = structs().CombineParams(
+        results=matrices(results),
+        weights=matrices(job.weights),
+        out=matrices(job.out),
+        blocks_per_token=divisor(blocks_per_token),
+        top_k=job.ids.shape[2],
+        columns=columns,
+        weight_type=type_code(job.weights.dtype),
+        out_type=type_code(job.out.dtype),
+        out_vectors=job.out.has_aligned_quads,
+        next_may_start=settings.next_may_start,
+    )
+
+    def parameter(*addresses: int) -> Any:
+        p = type(blank).from_buffer_copy(blank)
+        p.results.data, p.row_of_slot, p.weights.data, p.out.data = addresses
+        return p
+
+    geometry = Geometry((tokens * blocks_per_token, 1, 1), COMBINE_THREADS, overlap=settings.overlap)
+    return Launcher(combine_program(results.dtype), job.device.index, geometry, parameter)

@@ -1,0 +1,22 @@
+#pragma once
+#include "common/params.cuh"
+
+struct Quantized {
+  Matrices data, scales;
+  int columns;
+  int vectors;  // 1: runs along the contiguous axis are aligned vectors
+};
+
+// Python reads these codes from here.
+enum Origin { PLAIN, SWIGLU, SWIGLU_GRADIENT };
+struct QuantizeParams {
+  Matrices x;
+  Quantized result, twin, gate_up;  // the last two as TwoWays in interface.py has them
+  Groups groups;
+  int rows;
+  Divisor tiles_per_batch, tiles_per_row;
+  int x_vectors, power_of_two, next_may_start;
+  float smallest_amax;
+  float limit;      // SwiGLU's; infinite for none
+  int runs_beside;  // 1: the previous kernel shares no memory with this one
+};

@@ -1,0 +1,124 @@
+// Rounds a tile of 128 x 128 values to e4m3, bit for bit as reference/quantize.py does. A block holds the tile in
+// registers, 8 x 8 values a thread.
+#pragma once
+#include "common/numbers.cuh"
+#include "quantize/params.cuh"
+#include "variant.cuh"
+
+// To transpose, a thread needs neighbouring rows. Otherwise spread ones share out a short tile better.
+constexpr int ROW_STEP = TRANSPOSES ? 1 : 16;
+DEVICE int first_own_row() { return threadIdx.x / 16 * (TRANSPOSES ? 8 : 1); }
+DEVICE int first_own_column() { return threadIdx.x % 16 * 8; }
+
+constexpr int X_WORDS = 2 * size_of(X_TYPE);  // of 8 values
+
+// Eight neighbours in a row, as they lie in memory.
+struct Run {
+  alignas(16) u32 words[X_WORDS];
+
+  DEVICE float operator[](int i) const {
+    return X_TYPE == FLOAT32 ? __uint_as_float(words[i]) : widen(words[i / 2] >> i % 2 * 16, X_TYPE);
+  }
+  // Keeps the compiler from holding on to the widened values, which would take twice the registers.
+  DEVICE void pin() { UNROLL for (u32& word : words) asm volatile("" : "+r"(word)); }
+};
+
+// Values past the edge count as zeros.
+DEVICE Run load_run(const QuantizeParams& p, const char* at, int count) {
+  Run run = {};
+  if (p.x_vectors && count >= 8) {
+    UNROLL for (int i = 0; i < X_WORDS / 4; ++i)
+      reinterpret_cast<uint4*>(run.words)[i] = reinterpret_cast<const uint4*>(at)[i];
+  } else {
+    UNROLL for (int i = 0; i < 8; ++i, at += p.x.column_stride) {
+      if (i >= count) break;
+      if (X_TYPE == FLOAT32) run.words[i] = *reinterpret_cast<const u32*>(at);
+      else run.words[i / 2] |= u32(*reinterpret_cast<const u16*>(at)) << i % 2 * 16;
+    }
+  }
+  return run;
+}
+
+DEVICE void store_bytes(const Quantized& to, char* at, i64 stride, uint2 bytes, int count) {
+  if (to.vectors && count >= 8) {
+    *reinterpret_cast<uint2*>(at) = bytes;
+  } else {
+    ROLLED for (int i = 0; i < min(count, 8); ++i) at[i * stride] = __byte_perm(bytes.x, bytes.y, i);
+  }
+}
+
+// Where a tile goes in a result, of which only the rows before `stored` are written.
+struct Place { int batch, top, left, stored; };
+
+// In blocks of HEIGHT x WIDTH, each 1 or 128. If DOWNWARDS, the result runs along its columns.
+template <int HEIGHT, int WIDTH, bool DOWNWARDS>
+DEVICE void quantize_tile(const QuantizeParams& p, Run (&x)[8], const Quantized& to, Place place) {
+  const int batch = place.batch, top = place.top, left = place.left, stored = place.stored;
+  const int across = threadIdx.x % 16, down = threadIdx.x / 16, warp = threadIdx.x / 32;
+  const int row = top + first_own_row(), column = left + first_own_column();
+  const auto store_scale = [&](int row, int column, float scale) {
+    if (row < stored && column < to.columns)
+      *reinterpret_cast<float*>(element(to.scales, batch, row / HEIGHT, column / WIDTH)) = scale;
+  };
+
+  // The reciprocal of the scale of each row, of each column, or of the whole tile.
+  float factors[8];
+  if constexpr (HEIGHT == 1) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      float largest = 0;
+      UNROLL for (int j = 0; j < 8; ++j) largest = larger(largest, fabsf(x[i][j]));
+      factors[i] = largest_in_lanes<1, 16>(largest);
+    }
+    // Lane i works out row i's scale for all.
+    float largest = 0;
+    UNROLL for (int i = 0; i < 8; ++i) largest = across == i ? factors[i] : largest;
+    const float scale = scale_for(largest, p.power_of_two, p.smallest_amax), factor = __frcp_rn(scale);
+    if (across < 8) store_scale(row + across * ROW_STEP, left, scale);
+    UNROLL for (int i = 0; i < 8; ++i) factors[i] = __shfl_sync(~0u, factor, i, 16);
+  } else {
+    constexpr int SCALES = 128 / WIDTH;
+    __shared__ float warp_largest[8][SCALES], tile_factors[SCALES];
+    float largest[8] = {};
+    UNROLL for (int j = 0; j < 8; ++j)
+      UNROLL for (int i = 0; i < 8; ++i) largest[j / WIDTH] = larger(largest[j / WIDTH], fabsf(x[i][j]));
+    UNROLL for (int j = 0; j < 8; j += WIDTH) {
+      const float value = largest_in_lanes<WIDTH == 1 ? 16 : 1, 32>(largest[j]);
+      if (threadIdx.x % 32 < (SCALES + 7) / 8) warp_largest[warp][8 * across + j] = value;
+    }
+    __syncthreads();  // all threads: every warp's maxima are written
+    if (threadIdx.x < SCALES) {
+      float value = 0;
+      UNROLL for (int w = 0; w < 8; ++w) value = larger(value, warp_largest[w][threadIdx.x]);
+      const float scale = scale_for(value, p.power_of_two, p.smallest_amax);
+      store_scale(top, left + threadIdx.x, scale);
+      tile_factors[threadIdx.x] = __frcp_rn(scale);
+    }
+    __syncthreads();  // all threads: the factors are written
+    UNROLL for (int j = 0; j < 8; ++j) factors[j] = tile_factors[(8 * across + j) / WIDTH];
+  }
+
+  // Eight results along row `line` of the thread's square, or down that column when transposing.
+  const auto quantize_line = [&](int line) {
+    float v[8];
+    UNROLL for (int t = 0; t < 8; ++t) {
+      const int i = DOWNWARDS ? t : line, j = DOWNWARDS ? line : t;
+      v[t] = x[i][j] * factors[HEIGHT == 1 ? i : j];
+    }
+    return uint2{pack_e4m3(v[0], v[1], v[2], v[3]), pack_e4m3(v[4], v[5], v[6], v[7])};
+  };
+
+  if constexpr (DOWNWARDS) {
+    __shared__ uint2 columns[128][16];  // piece d of column c lies at d ^ (c / 8), which avoids bank conflicts
+    UNROLL for (int j = 0; j < 8; ++j) columns[8 * across + j][down ^ across] = quantize_line(j);
+    __syncthreads();  // all threads: the tile is written
+    UNROLL for (int c = down; c < down + 128; c += 16)
+      store_bytes(to, element(to.data, batch, top + 8 * across, left + c), to.data.row_stride, columns[c][across ^ c / 8],
+                  left + c < to.columns ? stored - top - 8 * across : 0);
+  } else {
+    char* const at = element(to.data, batch, row, column);
+    UNROLL for (int i = 0; i < 8; ++i)
+      if (row + i * ROW_STEP < stored)
+        store_bytes(to, at + i * ROW_STEP * to.data.row_stride, to.data.column_stride, quantize_line(i), to.columns - column);
+  }
+  if (TWO_WAYS) UNROLL for (Run& run : x) run.pin();
+}
