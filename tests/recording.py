@@ -22,7 +22,7 @@ from finegemm.backends.hopper.gemm.planning import sweeps
 from finegemm.jit import driver
 
 
-class Launch(NamedTuple):
+class Recorded(NamedTuple):
     kernel: str
     grid: tuple
     threads: int
@@ -79,7 +79,9 @@ class Driver:
         struct = getattr(sources.structs(), re.search(r"using Params = (\w+)", dict(program.headers)["variant.cuh"])[1])
         parameter = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, ctypes.sizeof(struct))
         grid, attributes = (config.gridDimX, config.gridDimY, config.gridDimZ), [x.id for x in config.attrs]
-        self.launches.append(Launch(program.name, grid, config.blockDimX, config.sharedMemBytes, attributes, parameter))
+        self.launches.append(
+            Recorded(program.name, grid, config.blockDimX, config.sharedMemBytes, attributes, parameter)
+        )
         return (0,)
 
     def _second(self, call, memory):

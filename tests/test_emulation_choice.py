@@ -57,9 +57,9 @@ def test_pieces_fit_the_workspace(m, n, k, count, power):
 
 @given(SIDES, SIDES, st.integers(1, 22), st.sampled_from([0, 1, 2, 7, 500]))
 def test_the_gemm_keeps_to_num_sms(m, n, count, num_sms):
-    plan = programs.plan(Problem(count, m, n, 128, torch.uint8, torch.uint8), H100, num_sms)
-    assert 1 <= plan.clusters * plan.sharers <= min(num_sms or 132, 132)
-    assert plan.stages == 4
+    config = programs.best_config(Problem(count, m, n, 128, torch.uint8, torch.uint8), H100, num_sms)
+    assert 1 <= config.clusters * config.multicast_ctas <= min(num_sms or 132, 132)
+    assert config.stages == 4
 
 
 @pytest.mark.parametrize(

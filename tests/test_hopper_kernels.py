@@ -34,7 +34,7 @@ def test_compiles_without_a_spill_or_a_serialised_wgmma(program):
     ("old", "new", "fault"),
     [
         ("wgmma_wait<0>();", "", "C75"),
-        ("BLOCKS_PER_SM) void", "2) void", "spill|C75"),
+        ("CTAS_PER_SM) void", "2) void", "spill|C75"),
         ("epilogue.close(total);", "if (__ldg((int*)p.out.bias)) epilogue.close(total);", r"ld\.global\.nc"),
         ("epilogue.close(total);", "atomicAdd((float*)p.out.bias, total[0]);", "atom|red"),
     ],
@@ -52,7 +52,7 @@ def addresses(a, b, out, bias):
 
 def case_for(variant, gpu):
     """Ragged on every side, with more tiles than clusters under num_sms, and an odd count of them."""
-    rows, columns = 2 * variant.rows + 21, variant.columns - 3 if variant.swapped else 2 * variant.columns + 24
+    rows, columns = 2 * variant.block_m + 21, variant.block_n - 3 if variant.swapped else 2 * variant.block_n + 24
     m, n = (columns, rows + 3) if variant.swapped else (rows, columns)
     kind = (
         "wgrad"
@@ -69,7 +69,7 @@ def case_for(variant, gpu):
     )
     if variant.scaled:  # as quantize lays them out
         a = type(a)(a.data, laid_out(a.scales, "padded columns"), a.block)
-    return a, b, torch.randn(n, device=gpu), variant.box_dtype or torch.float32
+    return a, b, torch.randn(n, device=gpu), variant.tma_dtype or torch.float32
 
 
 @pytest.mark.parametrize("variant", families.dense_variants(), ids=lambda variant: variant.name)
@@ -79,15 +79,17 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
     shape, unsplit = (a.shape[0], b.shape[1]), None
     job = describe(a, b, blank(shape, dtype, hopper), bias, dtype == torch.float32)
     problem, gpu = dense.problem_of(job), device.describe(0)
-    plans = {plan for num_sms in (0, 2) for plan in planner.launches(variant, problem, gpu, Settings(num_sms=num_sms))}
-    assert plans
-    for plan in sorted(plans, key=lambda plan: plan[1:]):
+    configs = {
+        config for num_sms in (0, 2) for config in planner.configs(variant, problem, gpu, Settings(num_sms=num_sms))
+    }
+    assert configs
+    for config in sorted(configs, key=lambda config: config[1:]):
         out = blank(shape, dtype, hopper)
         before = out.fill_(3).clone() if job.accumulate else None
-        launch.launcher(job, problem, plan, Settings())(*addresses(a, b, out, bias))
+        launch.launcher(job, problem, config, Settings())(*addresses(a, b, out, bias))
         assert_right(out, a, b, bias, before)
         assert_surroundings_untouched(out)
-        if plan.splits == 1:
+        if config.splits == 1:
             unsplit = out if unsplit is None else unsplit
             assert same_bits(out, unsplit)
 
@@ -103,8 +105,8 @@ def test_stages_are_not_refilled_too_early_under_heavy_stores(hopper, name):
     out = torch.empty(1822, 16000, dtype=BF16, device=hopper)
     job = describe(a, b, out, None, False)
     problem = dense.problem_of(job)
-    for plan in planner.launches(variant, problem, device.describe(0), Settings()):
-        run = launch.launcher(job, problem, plan, Settings())
+    for config in planner.configs(variant, problem, device.describe(0), Settings()):
+        run = launch.launcher(job, problem, config, Settings())
         run(*addresses(a, b, out, None))
         assert_right(out, a, b)
         first, differences = out.clone(), 0

@@ -1,4 +1,4 @@
-"""The Hopper back end's plans for special jobs, and each of their kernels on a small case."""
+"""The Hopper back end's configs for special jobs, and each of their kernels on a small case."""
 
 import pytest
 import torch
@@ -22,17 +22,17 @@ SIZES = st.integers(1, 300) | st.integers(1, 1 << 15)
 
 
 @given(SIZES, SIZES, SIZES, st.builds(Settings, batch_invariant=st.booleans(), num_sms=st.sampled_from([0, 1, 7])))
-def test_every_block_of_a_batch_sum_has_work(m, n, k_blocks, settings):
-    problem, plan = batch_sum.plan(m, n, k_blocks, H100, settings)
-    assert 1 <= problem.batch * plan.splits <= (1 if settings.batch_invariant else k_blocks)
-    assert plan.clusters * plan.splits * plan.sharers <= (settings.num_sms or 2 * H100.sms)
+def test_every_cta_of_a_batch_sum_has_work(m, n, k_steps, settings):
+    problem, config = batch_sum.best_config(m, n, k_steps, H100, settings)
+    assert 1 <= problem.batch * config.splits <= (1 if settings.batch_invariant else k_steps)
+    assert config.clusters * config.splits * config.multicast_ctas <= (settings.num_sms or 2 * H100.sms)
 
 
 @given(SIZES, SIZES, st.integers(1, 200))
-def test_the_hyper_connection_product_keeps_to_its_splits(rows, k_blocks, splits):
-    plan = prenorm.plan(rows, k_blocks, splits, H100)
-    assert 1 <= plan.splits <= splits
-    assert rows > 1024 or k_blocks < 1000 or plan.blocks * plan.splits >= 4
+def test_the_hyper_connection_product_keeps_to_its_splits(rows, k_steps, splits):
+    config = prenorm.best_config(rows, k_steps, splits, H100)
+    assert 1 <= config.splits <= splits
+    assert rows > 1024 or k_steps < 1000 or config.ctas * config.splits >= 4
 
 
 def job_of(a, b, out, accumulate=False):
@@ -45,9 +45,9 @@ def test_gaps(hopper, variant):
     (a, b), parts = operands("fp8", 277, 3 * 192, 400, hopper), (128, 24, 64)
     job = job_of(a, b, blank((277, 3 * sum(parts)), BF16, hopper))
     problem, gaps = dense.problem_of(job)._replace(n=3 * 192), structs().Gaps(divisor(192), 64, 24)
-    for plan in planner.launches(variant, problem, device.describe(0), Settings(num_sms=4)):
+    for config in planner.configs(variant, problem, device.describe(0), Settings(num_sms=4)):
         out = blank((277, 3 * sum(parts)), BF16, hopper)
-        launch.launcher(job, problem, plan, Settings(), gaps=gaps)(*map(address, (*stored(a), *stored(b), out, None)))
+        launch.launcher(job, problem, config, Settings(), gaps=gaps)(*map(address, (*stored(a), *stored(b), out, None)))
         assert_right(reference.without_middles(out, parts), a, b)
         assert out.isnan().sum() == 277 * 3 * 24
         assert_surroundings_untouched(out)
@@ -58,9 +58,9 @@ def test_gaps(hopper, variant):
 def test_batch_sums(hopper, variant):
     a, b = operand((37, 150, 136), BF16, hopper), operand((37, 261, 136), BF16, hopper)
     expected, choices = reference.batch_sum(a, b), batch_sum.candidates(150, 261, 111, device.describe(0), Settings())
-    for problem, plan in [choice for choice in choices if choice[1].variant == variant]:
+    for problem, config in [choice for choice in choices if choice[1].variant == variant]:
         out = blank((150, 261), FP32, hopper)
-        batch_sum.launchers(job_of(a, b.mT, out), problem, plan, Settings())(
+        batch_sum.launchers(job_of(a, b.mT, out), problem, config, Settings())(
             *map(address, (a, None, b, None, out, None))
         )
         assert expected.worst_error(out) <= 1
@@ -68,12 +68,12 @@ def test_batch_sums(hopper, variant):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("width", prenorm.WIDTHS)
-def test_hyper_connection(hopper, width):
-    a, b = operand((137, 2600), BF16, hopper), operand((width - 1, 2600), FP32, hopper)
-    for plan in (64, 1, 1), (32, 2, 3), (16, 5, 1), (64, 8, 7):
+@pytest.mark.parametrize("block_n", prenorm.BLOCK_NS)
+def test_hyper_connection(hopper, block_n):
+    a, b = operand((137, 2600), BF16, hopper), operand((block_n - 1, 2600), FP32, hopper)
+    for config in (64, 1, 1), (32, 2, 3), (16, 5, 1), (64, 8, 7):
         out, squares = torch.full((7, 137, len(b)), torch.nan, device=hopper), blank((7, 137, 1), FP32, hopper)
         job = Prenorm(*(matrices_of(x).data for x in (a, b, out, squares)), hopper)
-        prenorm.launcher(job, prenorm.Plan(*plan), Settings())(*map(address, (a, b, out, squares)))
+        prenorm.launcher(job, prenorm.Config(*config), Settings())(*map(address, (a, b, out, squares)))
         for expected, result in zip(reference.prenorm(a, b), (out.sum(0), squares.sum((0, 2))), strict=True):
             assert expected.worst_error(result) <= 1

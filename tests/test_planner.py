@@ -40,31 +40,31 @@ options = st.builds(
 
 @settings(max_examples=400)
 @given(problems(), st.sampled_from([H100, *SMALLER]), options)
-def test_every_plan_can_run(problem, device, options):
-    plan = planner.plan(problem, device, options)
-    variant, blocks = plan.variant, plan.clusters * plan.splits * plan.sharers
+def test_every_config_can_run(problem, device, options):
+    config = planner.best_config(problem, device, options)
+    variant, ctas = config.variant, config.clusters * config.splits * config.multicast_ctas
     assert variant in EVERY_VARIANT  # so `finegemm compile` has built it
     assert variant.dtype == problem.dtype
-    assert variant.box_dtype in (None, problem.out_dtype if problem.boxes else None)
+    assert variant.tma_dtype in (None, problem.out_dtype if problem.tma_store else None)
     majors = problem.a_k_major, problem.b_k_major
     assert (variant.a_k_major, variant.b_k_major) == (majors[::-1] if variant.swapped else majors)
     assert variant.column_scales == (problem.column_scales or (variant.swapped and variant.scaled))
 
-    assert 2 <= plan.stages <= variant.most_stages
-    assert variant.shared_bytes(plan.stages, plan.splits, plan.borrows) <= SHARED_BYTES
-    assert 1 <= plan.clusters <= plan.steps(problem)
-    assert 1 <= plan.splits <= problem.k_blocks
-    assert device.clusters[plan.splits * plan.sharers - 1] > 0
-    if plan.splits > 1:
-        assert plan.clusters == plan.steps(problem)
-        assert variant.box_dtype is None
-    if plan.borrows:
-        assert plan.clusters == plan.steps(problem)
-        assert variant.warps * variant.warp_buffer_bytes(1) <= variant.tile_bytes
-    assert blocks <= (options.num_sms or 2 * device.sms)
+    assert 2 <= config.stages <= variant.most_stages
+    assert variant.shared_bytes(config.stages, config.splits, config.borrows) <= SHARED_BYTES
+    assert 1 <= config.clusters <= config.cluster_tiles(problem)
+    assert 1 <= config.splits <= problem.k_steps
+    assert device.clusters[config.splits * config.multicast_ctas - 1] > 0
+    if config.splits > 1:
+        assert config.clusters == config.cluster_tiles(problem)
+        assert variant.tma_dtype is None
+    if config.borrows:
+        assert config.clusters == config.cluster_tiles(problem)
+        assert variant.consumer_warps * variant.warp_buffer_bytes(1) <= variant.tile_bytes
+    assert ctas <= (options.num_sms or 2 * device.sms)
     if options.batch_invariant:
-        assert plan.splits == 1
-        assert (variant.loop == "fp8_outer") == problem.column_scales
+        assert config.splits == 1
+        assert (variant.mainloop == "fp8_outer") == problem.column_scales
 
 
 @given(st.integers(1, 2**31 - 1), st.one_of(st.integers(0, 2**31 - 1), st.just(2**31 - 1)))
@@ -75,47 +75,48 @@ def test_divisors_are_exact(value, dividend):
 
 
 @given(problems(st.integers(1, 5000)).filter(lambda problem: problem.batch < 500), options)
-def test_the_walk_visits_every_tile_once(problem, options):
-    """The arithmetic of schedule_dense.cuh, on the numbers that the host gives it."""
-    plan = planner.plan(problem, H100, options)
-    walk, tiles = launch.walk(problem, plan), []
-    for step, sharer in itertools.product(range(walk.steps), range(plan.sharers)):
-        batch, in_batch = divmod(step, walk.per_batch.value)
-        band, in_band = divmod(in_batch, walk.per_band.value)
-        column, row = divmod(in_band, (walk.band_height if band < walk.full_bands else walk.last_band_height).value)
-        row = (band * walk.band_height.value + row) * walk.row_step + sharer * walk.sharer_rows
-        tiles.append((batch, row, column * walk.column_step + sharer * walk.sharer_columns))
-    rows, columns = plan.sides(problem)
+def test_the_raster_visits_every_tile_once(problem, options):
+    """The arithmetic of scheduler/static.cuh, on the numbers that the host gives it."""
+    config = planner.best_config(problem, H100, options)
+    raster, tiles = launch.raster(problem, config), []
+    for index, cta in itertools.product(range(raster.cluster_tiles), range(config.multicast_ctas)):
+        batch, in_batch = divmod(index, raster.per_batch.value)
+        above, in_swizzle = divmod(in_batch, raster.per_swizzle.value)
+        height = raster.swizzle if above < raster.full_swizzles else raster.last_swizzle
+        column, row = divmod(in_swizzle, height.value)
+        row = (above * raster.swizzle.value + row) * raster.cluster_rows + cta * raster.cta_offset_m
+        tiles.append((batch, row, column * raster.cluster_columns + cta * raster.cta_offset_n))
+    rows, columns = config.sides(problem)
     expected = itertools.product(
-        range(problem.batch), range(0, rows, plan.variant.rows), range(0, columns, plan.variant.columns)
+        range(problem.batch), range(0, rows, config.variant.block_m), range(0, columns, config.variant.block_n)
     )
     assert sorted(tile for tile in tiles if tile[1] < rows and tile[2] < columns) == list(expected)
 
 
 @pytest.mark.parametrize("dtype", [FP8, BF16])
-def test_plans_follow_the_shape_and_the_device(dtype):
-    def plan(m, n, k, device=H100):
-        return planner.plan(Problem(1, m, n, k, dtype, BF16), device, Settings())
+def test_configs_follow_the_shape_and_the_device(dtype):
+    def config(m, n, k, device=H100):
+        return planner.best_config(Problem(1, m, n, k, dtype, BF16), device, Settings())
 
-    assert plan(1, 512, 8192).splits >= 4
-    large = plan(8192, 8192, 8192)
-    assert (large.variant.rows, large.variant.columns, large.clusters * large.sharers) == (128, 256, 132)
-    assert plan(512, 7168, 8192).variant.columns == 224  # 128 tiles fill one wave
-    assert plan(512, 7168, 8192, SMALLER[0]).variant.columns != 224
+    assert config(1, 512, 8192).splits >= 4
+    large = config(8192, 8192, 8192)
+    assert (large.variant.block_m, large.variant.block_n, large.clusters * large.multicast_ctas) == (128, 256, 132)
+    assert config(512, 7168, 8192).variant.block_n == 224  # 128 tiles fill one wave
+    assert config(512, 7168, 8192, SMALLER[0]).variant.block_n != 224
 
 
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_large_gradients_leave_by_the_copy_engine(accumulate):
+def test_large_gradients_leave_by_tma(accumulate):
     problem = Problem(1, 4096, 7168, 4096, FP8, FP32, accumulate=accumulate, column_scales=True)
-    variant = planner.plan(problem, H100, Settings()).variant
-    assert (variant.rows, variant.columns, variant.box_dtype) == (128, 128, FP32)
+    variant = planner.best_config(problem, H100, Settings()).variant
+    assert (variant.block_m, variant.block_n, variant.tma_dtype) == (128, 128, FP32)
 
 
 def test_the_estimate_is_never_under_the_floor_by_much():
     for m in (1, 128, 4096):
         problem = Problem(1, m, 7168, 16384, FP8, BF16)
         floor = max(7168 * 16384 / 3.35e6, 2 * m * 7168 * 16384 / 1979e6)
-        assert floor < cost.estimate(problem, planner.plan(problem, H100, Settings()), H100) < 1.6 * floor
+        assert floor < cost.estimate(problem, planner.best_config(problem, H100, Settings()), H100) < 1.6 * floor
 
 
 def test_kernel_names_are_distinct():
@@ -140,7 +141,7 @@ def test_a_sweep_over_m_waits_for_the_compiler_twice(monkeypatch):
     monkeypatch.setattr(cache, "cubin_of", lambda program: compiled.add(program.name))
     for m in *range(1, 300), *range(300, 16385, 29):
         problem = Problem(1, m, 2112, 7168, FP8, BF16)
-        variant = planner.plan(problem, H100, Settings()).variant
+        variant = planner.best_config(problem, H100, Settings()).variant
         before = len(compiled)
         sweeps.anticipate(variant, problem, H100, Settings())
         compiled.add(variant.name)

@@ -3,7 +3,7 @@
     python tools/fit_planner.py measure times.pickle   # on the GPU, about 90 s
     python tools/fit_planner.py fit times.pickle       # anywhere; needs scipy
 
-`measure` also checks every plan's result. `fit` prints the rates for backends/hopper/gemm/planning/cost.py.
+`measure` also checks every config's result. `fit` prints the rates for backends/hopper/gemm/planning/cost.py.
 """
 
 import math
@@ -21,7 +21,7 @@ from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.device import Device
 from finegemm.backends.hopper.gemm import dense, launch
 from finegemm.backends.hopper.gemm.planning import cost, planner
-from finegemm.backends.hopper.gemm.planning.config import Plan, Problem
+from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.base.options import Settings
 from finegemm.base.quantized import FP8
 from finegemm.bench import timing
@@ -30,8 +30,8 @@ from finegemm.bench.workloads import ProductWorkload
 from finegemm.ops.calls import stored
 from finegemm.ops.product import describe
 
-Times = dict[Problem, dict[Plan, float]]
-MOST_PLANS, WITHIN = 36, 1.35  # the plans tried for a shape, by the present model
+Times = dict[Problem, dict[Config, float]]
+MOST_CONFIGS, WITHIN = 36, 1.35  # the configs tried for a shape, by the present model
 GRAPH_SECONDS = 0.0004
 MODEL_SHAPES = {case.shape for case in SUITES["dense"]}  # a real model's, so they count for more than random ones
 
@@ -52,7 +52,7 @@ def random_cases(kind: str, count: int) -> list[Case]:
     return cases
 
 
-def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Plan, float]]:
+def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]:
     work = ProductWorkload(case, torch.device("cuda", 0), GRAPH_SECONDS)
     job = describe(work.x, work.weights[0].mT, work.out, None, work.accumulates)
     assert job is not None
@@ -62,23 +62,20 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Plan, float]]:
     addresses = [
         [0 if t is None else t.data_ptr() for t in (*stored(work.x), *stored(w), work.out, None)] for w in work.weights
     ]
-    estimates = {plan: cost.estimate(problem, plan, gpu) for plan in planner.candidates(problem, gpu, settings)}
-    plans = [
-        plan
-        for plan in sorted(estimates, key=estimates.__getitem__)
-        if estimates[plan] < WITHIN * min(estimates.values())
-    ]
+    estimates = {config: cost.estimate(problem, config, gpu) for config in planner.candidates(problem, gpu, settings)}
+    ranked = sorted(estimates, key=estimates.__getitem__)
+    configs = [config for config in ranked if estimates[config] < WITHIN * min(estimates.values())][:MOST_CONFIGS]
 
-    def microseconds(plan: Plan) -> float:
-        run = launch.launcher(job, problem, plan, settings)
+    def microseconds(config: Config) -> float:
+        run = launch.launcher(job, problem, config, settings)
         work.out.fill_(torch.nan)
         graph = timing.capture(lambda i: run(*addresses[i]), work.copies)
         if not ((work.out - exact).abs() <= allowed).all():
-            raise AssertionError(f"{plan} is wrong for {case}")
-        time.sleep(0.002 if problem.m > 256 else 0)  # so that the card does not throttle more for later plans
+            raise AssertionError(f"{config} is wrong for {case}")
+        time.sleep(0.002 if problem.m > 256 else 0)  # so that the card does not throttle more for later configs
         return min(timing.replay_seconds(graph) for _ in range(2)) / work.copies * 1e6  # the host may stall in one
 
-    return problem, {plan: microseconds(plan) for plan in random.sample(plans[:MOST_PLANS], len(plans[:MOST_PLANS]))}
+    return problem, {config: microseconds(config) for config in random.sample(configs, len(configs))}
 
 
 def measure(path: Path) -> None:
@@ -89,10 +86,11 @@ def measure(path: Path) -> None:
 
 
 def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
-    """Least squares on the logarithms. What counts most is the order of the plans that are nearly the best."""
+    """Least squares on the logarithms. What counts most is the order of the configs that are nearly the best."""
     from scipy.optimize import least_squares
 
-    demands = cost.Demands(*np.array([cost.demands(p, plan, gpu) for p in times for plan in times[p]], dtype=float).T)
+    each = [cost.demands(p, config, gpu) for p in times for config in times[p]]
+    demands = cost.Demands(*np.array(each, dtype=float).T)
     measured = np.array([t for p in times for t in times[p].values()])
     shape = np.array([i for i, p in enumerate(times) for _ in times[p]])
     best = np.array([min(t.values()) for t in times.values()])
@@ -104,7 +102,7 @@ def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
         predicted = np.asarray(cost.microseconds(demands, cost.Rates(*np.exp(changes) * start)))
         errors = np.log(predicted / measured)
         bias = np.bincount(shape, errors * weights) / np.bincount(shape, weights)
-        # The time lost by a planner that picks at random among the plans that it deems nearly the best.
+        # The time lost by a planner that picks at random among the configs that it deems nearly the best.
         chances = np.exp(
             -200 * np.log(predicted / np.minimum.reduceat(predicted, np.unique(shape, return_index=True)[1])[shape])
         )
@@ -116,20 +114,21 @@ def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
 
 
 def losses(times: Times, gpu: Device, rates: cost.Rates) -> list[float]:
-    """For each shape, the chosen plan's time over the best one's."""
+    """For each shape, the chosen config's time over the best one's."""
 
-    def loss(problem: Problem, measured: dict[Plan, float]) -> float:
-        chosen = min(measured, key=lambda plan: cost.microseconds(cost.demands(problem, plan, gpu), rates))
+    def loss(problem: Problem, measured: dict[Config, float]) -> float:
+        chosen = min(measured, key=lambda config: cost.microseconds(cost.demands(problem, config, gpu), rates))
         return measured[chosen] / min(measured.values())
 
     return [loss(*item) for item in times.items()]
 
 
 def load(path: Path) -> tuple[Device, Times]:
-    """Without the plans that the planner no longer offers."""
+    """Without the configs that the planner no longer offers."""
     gpu, times = pickle.loads(path.read_bytes())
     return gpu, {
-        p: {plan: times[p][plan] for plan in planner.candidates(p, gpu, Settings()) if plan in times[p]} for p in times
+        p: {config: times[p][config] for config in planner.candidates(p, gpu, Settings()) if config in times[p]}
+        for p in times
     }
 
 

@@ -12,7 +12,7 @@ from finegemm.backends.hopper.indexer import logits
 from finegemm.backends.hopper.linalg.panels import PanelKernels
 from finegemm.backends.hopper.moe.layer import prepare_mixture
 from finegemm.backends.hopper.ozaki.emulator import Emulator
-from finegemm.backends.hopper.quantize.quantizer import prepare_quantization, prepare_two_ways
+from finegemm.backends.hopper.quantize.quantizer import prepare_cast_transpose, prepare_quantization
 from finegemm.backends.interface import BatchSum, GappedProduct, Prenorm, Prepared, Special, TwoWays
 from finegemm.base.options import Settings
 from finegemm.jit import compiler
@@ -36,7 +36,7 @@ NAME, TUNED, EMULATES = "hopper", True, True
 
 def prepare_special(job: Special, settings: Settings) -> Prepared | None:
     if isinstance(job, TwoWays):
-        return prepare_two_ways(job, settings)
+        return prepare_cast_transpose(job, settings)
     if isinstance(job, GappedProduct):
         return prepare_gapped(job, settings)
     if isinstance(job, BatchSum):

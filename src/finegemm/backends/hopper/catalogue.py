@@ -17,7 +17,7 @@ def every_program() -> list[Program]:
         *map(variants.program, (*dense_variants(), *grouped_variants(), *GAPPED, *BATCH_SUMS)),
         slabs.program(),
         *map(logits.program, logits.VARIANTS),
-        *map(prenorm.program, prenorm.WIDTHS),
+        *map(prenorm.program, prenorm.BLOCK_NS),
         *map(quantizer.program, quantizer.QUANTIZERS),
         *routing.every_program(),
         *programs.every_program(),

@@ -1,4 +1,4 @@
-"""What the copy engine cannot read or write as it is, and the ways round that."""
+"""What TMA cannot read or write as it is, and the ways round that."""
 
 from collections.abc import Callable
 
@@ -67,12 +67,12 @@ def _packed(source: Layout) -> tuple[Layout, Repack]:
     return Layout(source.shape, (strides[0] if source.strides[0] else 0, strides[1], 1), source.dtype), repack
 
 
-def can_store_boxes(operation: str, job: Product) -> bool:
+def can_tma_store(operation: str, job: Product) -> bool:
     out = job.out
     if not can_map(out) or out.shape[2] * out.dtype.itemsize % ALIGNMENT:
         reason = "its rows are not contiguous runs of a multiple of 16 bytes that start at such a multiple"
     elif job.accumulate and out.dtype != torch.float32:
-        reason = "it accumulates into 16 bits"  # the copy engine would round twice
+        reason = "it accumulates into 16 bits"  # TMA would round twice
     else:
         return True
     if out.shape[1] > 128 and is_noticeable(out):

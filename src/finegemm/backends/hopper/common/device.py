@@ -8,17 +8,17 @@ from finegemm.jit import driver
 from finegemm.jit.compiler import Program
 
 LARGEST_CLUSTER = 8
-SHARED_BYTES = 227 * 1024  # the most that a block can have
+SHARED_BYTES = 227 * 1024  # the most shared memory that a CTA can have
 
 
-def shared_bytes_of(blocks_per_sm: int) -> int:
-    """The most for each. The system keeps 1 KiB for every block."""
-    return (SHARED_BYTES + 1024) // blocks_per_sm - 1024
+def shared_bytes_of(ctas_per_sm: int) -> int:
+    """The most shared memory for each CTA. The system keeps 1 KiB for every one."""
+    return (SHARED_BYTES + 1024) // ctas_per_sm - 1024
 
 
 class Device(NamedTuple):
-    # clusters[n - 1]: how many clusters of n blocks run at once, with one block on each multiprocessor.
-    # A cluster stays within one group of multiprocessors, so large ones leave some unused.
+    # clusters[n - 1]: how many clusters of n CTAs run at once, with one CTA on each SM.
+    # A cluster stays within one GPC, so large ones leave some SMs unused.
     clusters: tuple[int, ...]
     bytes_per_us: float  # the memory's peak rate
 

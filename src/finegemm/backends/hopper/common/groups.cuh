@@ -1,20 +1,20 @@
-// The groups' sizes, which only the device reads. Whatever the memory holds, the spans lie within the axis and
-// do not overlap: an entry is clamped, and an end before an earlier one makes its group empty.
+// Reads the groups' sizes, which the host never sees. Whatever the memory holds, the spans lie within the axis and do
+// not overlap: an entry is clamped, and an end before an earlier one makes its group empty.
 #pragma once
 #include "common/numbers.cuh"
 #include "common/params.cuh"
 
-// Its last rows may be padding, which is stored as zeros and not multiplied.
+// A group's range along the axis. Its last rows may be padding, which is stored as zeros and not multiplied.
 struct Span { int start, size, padding; };
 
 DEVICE int entry_of(const Groups& groups, int group) {
-  return load_clamped(groups.data + group * groups.stride, groups.wide, 0, groups.limit);
+  return load_clamped(groups.data + group * groups.stride, groups.is_int64, 0, groups.limit);
 }
 
-// Where a group's blocks of 128 start when they restart at each group, as in base/groups.py.
-DEVICE int first_block(int group, int start) { return start / 128 + group; }
+// The index of a group's first scale block, if the scale blocks of 128 restart at each group, as in base/groups.py.
+DEVICE int first_scale_block(int group, int start) { return start / 128 + group; }
 
-// A whole warp goes through the groups, 32 at a time. If `with_rest`, one more span follows ends: the rest of the axis.
+// A warp scans the groups, one in each lane. If `with_rest`, one more span follows the last end: the rest of the axis.
 struct GroupScan {
   const Groups& groups;
   const int count;
@@ -26,7 +26,7 @@ struct GroupScan {
     ROLLED for (int i = 16 * lane_index(); i < groups.count; i += 16 * 32) pull_into_l1(groups.data + i * groups.stride);
   }
 
-  // Moves on to the next 32, unless all are done.
+  // Moves on to the next 32 groups. False once all are done.
   DEVICE bool advance() {
     first += 32, group = first + lane_index();
     if (first >= count) return false;
@@ -45,10 +45,10 @@ struct GroupScan {
   }
 };
 
-// As GroupScan, for labels. Each lane looks at one run of `alignment` rows. Neighbouring runs of one group make
-// one span, which the lane of the last holds. Runs of no group have the number after the last group's.
+// As GroupScan, for a label on each row. Each lane looks at one run of `alignment` rows. Neighbouring runs of one group
+// make one span, which the last run's lane holds. Runs of no group get the number after the last group's.
 struct LabelScan {
-  static constexpr int PROBES = 8;  // of a run, to find about where its padding starts
+  static constexpr int PROBES = 8;  // labels read in a run, to find about where its padding starts
   const Groups& groups;
   u32 next_row = 0;
   int group;
@@ -64,7 +64,7 @@ struct LabelScan {
     group = groups.count;
     UNROLL for (int i = 0; i < PROBES; ++i) {
       const char* const at = groups.data + min(top + i * gap, groups.limit - 1) * groups.stride;
-      const int label = load_clamped(at, groups.wide, -1, groups.count);
+      const int label = load_clamped(at, groups.is_int64, -1, groups.count);
       if (i == 0 && room > 0 && label >= 0) group = label;
       if (label >= 0 && i * gap < room) rows = min((i + 1) * gap, room);
     }
@@ -72,13 +72,13 @@ struct LabelScan {
     const int group_before = __shfl_up_sync(~0u, group, 1);
     const u32 heads = __ballot_sync(~0u, lane == 0 || group != group_before);
     const int head = 31 - __clz(heads & ~0u >> (31 - lane));
-    // The last span may go on, so the next round starts with it, unless it fills this one.
+    // The last span may go on past these runs, so the next round starts with it, unless it fills this round.
     const int lanes = heads == 1 ? 32 : 31 - __clz(heads);
     const bool is_tail = lane < lanes && (lane == 31 || heads >> (lane + 1) & 1);
     span.start = __shfl_sync(~0u, top, head), span.size = is_tail ? top + room - span.start : 0;
     span.padding = is_tail && group < groups.count ? room - rows : 0;
     next_row = __shfl_sync(~0u, top + room, lanes - 1);
-    UNROLL for (int i = 0; i < PROBES; i += 2)  // the next round's, which a tile would else have to wait for
+    UNROLL for (int i = 0; i < PROBES; i += 2)  // prefetches the next round's labels, or a tile would wait for them
       pull_into_l1(groups.data + min(next_row + u64(lane) * run + i * gap, u64(groups.limit - 1)) * groups.stride);
     return true;
   }

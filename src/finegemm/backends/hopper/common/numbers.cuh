@@ -21,7 +21,7 @@ DEVICE float widen_e4m3(u32 four, int index) {
   return widen(halves >> index % 2 * 16, FLOAT16);
 }
 
-// Two BF16 or FP16 values, rounded to nearest.
+// Two BF16 or FP16 values in one word, rounded to nearest.
 DEVICE u32 pack_pair(float low, float high, int type) {
   u32 pair;
   if (type == BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -35,7 +35,7 @@ DEVICE float round_to_tf32(float value) {
   return __uint_as_float(bits);
 }
 
-// Four e4m3 values, rounded to nearest.
+// Four e4m3 values in one word, rounded to nearest.
 DEVICE u32 pack_e4m3(float v0, float v1, float v2, float v3) {
   u32 four;
   asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
@@ -43,7 +43,7 @@ DEVICE u32 pack_e4m3(float v0, float v1, float v2, float v3) {
   return four;
 }
 
-// The lowest byte of each.
+// The lowest bytes of four words, in one.
 DEVICE u32 pack_bytes(u32 v0, u32 v1, u32 v2, u32 v3) {
   return __byte_perm(__byte_perm(v0, v1, 0x40), __byte_perm(v2, v3, 0x40), 0x5410);
 }
@@ -60,33 +60,33 @@ DEVICE float smaller(float a, float b) {
   return result;
 }
 
-// The largest value among the lanes whose index differs in the bits from FIRST up to, not including, END.
+// A butterfly maximum over the lanes whose index differs in the bits from FIRST up to, not including, END.
 template <int FIRST, int END> DEVICE float largest_in_lanes(float value) {
   UNROLL for (int bit = FIRST; bit < END; bit *= 2) value = larger(value, __shfl_xor_sync(~0u, value, bit));
   return value;
 }
 
-// Likewise their sum, which has the same bits in all of them.
+// Likewise a sum, which has the same bits in all of those lanes.
 template <int FIRST, int END> DEVICE float sum_in_lanes(float value) {
   UNROLL for (int bit = FIRST; bit < END; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
   return value;
 }
 
-// The scale of an FP8 block, bit for bit as in reference/quantize.py.
+// The scale of an FP8 scale block whose amax is `largest`, bit for bit as in reference/quantize.py.
 DEVICE float scale_for(float largest, bool power_of_two, float smallest_amax = 0x1p-60f) {
   const float scale = larger(largest, smallest_amax) * (1.f / 448.f);
   const bool round_up = power_of_two && scale == scale;
   return round_up ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
 
-// An int32, or an int64 if `wide`, brought within [least, most].
-DEVICE int load_clamped(const char* at, bool wide, int least, int most) {
-  const i64 value = wide ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
+// Loads an int32 or an int64, and clamps it to [least, most].
+DEVICE int load_clamped(const char* at, bool is_int64, int least, int most) {
+  const i64 value = is_int64 ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
   return min(max(value, i64(least)), i64(most));
 }
 
-// Global memory by a run-time type. Unless `exists`, these touch nothing. They are written without
-// branches, so that many can be in flight.
+// Global loads and stores of a Type known only at run time. Unless `exists`, they touch nothing. They use predicates
+// and no branches, so that many can be in flight.
 DEVICE float load_number(const char* at, int type, bool exists = true) {
   float value = 0;
   asm volatile("{.reg .pred f32, half, bf16; .reg .b16 bits; mov.b16 bits, 0;"

@@ -1,5 +1,5 @@
-// What the host passes to the kernels. Python reads these definitions (jit/structs.py), so they hold
-// plain fields only. Strides count bytes.
+// The pieces of the kernels' parameter structs. Python parses every folder's params.cuh (jit/structs.py), so these
+// structs hold plain fields only. Strides count bytes.
 #pragma once
 #include "common/ptx.cuh"
 
@@ -15,26 +15,26 @@ struct Matrices {
 };
 
 struct Maps {
-  TensorMap whole, last;  // last: for a last box with fewer lines
+  TensorMap whole, last;  // `last` has a shorter box, for the rows left over at the matrix's end
 };
 
-// Deals out units of work in runs: the first `larger` runs have one more than `least`. See first_of().
+// Cuts units of work into even runs: the first `larger` runs have one more unit than `least`. See first_of().
 struct Runs {
   int least, larger;
 };
 
-// As Groups in interface.py. Python reads these codes from here.
+// As Groups in backends/interface.py. Python reads these codes from here.
 enum Form { COUNTS, ENDS, SIZES, LABELS };
 struct Groups {
   char* data;
   i64 stride;
   int count, form;
-  int wide;   // 1: int64
-  int limit;  // the length of the axis that they cut
+  int is_int64;  // the entries' type; else int32
+  int limit;     // the length of the axis that the groups cut
   Divisor alignment;
 };
 
-// One modulus of the emulated products. An integer's residue is that of `offset` plus its bytes times their weights.
+// One modulus of the Ozaki scheme. An integer's residue is that of `offset` plus its bytes times their weights.
 struct Modulus {
   u32 weights[3];  // four bytes for each word of the integer
   u32 offset;

@@ -1,6 +1,6 @@
-// Thin wrappers over the Hopper instructions that the kernels use. Shared memory is addressed by u32.
-// Global memory is read by plain loads only: the compiler may move a read-only (ld.global.nc) load
-// above wait_for_previous_kernel(), where it would see stale data.
+// Thin wrappers over the Hopper instructions that the kernels use. Shared memory is addressed by u32, and a "line" is
+// 128 bytes. Global memory is read by plain loads only: the compiler may move a read-only load (ld.global.nc) above
+// pdl_wait(), where it would see stale data.
 #pragma once
 
 using u8 = unsigned char;
@@ -26,10 +26,10 @@ DEVICE bool elect_one() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
-// Has the value worked out here and kept. A parameter's first use misses the constant cache, which must not
-// happen after the last wgmma.
+// Lane 0's value. The shuffle makes the compiler work it out here and keep it: a kernel parameter's first use misses
+// the constant cache, which must not happen after the last wgmma.
 DEVICE int early(int value) { return __shfl_sync(~0u, value, 0); }
-// Each lane gets the sum, or the largest, of the values up to its own.
+// An inclusive scan: each lane gets the combination of the values up to its own.
 template <class Combine> DEVICE int running(int value, Combine combine) {
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {
     const int earlier = __shfl_up_sync(~0u, value, distance);
@@ -76,38 +76,38 @@ DEVICE void store_matrices(u32 at, const u32* v) {
                ::"r"(at), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
 }
 
-// ---- Clusters
+// ---- Clusters, and their distributed shared memory (DSMEM)
 
-// The same shared address in another block of the cluster.
-DEVICE u32 in_block(u32 at, int rank) {
+// The DSMEM address of `at` in the cluster's CTA `rank`.
+DEVICE u32 in_cta(u32 at, int rank) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(at), "r"(rank));
   return remote;
 }
-// Stores 16 bytes in a block of the cluster and counts them on a barrier there.
+// Stores 16 bytes in a CTA of the cluster, and counts them on an mbarrier there.
 DEVICE void send4(u32 remote, const float* v, u32 remote_barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                ::"r"(remote), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(remote_barrier) : "memory");
 }
-DEVICE int load_from_block(u32 remote) {
+DEVICE int load_from_cta(u32 remote) {
   int value;
   asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(value) : "r"(remote) : "memory");
   return value;
 }
-DEVICE float4 load4_from_block(u32 remote) {
+DEVICE float4 load4_from_cta(u32 remote) {
   float4 v;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(remote) : "memory");
   return v;
 }
-DEVICE void block_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
+DEVICE void cta_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
 DEVICE void pair_sync(int barrier) { asm volatile("bar.sync %0, 64;" ::"r"(barrier) : "memory"); }  // of two warps
 DEVICE void warpgroup_sync(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-// As cluster_arrive, and those who wait see this thread's writes.
+// As cluster_arrive, with release semantics: those who wait see this thread's writes.
 DEVICE void cluster_release() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// ---- Flags in global memory. After a barrier, one thread's release covers its whole block's writes; likewise an acquire.
+// ---- Flags in global memory. After a barrier, one thread's release or acquire covers its whole CTA.
 
 DEVICE void store_releasing(int* flag, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
@@ -118,19 +118,19 @@ DEVICE int load_acquiring(const int* flag) {
   return value;
 }
 
-// ---- Overlapped launch. An ordinary launch needs none of these.
+// ---- Programmatic dependent launch (PDL): a kernel may start once the previous one triggers, and waits for its end.
 
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// For a kernel that needs only what came before the previous one, which must let it start only after its own wait.
-DEVICE void see_earlier_kernels() { __threadfence(); }  // drops stale lines from L1
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// In place of pdl_wait, if none of the previous kernel's results is read, and it triggers only after its own wait.
+DEVICE void pdl_skip_wait() { __threadfence(); }  // drops stale lines from L1
+DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// ---- Barriers in shared memory
+// ---- mbarriers
 
 DEVICE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void barrier_arrive(u32 remote_barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_barrier) : "memory");
 }
@@ -140,14 +140,14 @@ DEVICE void barrier_arrive_here(u32 barrier) {
 DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-DEVICE void barrier_arrive_expecting_in_block(u32 remote_barrier, int bytes) {
+DEVICE void barrier_arrive_expecting_in_cta(u32 remote_barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(remote_barrier), "r"(bytes) : "memory");
 }
 DEVICE void barrier_wait(u32 barrier, int phase) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
                ::"r"(barrier), "r"(phase) : "memory");
 }
-// As barrier_wait, for data that other blocks sent.
+// As barrier_wait, for data that other CTAs sent.
 DEVICE void barrier_wait_for_cluster(u32 barrier, int phase) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}"
                ::"r"(barrier), "r"(phase) : "memory");
@@ -159,7 +159,7 @@ DEVICE bool barrier_passed(u32 barrier, int phase) {
   return passed;
 }
 
-// ---- Asynchronous copies of single values
+// ---- cp.async: asynchronous copies of single values from global to shared memory
 
 DEVICE void copy_float(u32 to, const char* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
@@ -167,7 +167,7 @@ DEVICE void copy_float(u32 to, const char* from) {
 DEVICE void copy_vector(u32 to, const char* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
-// Zeros fill up the vector's 16 bytes.
+// Copies `bytes` bytes, and fills the rest of the 16 with zeros.
 DEVICE void copy_bytes(u32 to, const char* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
@@ -180,73 +180,73 @@ DEVICE void hold_until_copied(u32 barrier) {
 }
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The whole 128-byte line.
+// These prefetch the whole line.
 DEVICE void pull_into_l2(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void pull_into_l1(const char* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at) : "memory"); }
 
-// ---- The copy engine (TMA). A box is named by its first element, innermost axis first.
+// ---- TMA. A box is named by its first element, innermost axis first.
 
 struct Box { int x, y, z; };
 
 // L2's cache policies.
 constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
 
-// Changes a map in global memory: where its matrix starts, and the bytes from one row to the next.
+// Edits a tensor map in global memory: where its matrix starts, and the bytes from one row to the next.
 DEVICE void point_map(TensorMap& map, const char* data, u64 pitch) {
   asm volatile("tensormap.replace.tile.global_address.global.b1024.b64 [%0], %1;"
                " tensormap.replace.tile.global_stride.global.b1024.b64 [%0], 0, %2;"
                ::"l"(&map), "l"(data), "l"(pitch) : "memory");
 }
-// The copy engine sees a changed map only after these two.
+// TMA sees an edited tensor map only after these two.
 DEVICE void release_maps() { asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory"); }
 DEVICE void acquire_map(const TensorMap& map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-DEVICE void bulk_load(u32 to, const char* from, int bytes, u32 barrier) {
+DEVICE void tma_load_bulk(u32 to, const char* from, int bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
-DEVICE void box_load(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy) {
+DEVICE void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::"r"(to), "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(barrier), "l"(policy) : "memory");
 }
-// Writes the box, and counts it on the barrier, at the same addresses in every block of the mask.
-DEVICE void box_multicast(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy, u16 blocks) {
+// Writes the box, and counts its bytes on the mbarrier, at the same addresses in every CTA of the mask.
+DEVICE void tma_load_multicast(u32 to, const TensorMap& map, Box box, u32 barrier, u64 policy, u16 cta_mask) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-               ::"r"(to), "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
+               ::"r"(to), "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(barrier), "h"(cta_mask), "l"(policy) : "memory");
 }
-DEVICE void box_store(const TensorMap& map, Box box, u32 from) {
+DEVICE void tma_store(const TensorMap& map, Box box, u32 from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
-// For a map with a fourth axis, which comes second.
-DEVICE void box_store(const TensorMap& map, Box box, int second, u32 from) {
+// For a tensor map with four axes. The box's coordinates are x, `second`, y, z.
+DEVICE void tma_store(const TensorMap& map, Box box, int second, u32 from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(box.x), "r"(second), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
-DEVICE void box_add(const TensorMap& map, Box box, int second, u32 from) {
+DEVICE void tma_reduce_add(const TensorMap& map, Box box, int second, u32 from) {
   asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(box.x), "r"(second), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
-DEVICE void box_add(const TensorMap& map, Box box, u32 from) {
+DEVICE void tma_reduce_add(const TensorMap& map, Box box, u32 from) {
   asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
                " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(from) : "memory");
 }
 // Returns once all but this thread's last PENDING stores have read their shared memory.
-template <int PENDING> DEVICE void wait_for_box_stores() {
+template <int PENDING> DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
-// Orders ordinary accesses to shared memory before those of the copy engine and the tensor cores.
-DEVICE void fence_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders ordinary accesses to shared memory before those of TMA and wgmma, which use the async proxy.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// ---- Tensor cores. wgmma() itself depends on the tile's width and is generated: see sources.py.
+// ---- Tensor cores. wgmma() itself depends on its N and is generated: see sources.py.
 
 // One warp's 16x8 tile, summed over 8 values of k in TF32.
 DEVICE void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
@@ -256,14 +256,14 @@ DEVICE void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
         "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
 }
 
-// One warp's 16x8 tile, summed over 4 values of k.
+// One warp's 16x8 tile, summed over 4 values of k in FP64.
 DEVICE void mma_fp64(double& d0, double& d1, double& d2, double& d3, double a0, double a1, double b) {
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+d"(d0), "+d"(d1), "+d"(d2), "+d"(d3) : "d"(a0), "d"(a1), "d"(b));
 }
 
-// The low word of the descriptor of an operand in 128-byte lines. It counts in units of 16 bytes.
-// Its upper half says that an MN-major operand's next 64 rows lie 8192 bytes on; a K-major one ignores that.
+// The low word of the wgmma descriptor of an operand in lines. It counts in units of 16 bytes. Its upper half says that
+// an MN-major operand's next 64 rows lie 8192 bytes on; a K-major one ignores that.
 DEVICE u32 descriptor(u32 at) { return (at & 0x3FFFF) >> 4 | 512 << 16; }
 template <int N> DEVICE void pin(float (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");

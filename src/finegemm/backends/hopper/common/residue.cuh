@@ -1,4 +1,4 @@
-// Remainders by one modulus.
+// Remainders by one modulus of the Ozaki scheme.
 #pragma once
 #include "common/params.cuh"
 
@@ -8,8 +8,8 @@ DEVICE u32 dot_bytes(u32 bytes, u32 weights, u32 sum) {
   return sum;
 }
 
-// For a value below 2^20. Its bits are a subnormal float, so the FP32 units divide it exactly, and at twice the rate
-// of the integer ones.
+// For a value below 2^20. Read as a float, its bits are a subnormal, so the FP32 units divide it exactly, and at twice
+// the rate of the integer ones.
 DEVICE u32 residue_of(u32 value, const Modulus& modulus) {
   const float dividend = __uint_as_float(value), quotient = __fmul_rz(dividend, modulus.reciprocal);
   return __float_as_uint(__fmaf_rn(-quotient, modulus.value, dividend));

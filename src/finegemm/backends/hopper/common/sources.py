@@ -24,8 +24,8 @@ SHORT_NAMES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
-# A wgmma descriptor's upper word holds the swizzle, and the distance from one group of 8 lines to the next.
-SWIZZLED, UNSWIZZLED = 1 << 30 | 1024 >> 4, 128 >> 4
+# A wgmma descriptor's upper word holds shared memory's swizzle mode, and the distance from 8 lines to the next 8.
+SWIZZLE_128B, NO_SWIZZLE = 1 << 30 | 1024 >> 4, 128 >> 4
 FP8_WGMMA = "k32.f32.e4m3.e4m3"
 
 
@@ -37,7 +37,7 @@ def text(file: str) -> str:
 
 @functools.cache
 def _params() -> str:
-    """Every folder's params.cuh. The others build on the first."""
+    """Every folder's params.cuh, after the common one on which they build."""
     folders = "common", "gemm", "moe", "quantize", "ozaki", "linalg", "indexer", "hyper_connection"
     return "".join(text(f"{folder}/params.cuh") for folder in folders)
 
@@ -68,7 +68,7 @@ def groups(sizes: Groups) -> Any:
         stride=sizes.entries.byte_strides[2],
         count=sizes.number,
         form=code_of("Form", sizes.form),
-        wide=sizes.entries.dtype == torch.int64,
+        is_int64=sizes.entries.dtype == torch.int64,
         limit=sizes.length,
         alignment=divisor(min(sizes.alignment, sizes.length)),
     )
@@ -86,9 +86,9 @@ def runs(units: int, count: int) -> Any:
     return structs().Runs(*divmod(units, count))
 
 
-def wgmma(name: str, width: int, kind: str, upper_word: int = SWIZZLED, transposes: str = "") -> str:
+def wgmma(name: str, wgmma_n: int, kind: str, upper_word: int = SWIZZLE_128B, transposes: str = "") -> str:
     """A wrapper for one wgmma instruction. PTX wants every register named, so no template can say this."""
-    count = width // 2
+    count = wgmma_n // 2
     slots = ", ".join(f"%{i}" for i in range(count))
     number, constraint, signs = ("u32", "r", "") if ".s32." in kind else ("float", "f", ", 1, 1")
     registers = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
@@ -96,7 +96,7 @@ def wgmma(name: str, width: int, kind: str, upper_word: int = SWIZZLED, transpos
         f"DEVICE void {name}({number} (&d)[{count}], u32 a, u32 b, int accumulate) {{ asm volatile("
         f'"{{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count + 2}, 0; '
         f"mov.b64 a, {{%{count}, {upper_word}}}; mov.b64 b, {{%{count + 1}, {upper_word}}}; "
-        f'wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{slots}}}, a, b, p{signs}{transposes};}}" '
+        f'wgmma.mma_async.sync.aligned.m64n{wgmma_n}{kind} {{{slots}}}, a, b, p{signs}{transposes};}}" '
         f': {registers} : "r"(a), "r"(b), "r"(accumulate)); }}\n'
     )
 
@@ -109,7 +109,7 @@ def _included(source: str) -> frozenset[str]:
 
 
 def program(name: str, file: str, parameter: str, constants: Mapping[str, int], extra: str = "") -> Program:
-    """One variant of the kernel in `file`, whose argument is the struct `parameter`."""
+    """One variant of the kernel in `file`, whose argument is the struct `parameter` of its folder's params.cuh."""
     lines = [
         f'#pragma once\n#include "{file.split("/")[0]}/params.cuh"',
         f"#define KERNEL_NAME {name}",

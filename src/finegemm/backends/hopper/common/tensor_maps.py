@@ -1,4 +1,4 @@
-"""Tensor maps: how the copy engine sees a matrix."""
+"""Tensor maps: how TMA sees a matrix."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from finegemm.base.layout import Layout, padded_strides
 from finegemm.jit import driver
 from finegemm.jit.structs import TensorMap
 
-LINE_BYTES = 128  # of one row in one K block
+LINE_BYTES = 128  # a line is what one K step takes of one row
 _TYPE_NAMES = {
     torch.uint8: "UINT8",
     torch.float8_e4m3fn: "UINT8",
@@ -21,9 +21,9 @@ _TYPE_NAMES = {
 
 
 def can_map(layout: Layout) -> bool:
-    """Whether the copy engine can walk the layout's rows.
+    """Whether a tensor map can describe the layout's rows.
 
-    Rows that overlap, as expanded ones do, are left out. So are rows 4 GiB apart, which the gather cannot step over.
+    Rows that overlap, as expanded ones do, are left out. So are rows 4 GiB apart, too far for the gather's stride.
     """
     _, rows, columns = layout.shape
     return layout.has_aligned_rows() and (rows == 1 or columns <= layout.strides[1] < 2**32 // layout.dtype.itemsize)
@@ -97,8 +97,8 @@ def maps(data: Layout, lines: int, k_major: bool, fetch: int = LINE_BYTES) -> Ca
     return fill
 
 
-# The copy engine clips a box at a map's edges only. To clip it at any row, a map sees the rows twice: as the lines
-# of a short window, and as the places of that window.
+# TMA clips a box at a map's edges only. To clip it at any row, a map has the rows on two axes: as the lines of a short
+# window, and as the position of that window.
 
 
 def windows_from_each_row(layout: Layout, box_lines: int) -> Encoder:

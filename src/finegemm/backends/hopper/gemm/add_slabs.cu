@@ -1,13 +1,12 @@
-// Adds up FP32 matrices in a fixed order. Their rows are padded to whole quads. Four lanes share each quad's sum.
+// Adds up FP32 slabs in a fixed order. Their rows are padded to quads of four values, and four lanes sum each quad.
 #include "common/numbers.cuh"
-#include "gemm/params.cuh"
 #include "variant.cuh"
 
 extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_constant__ Params p) {
   const int quad = blockIdx.x * (THREADS / 4) + threadIdx.x / 32 * 8 + threadIdx.x % 8, turn = lane_index() / 8;
   const int row = divide(quad, p.quads_per_row), column = 4 * remainder(quad, p.quads_per_row);
-  wait_for_previous_kernel();
-  if (p.next_may_start) let_next_kernel_start();
+  pdl_wait();
+  if (p.triggers_pdl) pdl_trigger();
 
   constexpr int AT_ONCE = 12;  // loads in flight
   float sums[4] = {};

@@ -1,4 +1,4 @@
-"""Runs a dense product: makes its operands readable by the copy engine, plans it and launches it."""
+"""Runs a dense product: makes its operands readable by TMA, chooses a config and launches it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finegemm.backends.hopper.common import device
-from finegemm.backends.hopper.common.detours import can_store_boxes, declined, readable
+from finegemm.backends.hopper.common.detours import can_tma_store, declined, readable
 from finegemm.backends.hopper.common.sources import divisor, structs
 from finegemm.backends.hopper.common.tensor_maps import can_map
 from finegemm.backends.hopper.gemm.launch import launcher
@@ -28,7 +28,7 @@ def problem_of(job: Product, operation: str = "matmul") -> Problem:
         k=a.shape[2],
         dtype=a.dtype,
         out_dtype=job.out.dtype,
-        boxes=can_store_boxes(operation, job),
+        tma_store=can_tma_store(operation, job),
         accumulate=job.accumulate,
         column_scales=a.dtype == FP8 and job.b.rows_per_scale == 1,
         a_k_major=can_map(a),
@@ -58,9 +58,9 @@ def on_readable_operands(
 def prepare_product(job: Product, settings: Settings, **fields: Any) -> Prepared:
     def prepare(job: Product) -> tuple[str, Launcher]:
         problem = problem_of(job)._replace(n=job.b.data.shape[1], gaps="gaps" in fields)
-        plan = planner.plan(problem, gpu := device.describe(job.device.index), settings)
-        sweeps.anticipate(plan.variant, problem, gpu, settings)
-        return plan.name, launcher(job, problem, plan, settings, **fields)
+        config = planner.best_config(problem, gpu := device.describe(job.device.index), settings)
+        sweeps.anticipate(config.variant, problem, gpu, settings)
+        return config.name, launcher(job, problem, config, settings, **fields)
 
     return on_readable_operands(job, prepare)
 
@@ -69,5 +69,5 @@ def prepare_gapped(job: GappedProduct, settings: Settings) -> Prepared | None:
     product, (first, middle, last) = job
     usual = product.b.rows_per_scale == 128 and product.out.dtype == torch.bfloat16 and can_map(product.out)
     if not usual or first % 64 or last % 64 or middle % 8:  # a box must lie on one side of a gap
-        return declined("a product with gaps", "blocks of weights, an aligned BF16 result, and parts of 64 columns")
+        return declined("a product with gaps", "128x128 scale blocks, an aligned BF16 result and parts of 64 columns")
     return prepare_product(product, settings, gaps=structs().Gaps(divisor(first + last), last, middle))

@@ -1,13 +1,13 @@
-// D = A B^T on Hopper. WARPGROUPS warpgroups multiply, and up to four more warps load for them. The shape is a
-// run-time value.
+// D = A B^T on Hopper, in a persistent, warp-specialised kernel whose shape is a run-time value. WARPGROUPS consumer
+// warpgroups issue the wgmmas, and up to four producer warps fill a ring of shared-memory stages for them.
 //
-// A variant (variants.py writes variant.cuh) picks the loaders with their schedule, a main loop and an epilogue.
-//   Schedule     for_each_tile(): the block's tiles in turn. Every warp walks its own copy.
-//   Loaders      run(): what each loading warp does.
-//   Loop         multiply(): one tile's sum over K. Its header also brings the ScaleLoader that it needs.
-//   Epilogue     expect() before a tile and start_storing() after it; continue_storing() for each of its STEPS
+// A variant (variants.py writes variant.cuh) picks one header from each of producer/, mainloop/ and epilogue/.
+//   Producer     run(): what each producer warp does. Its header also brings the Scheduler.
+//   Scheduler    for_each_tile(): the CTA's tiles in turn. Every warp has its own copy.
+//   Mainloop     run(): one tile's sum over K, into `total`. Its header also brings the ScaleProducer that it needs.
+//   Epilogue     expect() before a tile and start_storing() after it; continue_storing() for each of its SLICES
 //                during the next tile; close() after the last.
-// A SWAPPED variant computes the transposed product, so that few rows take the tile's flexible side.
+// A SWAPPED variant computes the transposed product, so that a small M takes wgmma's N, which can be as small as 8.
 #include "variant.cuh"
 
 #include "gemm/epilogue/bias.cuh"
@@ -17,45 +17,45 @@
 #include EPILOGUE_HEADER
 using Epilogue = EPILOGUE;
 
-DEVICE void multiply_tiles(const Params& p, const Ring& ring, int warp) {
+DEVICE void consume_tiles(const Params& p, const Ring& ring, int warp) {
   if (elect_one()) {
-    Schedule::init_barriers(ring, warp, Loaders::READERS);
-    ring.init_barriers(warp, Loaders::arrivals(p));
+    Scheduler::init_barriers(ring, warp, Producer::QUEUE_READERS);
+    ring.init_barriers(warp, Producer::arrivals(p));
   }
   wait_for_barriers(true);
-  if constexpr (MULTIPLYING_REGISTERS > 0) grow_registers<MULTIPLYING_REGISTERS>();
-  Loop loop{{ring, warp}};
+  if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
+  Mainloop mainloop{{ring, warp}};
   Epilogue epilogue(p, ring, warp);
   Accumulator total = {};  // left undefined, it makes NVRTC before 12.9 serialise the wgmmas
   const int adds_bias = !RESIDUES && early(p.out.bias && split_index() == 0);
-  Schedule schedule(p, ring);
-  wait_for_previous_kernel();
-  schedule.for_each_tile<32>([&](const Tile& tile) {
+  Scheduler scheduler(p, ring);
+  pdl_wait();
+  scheduler.for_each_tile<32>([&](const Tile& tile) {
     epilogue.expect(tile);
-    const Share share(tile, warp);
-    if (has_work(tile, share)) {
-      loop.multiply(total, tile.k_blocks, share, epilogue);
+    const WarpTile warp_tile(tile, warp);
+    if (has_work(tile, warp_tile)) {
+      mainloop.run(total, tile.k_steps, warp_tile, epilogue);
     } else {
-      ROLLED for (int step = 0; step < Epilogue::STEPS; ++step) epilogue.continue_storing(total, step);
-      loop.skip(tile.k_blocks);
+      ROLLED for (int slice = 0; slice < Epilogue::SLICES; ++slice) epilogue.continue_storing(total, slice);
+      mainloop.skip(tile.k_steps);
     }
     if (UNLIKELY(is_empty(tile))) UNROLL for (Sum& value : total) clear(value);
-    if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, share);
-    if (CAN_BORROW && p.shared.borrows) loop.ring.wait_until_empty();  // every warp has left the borrowed stage
+    if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, warp_tile);
+    if (CAN_BORROW && p.shared.borrows) mainloop.ring.wait_until_empty();  // every consumer has left the borrowed stage
     epilogue.start_storing(total, tile);
   });
   epilogue.close(total);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void KERNEL_NAME(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Ring ring{p.shared, shared_address(memory)};
-  if (!RAGGED_ROWS && !RAGGED_K && threadIdx.x < 32 * MULTIPLYING_WARPS) warm_up(p);
-  const int warp = warp_index(), loader = warp - MULTIPLYING_WARPS;
-  if (loader >= 0) {
-    if constexpr (MULTIPLYING_REGISTERS > 0) shrink_registers<LOADING_REGISTERS>();
-    Loaders::run(p, ring, loader);
+  if (!RAGGED_ROWS && !RAGGED_K && threadIdx.x < 32 * CONSUMER_WARPS) warm_up(p);
+  const int warp = warp_index(), role = warp - CONSUMER_WARPS;
+  if (role >= 0) {
+    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
+    Producer::run(p, ring, role);
   } else {
-    multiply_tiles(p, ring, warp);
+    consume_tiles(p, ring, warp);
   }
 }

@@ -14,17 +14,17 @@ from finegemm.backends.hopper.common.sources import divisor, structs
 from finegemm.backends.hopper.gemm import launch
 from finegemm.backends.hopper.gemm.dense import problem_of
 from finegemm.backends.hopper.gemm.planning import grouped_planner
-from finegemm.backends.hopper.gemm.planning.config import Plan, Problem
-from finegemm.backends.hopper.gemm.variants import COUNTERS
+from finegemm.backends.hopper.gemm.planning.config import Config, Problem
+from finegemm.backends.hopper.gemm.variants import COUNTERS, Grouping
 from finegemm.backends.interface import GroupedProduct, Prepared
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
 from finegemm.jit.driver import Launcher, address, current_queue
 from finegemm.jit.structs import TensorMap
 
-BAND = 8  # steps down a group before the walk moves right
-# Weights that one step reads are evict-first. That costs 3% once the other operand or the result fills L2. Padded
-# groups do, and counts, which bound nothing, could.
+SWIZZLE = 8  # rows of cluster tiles in a swizzle group
+# Weights that only one cluster tile reads are evict-first. That costs 3% once the other operand or the result fills L2.
+# Padded groups do, and counts, which bound nothing, could.
 MASKED_STREAMING_ROWS = 32
 
 _counters: dict[tuple[int, int, int], int] = {}
@@ -32,7 +32,7 @@ _unused_counters = itertools.count()
 
 
 def counter_for(device: int) -> int:
-    """The dealer's counter for the current queue. Once they run out, the clusters take fixed turns instead."""
+    """The dynamic scheduler's counter for the current queue. Once they run out, -1 asks for a static order."""
     queue = current_queue(device)
     counter = _counters.get(queue)
     if counter is None:
@@ -40,23 +40,21 @@ def counter_for(device: int) -> int:
     return counter if counter < COUNTERS else -1
 
 
-def template(struct: Any, job: GroupedProduct, problem: Problem, plan: Plan, settings: Settings) -> Any:
+def template(struct: Any, job: GroupedProduct, problem: Problem, config: Config, settings: Settings) -> Any:
     """A GroupedParams, or a struct derived from it, without addresses."""
-    p = launch.template(struct, job.product, problem, plan, settings)
-    p.groups = sources.groups(job.groups)
-    p.streaming_rows = (
-        MASKED_STREAMING_ROWS if job.groups.form == "counts" else plan.step[0] * (not job.groups.is_padded)
-    )
-    p.down, p.across = ceil_div(problem.m, plan.step[0]), grouped_planner.steps_across(plan, problem)
-    p.walk, p.row_step = launch.walk(problem, plan), divisor(plan.step[0])
-    p.walk.band_height, p.walk.per_band = divisor(BAND), divisor(BAND * p.across)
+    p = launch.template(struct, job.product, problem, config, settings, streams=False)
+    p.groups, rows = sources.groups(job.groups), config.cluster_tile[0]
+    p.streaming_rows = MASKED_STREAMING_ROWS if job.groups.form == "counts" else rows * (not job.groups.is_padded)
+    p.down, p.across = ceil_div(problem.m, rows), grouped_planner.tiles_across(config, problem)
+    p.raster, p.cluster_rows = launch.raster(problem, config), divisor(rows)
+    p.raster.swizzle, p.raster.per_swizzle = divisor(SWIZZLE), divisor(SWIZZLE * p.across)
     p.clears = not job.product.accumulate or bool(job.product.bias) if job.cuts_k else job.clears_tail
     return p
 
 
-def _operand_maps(job: GroupedProduct, plan: Plan, blank: Any) -> Callable[[Any, int, int], None]:
+def _operand_maps(job: GroupedProduct, config: Config, blank: Any) -> Callable[[Any, int, int], None]:
     """A function that fills in both operands' maps for their addresses."""
-    a, b, variant = job.product.a.data, job.product.b.data, plan.variant
+    a, b, variant = job.product.a.data, job.product.b.data, config.variant
     if job.flat or (job.cuts_k and not variant.scaled):
         a_map, b_map = (
             tensor_maps.encoder(x, lines) if job.flat else tensor_maps.windows_from_each_row(x.mT, lines)
@@ -82,11 +80,11 @@ def _operand_maps(job: GroupedProduct, plan: Plan, blank: Any) -> Callable[[Any,
     return fill
 
 
-def launcher(job: GroupedProduct, problem: Problem, plan: Plan, settings: Settings) -> Launcher:
+def launcher(job: GroupedProduct, problem: Problem, config: Config, settings: Settings) -> Launcher:
     """Call it with a dense launcher's addresses, that of the groups' entries, a counter and any room for maps."""
-    blank, result = template(structs().GroupedParams, job, problem, plan, settings), job.product.out
-    fill_maps, out_map = _operand_maps(job, plan, blank), None
-    if plan.variant.box_dtype:
+    blank, result = template(structs().GroupedParams, job, problem, config, settings), job.product.out
+    fill_maps, out_map = _operand_maps(job, config, blank), None
+    if config.variant.tma_dtype:
         out_map = tensor_maps.encoder(result, 16) if job.cuts_k else tensor_maps.windows_up_to_each_row(result)
 
     def parameter(
@@ -100,7 +98,7 @@ def launcher(job: GroupedProduct, problem: Problem, plan: Plan, settings: Settin
             p.out_map = out_map(out)
         return p
 
-    return launch.start(plan, job.product.device.index, settings.overlap, parameter)
+    return launch.start(config, job.product.device.index, settings.overlap, parameter)
 
 
 def grouped_problem_of(job: GroupedProduct) -> Problem:
@@ -116,9 +114,10 @@ def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared
     b, repack_b = readable("grouped_mm", "b", job.product.b, k_major=False if job.cuts_k else None)
     job = job._replace(product=job.product._replace(a=a, b=b))
     problem, index = grouped_problem_of(job), job.product.device.index
-    plan = grouped_planner.plan("k" if job.cuts_k else "rows", problem, job.groups, device.describe(index), settings)
-    start = launcher(job, problem, plan, settings)
-    maps = 2 * plan.clusters * plan.sharers * (plan.stages + 1) * job.flat  # as load_flat.cuh uses them
+    grouping: Grouping = "k" if job.cuts_k else "rows"
+    config = grouped_planner.best_config(grouping, problem, job.groups, device.describe(index), settings)
+    start = launcher(job, problem, config, settings)
+    maps = 2 * config.clusters * config.multicast_ctas * (config.stages + 1) * job.flat  # see producer/flat.cuh
 
     def with_counter(*addresses: int) -> None:
         room = (
@@ -130,6 +129,5 @@ def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared
         a, b = repack_a(a) if repack_a else a, repack_b(b) if repack_b else b
         with_counter(a.data_ptr(), address(a_scales), b.data_ptr(), *map(address, others))
 
-    return (
-        Prepared(f"{plan.name} after a copy", run) if repack_a or repack_b else Prepared(plan.name, run, with_counter)
-    )
+    name = config.name
+    return Prepared(f"{name} after a copy", run) if repack_a or repack_b else Prepared(name, run, with_counter)

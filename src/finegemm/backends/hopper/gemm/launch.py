@@ -1,4 +1,4 @@
-"""From a product and its plan to the GEMM kernel's parameters."""
+"""From a product and its config to the GEMM kernel's parameters."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from finegemm.backends.hopper.common import tensor_maps
 from finegemm.backends.hopper.common.sources import divisor, matrices, structs, type_code
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import variants
-from finegemm.backends.hopper.gemm.planning.config import Plan, Problem
+from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.backends.interface import Operand, Product
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
@@ -16,52 +16,52 @@ from finegemm.base.options import Settings
 from finegemm.jit.driver import Geometry, Launcher
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
-STREAMING_ROWS = 256  # up to this M the weights are read once, or by blocks that run side by side
+STREAMING_ROWS = 256  # up to this M the weights are read once, or by CTAs that run side by side
 WARM_UP_BYTES = 7 << 19  # what the memory delivers while a kernel starts
 
 
-def walk(problem: Problem, plan: Plan) -> Any:
-    (row_step, column_step), (down, across) = plan.step, plan.steps_down_and_across(problem)
-    band = min(plan.band, down)
-    return structs().Walk(
-        steps=plan.steps(problem),
-        row_step=row_step,
-        column_step=column_step,
-        sharer_rows=row_step - plan.variant.rows,
-        sharer_columns=column_step - plan.variant.columns,
-        full_bands=down // band,
+def raster(problem: Problem, config: Config) -> Any:
+    (cluster_rows, cluster_columns), (down, across) = config.cluster_tile, config.raster_shape(problem)
+    swizzle = min(config.swizzle, down)
+    return structs().Raster(
+        cluster_tiles=config.cluster_tiles(problem),
+        cluster_rows=cluster_rows,
+        cluster_columns=cluster_columns,
+        cta_offset_m=cluster_rows - config.variant.block_m,
+        cta_offset_n=cluster_columns - config.variant.block_n,
+        full_swizzles=down // swizzle,
         per_batch=divisor(down * across),
-        per_band=divisor(band * across),
-        band_height=divisor(band),
-        last_band_height=divisor(down % band or band),
+        per_swizzle=divisor(swizzle * across),
+        swizzle=divisor(swizzle),
+        last_swizzle=divisor(down % swizzle or swizzle),
     )
 
 
-def _warm_up(weights: Layout, problem: Problem, plan: Plan) -> Any:
+def _warm_up(weights: Layout, problem: Problem, config: Config) -> Any:
     """Spreads the warm-up over the rows of the weights that the first tiles read."""
     if weights.shape[0] > 1 or not problem.b_k_major:
         return structs().WarmUp()
-    m_step, n_step = plan.step[::-1] if plan.variant.swapped else plan.step
-    rows = min(problem.n, ceil_div(plan.clusters, min(ceil_div(problem.m, m_step), plan.band)) * n_step)
-    lines = min(round(WARM_UP_BYTES / (rows * plan.splits * LINE_BYTES)), ceil_div(problem.k_blocks, plan.splits))
+    tile_m, tile_n = config.cluster_tile[::-1] if config.variant.swapped else config.cluster_tile
+    rows = min(problem.n, ceil_div(config.clusters, min(ceil_div(problem.m, tile_m), config.swizzle)) * tile_n)
+    lines = min(round(WARM_UP_BYTES / (rows * config.splits * LINE_BYTES)), ceil_div(problem.k_steps, config.splits))
     # With many rows the tensor cores set the pace, and a long warm-up would only delay their first stage.
     lines = min(lines, 8 if problem.m <= STREAMING_ROWS else 2)
     return structs().WarmUp(
         row_stride=weights.byte_strides[1],
         rows=rows,
-        rows_per_block=ceil_div(rows, plan.clusters * plan.sharers),
+        rows_per_cta=ceil_div(rows, config.clusters * config.multicast_ctas),
         lines=divisor(max(lines, 1)),
     )
 
 
-def source(data: Layout, lines: int, shared: bool, streams: bool = False) -> Any:
-    """The Source of an operand that has `lines` lines in a box, if one block loads it all."""
+def source(data: Layout, lines: int, multicast: bool, streams: bool = False) -> Any:
+    """The Source of an operand that has `lines` lines in a box, if one CTA loads it all."""
     return structs().Source(
         cache_policy=EVICT_FIRST if streams else EVICT_NORMAL,
         rows=data.shape[1],
-        box_lines=lines // (1 + shared),
+        box_lines=lines // (1 + multicast),
         batched=data.strides[0] != 0,
-        shared=shared,
+        multicast=multicast,
     )
 
 
@@ -91,60 +91,60 @@ def _output(job: Product) -> Any:
     )
 
 
-def _gains_by_starting_early(problem: Problem, plan: Plan) -> bool:
-    """Narrow tiles of a long product live off neighbouring multiprocessors' loads merging on their way to L2.
+def _gains_by_pdl(problem: Problem, config: Config) -> bool:
+    """Narrow tiles of a long product depend on neighbouring SMs' loads merging on their way to L2.
 
-    That needs the regular order in which an idle device places blocks, and an early start loses it.
+    That needs the regular order in which an idle device places CTAs, and PDL's early start loses it.
     """
-    narrow = plan.variant.rows + plan.variant.columns <= 192 and not plan.shared and plan.splits == 1
-    return not (narrow and problem.m > STREAMING_ROWS and problem.k_blocks >= 32)
+    narrow = config.variant.block_m + config.variant.block_n <= 192 and not config.multicast and config.splits == 1
+    return not (narrow and problem.m > STREAMING_ROWS and problem.k_steps >= 32)
 
 
-def template(struct: Any, job: Product, problem: Problem, plan: Plan, settings: Settings, streams: bool = False) -> Any:
-    """A GemmParams, or a struct derived from it, with all that does not depend on the schedule or on addresses."""
-    variant, k_blocks = plan.variant, problem.k_blocks
+def template(struct: Any, job: Product, problem: Problem, config: Config, settings: Settings, streams: bool) -> Any:
+    """A GemmParams, or a struct derived from it, with all that does not depend on the scheduler or on addresses."""
+    variant, k_steps = config.variant, problem.k_steps
     a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
-    a_lines, b_lines = variant.rows if variant.a_k_major else 64, variant.columns if variant.b_k_major else 64
+    a_lines, b_lines = variant.block_m if variant.a_k_major else 64, variant.block_n if variant.b_k_major else 64
     return struct(
-        splits=divisor(plan.splits),
-        k_blocks=k_blocks,
-        next_may_start=settings.next_may_start,
+        splits=divisor(config.splits),
+        k_steps=k_steps,
+        triggers_pdl=settings.next_may_start,
         shared=structs().SharedLayout(
-            stages=plan.stages,
-            # The stage to borrow is the one that the next K block would have filled.
-            warp_buffers=variant.stage_at(k_blocks % plan.stages if plan.borrows else plan.stages),
-            warp_buffer_bytes=variant.warp_buffer_bytes(plan.splits),
-            borrows=plan.borrows,
+            stages=config.stages,
+            # The stage to borrow is the one that the next K step would have filled.
+            warp_buffers=variant.stage_at(k_steps % config.stages if config.borrows else config.stages),
+            warp_buffer_bytes=variant.warp_buffer_bytes(config.splits),
+            borrows=config.borrows,
         ),
-        a=source(a.data, a_lines, plan.shared == "a", streams and variant.swapped),
-        b=source(b.data, b_lines, plan.shared == "b", streams and not variant.swapped),
+        a=source(a.data, a_lines, config.multicast == "a", streams and variant.swapped),
+        b=source(b.data, b_lines, config.multicast == "b", streams and not variant.swapped),
         a_scales=scales(a),
         b_scales=scales(b),
         out=_output(job),
     )
 
 
-def start(plan: Plan, device: int, overlap: bool, parameter: Callable[..., Any]) -> Launcher:
-    variant, cluster = plan.variant, (plan.splits, plan.sharers)
-    shared_bytes = variant.shared_bytes(plan.stages, plan.splits, plan.borrows)
-    geometry = Geometry((*cluster, plan.clusters), variant.threads, shared_bytes, (*cluster, 1), overlap)
+def start(config: Config, device: int, pdl: bool, parameter: Callable[..., Any]) -> Launcher:
+    variant, cluster = config.variant, (config.splits, config.multicast_ctas)
+    shared_bytes = variant.shared_bytes(config.stages, config.splits, config.borrows)
+    geometry = Geometry((*cluster, config.clusters), variant.threads, shared_bytes, (*cluster, 1), pdl)
     return Launcher(variants.program(variant), device, geometry, parameter)
 
 
-def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings, **fields: Any) -> Launcher:
+def launcher(job: Product, problem: Problem, config: Config, settings: Settings, **fields: Any) -> Launcher:
     """Call it with the addresses of a, a's scales, b, b's scales, out and the bias; 0 for those that are absent.
 
     `fields` are those of the parameter struct that only some variants have.
     """
     # Evict-first would drop a line that was fetched ahead before it is read.
-    variant, streams = plan.variant, problem.m <= STREAMING_ROWS and plan.fetch == LINE_BYTES
+    variant, streams = config.variant, problem.m <= STREAMING_ROWS and config.fetch == LINE_BYTES
     struct = getattr(structs(), variant.parameter)
-    blank = template(partial(struct, **fields), job, problem, plan, settings, streams)
-    blank.warm_up, blank.walk = _warm_up(job.b.data, problem, plan), walk(problem, plan)
+    blank = template(partial(struct, **fields), job, problem, config, settings, streams)
+    blank.warm_up, blank.raster = _warm_up(job.b.data, problem, config), raster(problem, config)
     a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
-    fill_a_maps = tensor_maps.maps(a.data, blank.a.box_lines, variant.a_k_major, plan.fetch)
-    fill_b_maps = tensor_maps.maps(b.data, blank.b.box_lines, variant.b_k_major, plan.fetch)
-    out_map = tensor_maps.encoder(job.out, 16) if variant.box_dtype else None
+    fill_a_maps = tensor_maps.maps(a.data, blank.a.box_lines, variant.a_k_major, config.fetch)
+    fill_b_maps = tensor_maps.maps(b.data, blank.b.box_lines, variant.b_k_major, config.fetch)
+    out_map = tensor_maps.encoder(job.out, 16) if variant.tma_dtype else None
 
     def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
@@ -158,4 +158,4 @@ def launcher(job: Product, problem: Problem, plan: Plan, settings: Settings, **f
             p.out_map = out_map(out)
         return p
 
-    return start(plan, job.device.index, settings.overlap and _gains_by_starting_early(problem, plan), parameter)
+    return start(config, job.device.index, settings.overlap and _gains_by_pdl(problem, config), parameter)

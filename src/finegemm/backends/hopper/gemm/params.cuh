@@ -1,36 +1,36 @@
 #pragma once
 #include "common/params.cuh"
 
-// The order of the output tiles. A cluster's step covers the tiles of all its sharing blocks.
-struct Walk {
-  int steps, row_step, column_step;
-  int sharer_rows, sharer_columns;  // from one sharing block's tile to the next one's
-  int full_bands;
-  Divisor per_batch, per_band, band_height, last_band_height;
+// The order of the cluster tiles, which are the tiles of a cluster's multicast CTAs together: see scheduler/static.cuh.
+struct Raster {
+  int cluster_tiles, cluster_rows, cluster_columns;
+  int cta_offset_m, cta_offset_n;  // from one multicast CTA's tile to the next one's
+  int full_swizzles;               // swizzle groups of `swizzle` rows of cluster tiles; one more may have fewer
+  Divisor per_batch, per_swizzle, swizzle, last_swizzle;  // the first two count cluster tiles
 };
 
 // The part of the shared memory's layout that is chosen at launch.
 struct SharedLayout {
   int stages, warp_buffers, warp_buffer_bytes;
-  int borrows;  // 1: the block has one tile, and the buffers lie in the stage after its last K block
+  int borrows;  // 1: the CTA has one tile, and the epilogue's buffers lie in the stage after its last K step
 };
 
-// How the copy engine loads one operand.
+// How TMA loads one operand.
 struct Source {
   u64 cache_policy;
   int rows, box_lines;
-  int batched;  // 0: one matrix serves the whole batch
-  int shared;   // 1: two blocks share its loads
+  int batched;    // 0: one matrix serves the whole batch
+  int multicast;  // 1: two CTAs each load half of it, and multicast that to both
 };
 
 struct Scales {
-  Matrices at;    // [batch, row >> row_shift, K block]
+  Matrices at;    // [batch, row >> row_shift, K step]
   int row_shift;  // 0: a scale for each row; 7: one for 128 rows
   int last_row;
-  int contiguous;  // 1: each K block's scales are one run that starts at a multiple of 16 bytes
+  int contiguous;  // 1: each K step's scales are one run that starts at a multiple of 16 bytes
 };
 
-// The result as the caller sees it, whichever operand takes the tile's rows.
+// The result as the caller sees it, whether the operands are swapped or not.
 struct Output {
   Matrices at;
   char* bias;
@@ -39,11 +39,11 @@ struct Output {
   int vectors;  // 1: any four neighbours from a multiple of 4 are one aligned vector
 };
 
-// Each block pulls the first `lines` K blocks of rows_per_block rows into L2.
+// Each CTA prefetches the first `lines` K steps of rows_per_cta rows of the weights into L2.
 struct WarmUp {
   char* data;
   i64 row_stride;
-  int rows, rows_per_block;
+  int rows, rows_per_cta;
   Divisor lines;
 };
 
@@ -55,7 +55,7 @@ struct Gaps {
 
 // K runs on through the operands' batch, and each matrix of the result takes a run of it.
 struct BatchSum {
-  Divisor k_blocks;  // of one matrix of the operands
+  Divisor k_steps;  // of one matrix of the operands
   Runs runs;
 };
 
@@ -63,8 +63,8 @@ struct BatchSum {
 struct GemmParams {
   WarmUp warm_up;
   Divisor splits;
-  int k_blocks, next_may_start;
-  Walk walk;
+  int k_steps, triggers_pdl;
+  Raster raster;
   SharedLayout shared;
   Source a, b;
   Scales a_scales, b_scales;
@@ -75,27 +75,27 @@ struct GemmParams {
   Maps a_maps, b_maps;
 };
 
-// Each group has a walk of its own. Of `walk`, only the steps' sizes and the bands' apply.
+// Each group is rasterised on its own. Of `raster`, only the sizes of a cluster tile and of a swizzle group apply.
 struct GroupedParams : GemmParams {
   Groups groups;
   char* a_flat;        // with flat operands: their addresses,
   char* b_flat;
-  char* group_maps;    // and room for load_flat.cuh's maps; else null
+  char* group_maps;    // and room for producer/flat.cuh's tensor maps; else null
   int streaming_rows;  // the weights of a group of up to this many rows need not stay in L2
-  Divisor row_step;
-  int down, across;  // steps of a group; `down` only if the groups cut K
+  Divisor cluster_rows;
+  int down, across;  // a group's cluster tiles; `down` only if the groups cut K
   int clears;        // 1: what belongs to no group, or to an empty one, is stored too
-  int counter;       // which of the dealer's counters this launch has to itself; -1: none
+  int counter;       // which of the dynamic scheduler's counters this launch has to itself; -1: none
   int heights;
   TensorMap a_heights[8];  // the first `heights` have boxes of 16, 32, ... lines
 };
 
-// A's row r is row tokens[r] of `inputs`, and B is the gate's weights.
+// The MoE layer's first product. A's row r is row tokens[r] of `inputs`, and B is the gate's weights.
 struct GatedParams : GroupedParams {
   char* inputs;
   char* tokens;
   u32 input_stride;
-  u32 line_bytes;  // always 128: see stepped()
+  u32 line_bytes;  // always 128: see offset_by() in producer/gated.cuh
   int row_bytes, up_batched, power_of_two, has_limit;
   float limit;
   Scales up_scales;
@@ -106,7 +106,7 @@ struct GatedParams : GroupedParams {
 struct AddSlabsParams {
   Matrices slabs, out;
   Divisor quads_per_row;
-  int count, rows, columns, out_type, accumulate, next_may_start;
+  int count, rows, columns, out_type, accumulate, triggers_pdl;
 };
 
 // Matrix i of the batch has modulus i.

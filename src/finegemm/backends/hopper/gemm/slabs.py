@@ -32,7 +32,7 @@ def adder(slabs: Layout, job: Product, settings: Settings) -> Launcher:
         columns=columns,
         out_type=type_code(job.out.dtype),
         accumulate=job.accumulate,
-        next_may_start=settings.next_may_start,
+        triggers_pdl=settings.next_may_start,
     )
 
     def parameter(*addresses: int) -> Any:
@@ -40,5 +40,5 @@ def adder(slabs: Layout, job: Product, settings: Settings) -> Launcher:
         p.slabs.data, p.out.data = addresses
         return p
 
-    blocks = ceil_div(4 * rows * blank.quads_per_row.value, THREADS)
-    return Launcher(program(), job.device.index, Geometry((blocks, 1, 1), THREADS, overlap=settings.overlap), parameter)
+    ctas = ceil_div(4 * rows * blank.quads_per_row.value, THREADS)
+    return Launcher(program(), job.device.index, Geometry((ctas, 1, 1), THREADS, overlap=settings.overlap), parameter)

@@ -1,4 +1,4 @@
-"""What is fixed when the GEMM kernel is compiled: its tile, main loop and epilogue."""
+"""What is fixed when the GEMM kernel is compiled: its tile, mainloop and epilogue."""
 
 import functools
 import math
@@ -15,26 +15,26 @@ from finegemm.base.quantized import FP8
 from finegemm.jit.compiler import Program
 
 BOX_BYTES = 16 * LINE_BYTES  # what a warp stores at a time
-QUEUE_BYTES = 200  # of schedule_queue.cuh
-COUNTERS = 1 << 14  # of dealer.cuh, in each grouped kernel
+QUEUE_BYTES = 200  # of scheduler/queue.cuh
+COUNTERS = 1 << 14  # of scheduler/dynamic.cuh, in each grouped kernel
 
 # The groups cut nothing, A's rows, or K; or they cut A's rows, which are gathered, and SwiGLU follows.
-Schedule = Literal["dense", "rows", "k", "gated"]
+Grouping = Literal["dense", "rows", "k", "gated"]
 
 
 class Variant(NamedTuple):
-    """The kernel computes A B^T in tiles of `rows` rows of A by `columns` rows of B."""
+    """The kernel computes A B^T in tiles of `block_m` rows of A by `block_n` rows of B."""
 
     dtype: torch.dtype
-    rows: int  # 64 for each warpgroup
-    columns: int
-    box_dtype: torch.dtype | None = None  # the result's type for store_boxes.cuh; None picks store_sums.cuh
+    block_m: int  # 64 for each consumer warpgroup
+    block_n: int
+    tma_dtype: torch.dtype | None = None  # the result's type if TMA stores it; None picks the split-K epilogue
     buffers: int = 0  # boxes that a warp can have on their way out
     swapped: bool = False  # A is the product's right operand
     column_scales: bool = False  # B has a scale for each row, not one for 128
     a_k_major: bool = True
     b_k_major: bool = True
-    schedule: Schedule = "dense"
+    grouping: Grouping = "dense"
     gaps: bool = False  # the result leaves out some boxes' columns
     sums_batch: bool = False  # K runs on through the operands' batch
 
@@ -49,78 +49,77 @@ class Variant(NamedTuple):
 
     @property
     def parameter(self) -> str:
-        """The kernel's struct."""
+        """The name of the kernel's parameter struct."""
         dense = "ResidueGemmParams" if self.residues else "GemmParams"
-        return {"dense": dense, "gated": "GatedParams"}.get(self.schedule, "GroupedParams")
+        return {"dense": dense, "gated": "GatedParams"}.get(self.grouping, "GroupedParams")
 
     @property
-    def loop(self) -> str:
-        """The main loop's header."""
+    def mainloop(self) -> str:
+        """Its header in mainloop/."""
         if not self.scaled:
             return "unscaled"
         if self.column_scales and not self.swapped:
             return "fp8_outer"
-        return "fp8_narrow" if self.columns <= 128 and self.rows <= 128 else "fp8_wide"
+        return "fp8_narrow" if self.block_n <= 128 and self.block_m <= 128 else "fp8_wide"
 
     @property
     def epilogue(self) -> str:
-        """Its header."""
+        """Its header in epilogue/."""
         if self.residues:
             return "residues"
-        return "swiglu" if self.schedule == "gated" else "tma_store" if self.box_dtype else "split_k_reduce"
+        return "swiglu" if self.grouping == "gated" else "tma_store" if self.tma_dtype else "split_k_reduce"
 
     @property
-    def warps(self) -> int:
-        """Those that multiply."""
-        return self.rows // 16
+    def consumer_warps(self) -> int:
+        return self.block_m // 16
 
     @property
     def parts(self) -> int:
-        """The FP8 loop needs a K block's sum beside the total, so it takes a wide tile in halves."""
-        return 2 if self.scaled and self.columns > 192 else 1
+        """An FP8 mainloop needs a K step's sum beside the total, so it takes a wide tile in halves."""
+        return 2 if self.scaled and self.block_n > 192 else 1
 
     @property
     def scale_span(self) -> int:
         """How many neighbouring columns of any tile are sure to have the same scale."""
-        return 1 if self.column_scales else math.gcd(self.columns, 128)
+        return 1 if self.column_scales else math.gcd(self.block_n, 128)
 
     @property
     def scale_bytes(self) -> int:
-        """Of one stage."""
-        if self.loop == "fp8_outer":
-            return 16 * (self.rows + self.columns)
-        return 4 * (self.rows + round_up(self.columns // self.scale_span, 4)) if self.scaled else 0
+        """The shared memory for one stage's scales."""
+        if self.mainloop == "fp8_outer":
+            return 16 * (self.block_m + self.block_n)
+        return 4 * (self.block_m + round_up(self.block_n // self.scale_span, 4)) if self.scaled else 0
 
     @property
     def tile_bytes(self) -> int:
-        return (self.rows + self.columns) * LINE_BYTES
+        return (self.block_m + self.block_n) * LINE_BYTES
 
     @property
     def piece_columns(self) -> int:
-        """The unit in which store_sums.cuh shares out a tile."""
+        """The unit in which the split-K epilogue divides a tile among the CTAs."""
         return 8 if self.swapped else 16
 
-    # Shared memory holds the barriers, any queue, each stage's scales, each stage's tiles, and each warp's buffer.
-    # A block with only one tile may borrow a finished stage for the buffers, which leaves room for one more.
+    # Shared memory holds the barriers, any tile queue, each stage's scales, each stage's tiles, and each warp's buffer.
+    # A CTA with only one tile may borrow a finished stage for the buffers, which leaves room for one more stage.
 
     @property
     def can_borrow(self) -> bool:
-        fits = self.warps * self.warp_buffer_bytes(1) <= self.tile_bytes
-        # The host must know which stage is the last, so all tiles need the same number of K blocks.
-        return self.schedule == "dense" and not self.sums_batch and self.box_dtype is not None and fits
+        fits = self.consumer_warps * self.warp_buffer_bytes(1) <= self.tile_bytes
+        # The host must know which stage is the last, so all tiles need the same number of K steps.
+        return self.grouping == "dense" and not self.sums_batch and self.tma_dtype is not None and fits
 
     @property
     def most_stages(self) -> int:
-        buffers = 0 if self.can_borrow else self.warps * self.warp_buffer_bytes(1)
+        buffers = 0 if self.can_borrow else self.consumer_warps * self.warp_buffer_bytes(1)
         return min((SHARED_BYTES - buffers) // (self.tile_bytes + self.scale_bytes), 16)
 
     @property
     def queue_at(self) -> int:
-        return 16 * self.most_stages + 8 * self.warps
+        return 16 * self.most_stages + 8 * self.consumer_warps
 
     @property
     def scales_at(self) -> int:
-        return round_up(self.queue_at + QUEUE_BYTES * (self.schedule != "dense"), 128)
+        return round_up(self.queue_at + QUEUE_BYTES * (self.grouping != "dense"), 128)
 
     @property
     @functools.cache  # noqa: B019 (there are few variants)
@@ -131,87 +130,86 @@ class Variant(NamedTuple):
         return self.tiles_at + index * self.tile_bytes
 
     def shared_bytes(self, stages: int, splits: int, borrows: bool = False) -> int:
-        return self.stage_at(stages) + (0 if borrows else self.warps * self.warp_buffer_bytes(splits))
+        return self.stage_at(stages) + (0 if borrows else self.consumer_warps * self.warp_buffer_bytes(splits))
 
     def stages_within(self, room: int, splits: int, borrows: bool = False) -> int:
         return min((room - self.shared_bytes(0, splits, borrows)) // self.tile_bytes, self.most_stages)
 
     def warp_buffer_bytes(self, splits: int) -> int:
-        if self.box_dtype:
+        if self.tma_dtype:
             return self.buffers * BOX_BYTES
-        return round_up(self.columns // self.piece_columns, splits) * self.piece_columns * 16 * 4
+        return round_up(self.block_n // self.piece_columns, splits) * self.piece_columns * 16 * 4
 
     @property
     def registers(self) -> int:
-        """About what a multiplying thread needs."""
-        total = self.columns // 2
+        """About what a consumer thread needs."""
+        total = self.block_n // 2
         beside_total = {
-            "unscaled": total // 2 if self.box_dtype else 8,
+            "unscaled": total // 2 if self.tma_dtype else 8,
             "fp8_narrow": 2 * total + (total // 2 if self.column_scales else 8),
             "fp8_outer": 2 * total,
-            "fp8_wide": total // self.parts + 2 * self.columns // self.scale_span,
+            "fp8_wide": total // self.parts + 2 * self.block_n // self.scale_span,
         }
-        return total + beside_total[self.loop] + 32
+        return total + beside_total[self.mainloop] + 32
 
     @property
-    def blocks_per_sm(self) -> int:
-        fits_twice = self.registers <= {64: 128, 128: 80 if self.scaled else 96}.get(self.rows, 0)
-        return 2 if fits_twice and self.schedule == "dense" else 1
+    def ctas_per_sm(self) -> int:
+        fits_twice = self.registers <= {64: 128, 128: 80 if self.scaled else 96}.get(self.block_m, 0)
+        return 2 if fits_twice and self.grouping == "dense" else 1
 
     @property
     def register_split(self) -> tuple[int, int]:
-        """Registers of a loading and of a multiplying thread, where an even share would be too few."""
-        if self.schedule == "gated":
+        """Registers of a producer and of a consumer thread, where equal counts would leave the consumers too few."""
+        if self.grouping == "gated":
             return 56, 224
-        if self.rows == 192:
+        if self.block_m == 192:
             return 32, 160
-        return (40, 232) if self.rows == 128 and self.registers > 160 else (0, 0)
+        return (40, 232) if self.block_m == 128 and self.registers > 160 else (0, 0)
 
     @property
     def threads(self) -> int:
-        # Registers move between whole warpgroups only.
-        return 32 * self.warps + (128 if self.scaled or any(self.register_split) else 64)
+        # setmaxnreg moves registers between whole warpgroups only.
+        return 32 * self.consumer_warps + (128 if self.scaled or any(self.register_split) else 64)
 
     @property
     def name(self) -> str:
         majors = "".join("k" if k_major else "m" for k_major in (self.a_k_major, self.b_k_major))
         words = [
-            f"gemm_{SHORT_NAMES[self.dtype]}_{self.rows}x{self.columns}",
-            {"dense": "", "rows": "ragged", "k": "raggedk", "gated": "swiglu"}[self.schedule],
+            f"gemm_{SHORT_NAMES[self.dtype]}_{self.block_m}x{self.block_n}",
+            {"dense": "", "rows": "ragged", "k": "raggedk", "gated": "swiglu"}[self.grouping],
             "swapped" if self.swapped else "colscaled" * self.column_scales,
             "gaps" * self.gaps + "batchsum" * self.sums_batch,
             majors * (majors != "kk"),
-            f"to_{SHORT_NAMES[self.box_dtype]}x{self.buffers}" if self.box_dtype else "sums",
+            f"to_{SHORT_NAMES[self.tma_dtype]}x{self.buffers}" if self.tma_dtype else "sums",
         ]
         return "_".join(filter(None, words))
 
 
 def _wgmmas(variant: Variant) -> str:
-    width = variant.columns // variant.parts
+    wgmma_n = variant.block_n // variant.parts
     if variant.scaled:
-        outer = sources.wgmma("wgmma_outer", width, "k8.f32.tf32.tf32", sources.UNSWIZZLED)
-        return sources.wgmma("wgmma", width, sources.FP8_WGMMA) + outer * (variant.loop == "fp8_outer")
+        outer = sources.wgmma("wgmma_outer", wgmma_n, "k8.f32.tf32.tf32", sources.NO_SWIZZLE)
+        return sources.wgmma("wgmma", wgmma_n, sources.FP8_WGMMA) + outer * (variant.mainloop == "fp8_outer")
     if variant.residues:
-        return sources.wgmma("wgmma", width, "k32.s32.u8.u8")
+        return sources.wgmma("wgmma", wgmma_n, "k32.s32.u8.u8")
     kind = "k16.f32.bf16.bf16" if variant.dtype == torch.bfloat16 else "k16.f32.f16.f16"
-    return sources.wgmma(
-        "wgmma", width, kind, transposes=f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}"
-    )
+    transposes = f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}"
+    return sources.wgmma("wgmma", wgmma_n, kind, transposes=transposes)
 
 
 @functools.cache
 def program(variant: Variant) -> Program:
     constants = {
         "OPERAND_TYPE": type_code(variant.dtype),
-        "OUT_TYPE": type_code(variant.box_dtype or torch.float32),
-        "WARPGROUPS": variant.rows // 64,
-        "WIDTH": variant.columns // variant.parts,
+        "OUT_TYPE": type_code(variant.tma_dtype or torch.float32),
+        "WARPGROUPS": variant.block_m // 64,
+        "WGMMA_N": variant.block_n // variant.parts,
         "PARTS": variant.parts,
-        "RAGGED_ROWS": variant.schedule in ("rows", "gated"),
-        "RAGGED_K": variant.schedule == "k",
-        "THREADS_FILL_STAGES": variant.schedule == "gated" or variant.loop == "fp8_outer",
+        "RAGGED_ROWS": variant.grouping in ("rows", "gated"),
+        "RAGGED_K": variant.grouping == "k",
+        "THREADS_FILL_STAGES": variant.grouping == "gated" or variant.mainloop == "fp8_outer",
         "COUNTERS": COUNTERS,
-        "LOOP_KEEPS_PACE": variant.loop == "fp8_outer",
+        "MAINLOOP_KEEPS_PACE": variant.mainloop == "fp8_outer",
         "GAPS": variant.gaps,
         "SUMS_BATCH": variant.sums_batch,
         "SWAPPED": variant.swapped,
@@ -227,12 +225,12 @@ def program(variant: Variant) -> Program:
         "BUFFERS": variant.buffers,
         "PIECE_COLUMNS": variant.piece_columns,
         "THREADS": variant.threads,
-        "BLOCKS_PER_SM": variant.blocks_per_sm,
-        "LOADING_REGISTERS": variant.register_split[0],
-        "MULTIPLYING_REGISTERS": variant.register_split[1],
+        "CTAS_PER_SM": variant.ctas_per_sm,
+        "PRODUCER_REGISTERS": variant.register_split[0],
+        "CONSUMER_REGISTERS": variant.register_split[1],
     }
-    producer = "grouped" if variant.schedule in ("rows", "k") else variant.schedule
-    parts = {"producer": producer, "mainloop": variant.loop, "epilogue": variant.epilogue}
+    producer = "grouped" if variant.grouping in ("rows", "k") else variant.grouping
+    parts = {"producer": producer, "mainloop": variant.mainloop, "epilogue": variant.epilogue}
     headers = "".join(f'#define {part.upper()}_HEADER "gemm/{part}/{file}.cuh"\n' for part, file in parts.items())
     epilogue = variant.epilogue.title().replace("_", "")
     extra = f"{headers}#define EPILOGUE {epilogue}\nusing Sum = {'u32' if variant.residues else 'float'};\n"

@@ -3,8 +3,8 @@
 
 struct PrenormParams {
   Matrices out, squares;  // [split, row, ...]
-  Runs runs;              // of K blocks
-  int rows, tile_rows, columns, splits, out_vectors, next_may_start;
+  Runs runs;              // of K steps
+  int rows, block_m, columns, splits, out_vectors, triggers_pdl;
   TensorMap b_map;
   Maps a_maps;
 };

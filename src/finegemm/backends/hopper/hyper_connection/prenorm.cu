@@ -1,20 +1,19 @@
-// out = A B^T in TF32, and each row's sum of squares, for a BF16 A and an FP32 B of up to COLUMNS rows.
+// out = A B^T in TF32, and each row's sum of squares, for a BF16 A and an FP32 B of up to BLOCK_N rows.
 //
-// The grid is (tiles of up to ROWS rows, blocks of a cluster, splits). Each block takes a run of K blocks, and its warps take
-// turns at those, each with stages of its own. Sums are added in the order of the warps, then of the cluster's blocks.
+// The grid is (tiles of block_m rows, CTAs of a cluster, splits). Each CTA takes a run of K steps, and its warps take
+// turns at those, each with stages of its own. Sums are added in the order of the warps, then of the cluster's CTAs.
 #include "common/numbers.cuh"
-#include "hyper_connection/params.cuh"
 #include "variant.cuh"
 
-// A stage has a K block of 64: one box of A, and two of B.
-constexpr int A_BYTES = ROWS * 128, B_BYTES = COLUMNS * 128, STAGE_BYTES = A_BYTES + 2 * B_BYTES;
+// A stage has a K step of 64: one box of A, and two of B.
+constexpr int A_BYTES = MOST_BLOCK_M * 128, B_BYTES = BLOCK_N * 128, STAGE_BYTES = A_BYTES + 2 * B_BYTES;
 constexpr int BARRIERS_AT = WARPS * STAGES * STAGE_BYTES;
-// In the end a warp's stages hold its sums: for each row the products, then a quad with the squares.
-constexpr int QUADS = COLUMNS / 4 + 1, PITCH = 4 * QUADS, WARP_FLOATS = STAGES * STAGE_BYTES / 4;
-static_assert(BARRIERS_AT + WARPS * STAGES * 8 <= SHARED_BYTES && ROWS * PITCH <= WARP_FLOATS);
+// In the end a warp's stages hold its sums: for each row the products, then a quad (four floats) with the squares.
+constexpr int QUADS = BLOCK_N / 4 + 1, PITCH = 4 * QUADS, WARP_FLOATS = STAGES * STAGE_BYTES / 4;
+static_assert(BARRIERS_AT + WARPS * STAGES * 8 <= SHARED_BYTES && MOST_BLOCK_M * PITCH <= WARP_FLOATS);
 
 struct Sums {
-  float products[ROWS / 16][COLUMNS / 8][4] = {}, squares[ROWS / 16][2] = {};
+  float products[MOST_BLOCK_M / 16][BLOCK_N / 8][4] = {}, squares[MOST_BLOCK_M / 16][2] = {};
 
   // The order of k is free, so each lane takes whole vectors, and the same k of both operands.
   DEVICE void add(u32 stage, int rows) {
@@ -23,13 +22,13 @@ struct Sums {
       reinterpret_cast<float4&>(*to) = load_shared4(lines + line * 128 + (piece ^ line) * 16);
     };
     UNROLL for (int half = 0; half < 2; ++half) {
-      alignas(16) float b[COLUMNS / 8][8];
-      UNROLL for (int n = 0; n < COLUMNS / 8; ++n) {
+      alignas(16) float b[BLOCK_N / 8][8];
+      UNROLL for (int n = 0; n < BLOCK_N / 8; ++n) {
         UNROLL for (int i = 0; i < 2; ++i)
           load(stage + A_BYTES + quarter / 2 * B_BYTES + 8 * n * 128, quarter % 2 * 4 + 2 * half + i, b[n] + 4 * i);
         UNROLL for (float& value : b[n]) value = round_to_tf32(value);
       }
-      UNROLL for (int m = 0; m < ROWS / 16; ++m) {
+      UNROLL for (int m = 0; m < MOST_BLOCK_M / 16; ++m) {
         if (16 * m >= rows) break;
         alignas(16) float pairs[2][4];
         UNROLL for (int i = 0; i < 2; ++i) load(stage + (16 * m + 8 * i) * 128, 2 * quarter + half, pairs[i]);
@@ -40,19 +39,19 @@ struct Sums {
             a[i] = __uint_as_float(i < 2 ? pair << 16 : pair & 0xFFFF0000);
             squares[m][i % 2] = fmaf(a[i], a[i], squares[m][i % 2]);
           }
-          UNROLL for (int n = 0; n < COLUMNS / 8; ++n) mma_tf32(products[m][n], a, b[n][2 * j], b[n][2 * j + 1]);
+          UNROLL for (int n = 0; n < BLOCK_N / 8; ++n) mma_tf32(products[m][n], a, b[n][2 * j], b[n][2 * j + 1]);
         }
       }
     }
   }
 
   DEVICE void leave_in(float* sums) const {
-    UNROLL for (int m = 0; m < ROWS / 16; ++m)
+    UNROLL for (int m = 0; m < MOST_BLOCK_M / 16; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
         float* const row = sums + (16 * m + 8 * i + lane_index() / 4) * PITCH;
-        UNROLL for (int j = 0; j < COLUMNS / 4; ++j) row[j / 2 * 8 + lane_index() % 4 * 2 + j % 2] = products[m][j / 2][2 * i + j % 2];
+        UNROLL for (int j = 0; j < BLOCK_N / 4; ++j) row[j / 2 * 8 + lane_index() % 4 * 2 + j % 2] = products[m][j / 2][2 * i + j % 2];
         const float square = sum_in_lanes<1, 4>(squares[m][i]);
-        if (lane_index() % 4 == 0) row[COLUMNS] = square;
+        if (lane_index() % 4 == 0) row[BLOCK_N] = square;
       }
   }
 };
@@ -69,17 +68,17 @@ DEVICE void store_quad(const Params& p, int split, int top, int index, float4 qu
   const int row = top + index / QUADS, column = index % QUADS * 4;
   const float values[] = {quad.x, quad.y, quad.z, quad.w};
   char* const to = element(p.out, split, row, column);
-  if (column == COLUMNS) *reinterpret_cast<float*>(element(p.squares, split, row, 0)) = quad.x;
+  if (column == BLOCK_N) *reinterpret_cast<float*>(element(p.squares, split, row, 0)) = quad.x;
   else if (p.out_vectors) store_four(to, values, FLOAT32, column < p.columns);
   else UNROLL for (int i = 0; i < 4; ++i) store_number(to + i * p.out.column_stride, values[i], FLOAT32, column + i < p.columns);
 }
 
 extern "C" __global__ __launch_bounds__(32 * WARPS) void KERNEL_NAME(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) float memory[];
-  const int warp = warp_index(), top = blockIdx.x * p.tile_rows, rows = min(p.rows - top, p.tile_rows);
+  const int warp = warp_index(), top = blockIdx.x * p.block_m, rows = min(p.rows - top, p.block_m);
   const int run = blockIdx.z * gridDim.y + blockIdx.y;
   const int first_k = first_of(p.runs, run) + warp, end_k = first_of(p.runs, run + 1);
-  const TensorMap& a_map = rows < p.tile_rows ? p.a_maps.last : p.a_maps.whole;
+  const TensorMap& a_map = rows < p.block_m ? p.a_maps.last : p.a_maps.whole;
 
   const auto stage_of = [&](int turn) { return shared_address(memory) + (warp * STAGES + turn % STAGES) * STAGE_BYTES; };
   // One lane of the warp arrives, with the bytes to expect. It keeps the warp off a stage until its data is there.
@@ -88,34 +87,34 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void KERNEL_NAME(const __gri
     const int k = first_k + turn * WARPS;
     if (k >= end_k || !elect_one()) return;
     barrier_arrive_expecting(full(turn), (rows + 2 * p.columns) * 128);
-    box_load(stage_of(turn), a_map, {64 * k, top, 0}, full(turn), EVICT_FIRST);
+    tma_load(stage_of(turn), a_map, {64 * k, top, 0}, full(turn), EVICT_FIRST);
     UNROLL for (int i = 0; i < 2; ++i)
-      box_load(stage_of(turn) + A_BYTES + i * B_BYTES, p.b_map, {64 * k + 32 * i, 0, 0}, full(turn), EVICT_NORMAL);
+      tma_load(stage_of(turn) + A_BYTES + i * B_BYTES, p.b_map, {64 * k + 32 * i, 0, 0}, full(turn), EVICT_NORMAL);
   };
 
   if (elect_one()) {
     if (warp < 2) prefetch_map(warp ? p.b_map : a_map);
     UNROLL for (int turn = 0; turn < STAGES; ++turn) barrier_init(full(turn), 1);
-    publish_barriers();
+    fence_barrier_init();
   }
   __syncwarp();  // the whole warp: its barriers exist
-  wait_for_previous_kernel();
+  pdl_wait();
   UNROLL for (int turn = 0; turn < STAGES; ++turn) load(turn);
-  // The splits that the grid lacks have an empty range of K.
+  // The caller's splits beyond the grid's have an empty range of K, so they get zeros.
   ROLLED for (int split = gridDim.z + run; split < p.splits; split += gridDim.y * gridDim.z)
     ROLLED for (int i = threadIdx.x; i < rows * QUADS; i += 32 * WARPS) store_quad(p, split, top, i, {});
   Sums own;
   ROLLED for (int turn = 0; first_k + turn * WARPS < end_k; ++turn) {
     barrier_wait(full(turn), turn / STAGES % 2);
     own.add(stage_of(turn), rows);
-    fence_async_units();
+    fence_proxy_async();
     __syncwarp();  // the whole warp: every lane has read the stage
     load(turn + STAGES);
   }
-  if (p.next_may_start) let_next_kernel_start();
+  if (p.triggers_pdl) pdl_trigger();
 
   own.leave_in(memory + warp * WARP_FLOATS);
-  block_sync();  // every warp has left its sums
+  cta_sync();  // every thread: all warps have left their sums
   float4* const quads = reinterpret_cast<float4*>(memory);
   ROLLED for (int i = threadIdx.x; i < rows * QUADS; i += 32 * WARPS) {
     const float4 total = sum_of<WARPS>(WARPS, [&](int other) { return quads[other * WARP_FLOATS / 4 + i]; });
@@ -124,10 +123,10 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void KERNEL_NAME(const __gri
   }
   if (gridDim.y == 1) return;
 
-  cluster_release(), cluster_wait();  // every block of the cluster has its total
+  cluster_release(), cluster_wait();  // every thread of the cluster: each CTA has its total
   ROLLED for (int i = blockIdx.y + gridDim.y * threadIdx.x; i < rows * QUADS; i += gridDim.y * 32 * WARPS) {
-    const auto of_block = [&](int block) { return load4_from_block(in_block(shared_address(quads + i), block)); };
-    store_quad(p, blockIdx.z, top, i, sum_of<MOST_BLOCKS>(gridDim.y, of_block));
+    const auto of_cta = [&](int cta) { return load4_from_cta(in_cta(shared_address(quads + i), cta)); };
+    store_quad(p, blockIdx.z, top, i, sum_of<MOST_CTAS>(gridDim.y, of_cta));
   }
-  cluster_arrive(), cluster_wait();  // every block of the cluster has read the others' totals, which must outlive that
+  cluster_arrive(), cluster_wait();  // every thread of the cluster: no CTA exits while another reads its total
 }

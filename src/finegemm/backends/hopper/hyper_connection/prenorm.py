@@ -1,4 +1,4 @@
-"""Plans and launches the hyper-connection product."""
+"""Chooses a config for the hyper-connection product, and launches it."""
 
 import functools
 import itertools
@@ -11,73 +11,73 @@ from finegemm.backends.hopper.common import device, sources, tensor_maps
 from finegemm.backends.hopper.common.detours import declined
 from finegemm.backends.hopper.common.device import LARGEST_CLUSTER, SHARED_BYTES, Device
 from finegemm.backends.hopper.common.sources import matrices, structs
-from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.interface import Prenorm, Prepared
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
 from finegemm.jit.driver import Geometry, Launcher
 
-ROWS, BLOCK_K, STAGES = 64, 64, 2
-WIDTHS = 8, 16, 24, 32
-INVARIANT_ROWS = 2048  # batch_invariant plans every call as if it had this many
+MOST_BLOCK_M, BLOCK_K, STAGES = 64, 64, 2
+BLOCK_NS = 8, 16, 24, 32
+INVARIANT_ROWS = 2048  # batch_invariant chooses every call's config as if it had this many
 
 
-def _warp_bytes(width: int) -> int:
-    return STAGES * ((ROWS + 2 * width) * LINE_BYTES + 8)
+def _warp_bytes(block_n: int) -> int:
+    return STAGES * ((MOST_BLOCK_M + 2 * block_n) * tensor_maps.LINE_BYTES + 8)
 
 
-def _warps(width: int) -> int:
-    return min(SHARED_BYTES // _warp_bytes(width), 8)
+def _warps(block_n: int) -> int:
+    return min(SHARED_BYTES // _warp_bytes(block_n), 8)
 
 
 @functools.cache
-def program(width: int) -> Program:
+def program(block_n: int) -> Program:
     constants = {
-        "ROWS": ROWS,
-        "COLUMNS": width,
-        "WARPS": _warps(width),
+        "MOST_BLOCK_M": MOST_BLOCK_M,
+        "BLOCK_N": block_n,
+        "WARPS": _warps(block_n),
         "STAGES": STAGES,
-        "MOST_BLOCKS": LARGEST_CLUSTER,
+        "MOST_CTAS": LARGEST_CLUSTER,
         "SHARED_BYTES": SHARED_BYTES,
     }
-    return sources.program(f"gemm_tf32_prenorm_{width}", "hyper_connection/prenorm.cu", "PrenormParams", constants)
+    return sources.program(f"gemm_tf32_prenorm_{block_n}", "hyper_connection/prenorm.cu", "PrenormParams", constants)
 
 
-class Plan(NamedTuple):
-    tile_rows: int
-    blocks: int  # of a cluster
+class Config(NamedTuple):
+    block_m: int
+    ctas: int  # of a cluster
     splits: int  # those of the caller's that get any work
 
 
-def microseconds(plan: Plan, rows: int, k_blocks: int, gpu: Device) -> float:
-    """Apart from the launch, and as if only a multiprocessor's own loads took time. The rates are an H100's."""
-    waves = ceil_div(ceil_div(rows, plan.tile_rows) * plan.splits, gpu.clusters[plan.blocks - 1])
-    loading = ceil_div(k_blocks, plan.blocks * plan.splits) * (plan.tile_rows + 48) * 0.0016
-    return waves * (1.5 + 0.02 * plan.tile_rows + 0.8 * (plan.blocks > 1) + loading)
+def microseconds(config: Config, rows: int, k_steps: int, gpu: Device) -> float:
+    """Apart from the launch, and as if only an SM's own loads took time. The rates are an H100's."""
+    waves = ceil_div(ceil_div(rows, config.block_m) * config.splits, gpu.clusters[config.ctas - 1])
+    loading = ceil_div(k_steps, config.ctas * config.splits) * (config.block_m + 48) * 0.0016
+    return waves * (1.5 + 0.02 * config.block_m + 0.8 * (config.ctas > 1) + loading)
 
 
 @functools.lru_cache(1024)
-def plan(rows: int, k_blocks: int, splits: int, gpu: Device) -> Plan:
-    choices = itertools.product((ROWS, 32, 16), range(1, gpu.largest_cluster + 1), range(1, min(splits, gpu.sms) + 1))
-    return min(map(Plan._make, choices), key=lambda choice: microseconds(choice, rows, k_blocks, gpu))
+def best_config(rows: int, k_steps: int, splits: int, gpu: Device) -> Config:
+    cluster_sizes, used_splits = range(1, gpu.largest_cluster + 1), range(1, min(splits, gpu.sms) + 1)
+    choices = itertools.product((MOST_BLOCK_M, 32, 16), cluster_sizes, used_splits)
+    return min(map(Config._make, choices), key=lambda choice: microseconds(choice, rows, k_steps, gpu))
 
 
-def launcher(job: Prenorm, chosen: Plan, settings: Settings) -> Launcher:
+def launcher(job: Prenorm, chosen: Config, settings: Settings) -> Launcher:
     """Call it with the addresses of the job's tensors."""
-    (splits, rows, columns), width = job.out.shape, round_up(job.out.shape[2], 8)
+    (splits, rows, columns), block_n = job.out.shape, round_up(job.out.shape[2], 8)
     blank = structs().PrenormParams(
         out=matrices(job.out),
         squares=matrices(job.squares),
-        runs=sources.runs(ceil_div(job.a.shape[2], BLOCK_K), chosen.blocks * chosen.splits),
+        runs=sources.runs(ceil_div(job.a.shape[2], BLOCK_K), chosen.ctas * chosen.splits),
         rows=rows,
-        tile_rows=chosen.tile_rows,
+        block_m=chosen.block_m,
         columns=columns,
         splits=splits,
         out_vectors=job.out.has_aligned_quads,
-        next_may_start=settings.next_may_start,
+        triggers_pdl=settings.next_may_start,
     )
-    fill_a_maps, b_map = tensor_maps.maps(job.a, chosen.tile_rows, k_major=True), tensor_maps.encoder(job.b, columns)
+    fill_a_maps, b_map = tensor_maps.maps(job.a, chosen.block_m, k_major=True), tensor_maps.encoder(job.b, columns)
 
     def parameter(a: int, b: int, out: int, squares: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
@@ -85,17 +85,18 @@ def launcher(job: Prenorm, chosen: Plan, settings: Settings) -> Launcher:
         fill_a_maps(p.a_maps, a)
         return p
 
-    grid = ceil_div(rows, chosen.tile_rows), chosen.blocks, chosen.splits
-    geometry = Geometry(grid, 32 * _warps(width), SHARED_BYTES, (1, chosen.blocks, 1), settings.overlap)
-    return Launcher(program(width), job.device.index, geometry, parameter)
+    grid = ceil_div(rows, chosen.block_m), chosen.ctas, chosen.splits
+    geometry = Geometry(grid, 32 * _warps(block_n), SHARED_BYTES, (1, chosen.ctas, 1), settings.overlap)
+    return Launcher(program(block_n), job.device.index, geometry, parameter)
 
 
 def prepare(job: Prenorm, settings: Settings) -> Prepared | None:
     (splits, rows, columns), k = job.out.shape, job.a.shape[2]
-    if job.a.dtype != torch.bfloat16 or columns > WIDTHS[-1] or not all(map(tensor_maps.can_map, (job.a, job.b))):
-        return declined("the hyper-connection product", f"a BF16 a, N up to {WIDTHS[-1]}, and aligned rows")
+    if job.a.dtype != torch.bfloat16 or columns > BLOCK_NS[-1] or not all(map(tensor_maps.can_map, (job.a, job.b))):
+        return declined("the hyper-connection product", f"a BF16 a, N up to {BLOCK_NS[-1]}, and aligned rows")
     planned_rows = INVARIANT_ROWS if settings.batch_invariant else round_up(rows, 16)
-    start = launcher(job, plan(planned_rows, ceil_div(k, BLOCK_K), splits, device.describe(job.device.index)), settings)
+    config = best_config(planned_rows, ceil_div(k, BLOCK_K), splits, device.describe(job.device.index))
+    start = launcher(job, config, settings)
 
     def run(a: Tensor, b: Tensor, out: Tensor, squares: Tensor) -> None:
         start(a.data_ptr(), b.data_ptr(), out.data_ptr(), squares.data_ptr())

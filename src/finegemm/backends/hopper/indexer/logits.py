@@ -8,9 +8,7 @@ from torch import Tensor
 
 from finegemm.backends.hopper.common import device, sources, tensor_maps
 from finegemm.backends.hopper.common.detours import declined
-from finegemm.backends.hopper.common.device import shared_bytes_of
 from finegemm.backends.hopper.common.sources import divisor, matrices, structs, type_code
-from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.interface import Logits, Prepared
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import ALIGNMENT
@@ -23,7 +21,7 @@ TEAM_COST = 2  # of changing to another team's queries, in stages
 
 
 class Variant(NamedTuple):
-    """Of logits.cu. Unpaged, many queries see the same keys; paged, the keys' way from memory sets the pace."""
+    """Of logits.cu. Unpaged, many queries see the same keys; paged, reading the keys from memory sets the pace."""
 
     paged: bool
     heads: int
@@ -42,18 +40,18 @@ class Variant(NamedTuple):
         return 128 * self.warpgroups + (32 if self.paged else 128)
 
     @property
-    def blocks_per_sm(self) -> int:
+    def ctas_per_sm(self) -> int:
         return 1 if not self.paged else 2 if self.queries == 4 else 3
 
     @property
     def shared_bytes(self) -> int:
-        """So much that an overlapped launch cannot crowd more blocks onto some multiprocessors."""
-        return shared_bytes_of(self.blocks_per_sm)
+        """So much that PDL cannot crowd more CTAs onto some SMs."""
+        return device.shared_bytes_of(self.ctas_per_sm)
 
     @property
     def stages(self) -> int:
         """More pages in flight than the memory needs only delay the next team's queries."""
-        return 9 // self.blocks_per_sm
+        return 9 // self.ctas_per_sm
 
 
 VARIANTS = [
@@ -65,25 +63,25 @@ VARIANTS = [
 
 @functools.cache
 def program(variant: Variant) -> Program:
-    width = min(variant.heads * variant.queries, 128)
+    wgmma_n = min(variant.heads * variant.queries, 128)
     constants = {
         "PAGED": variant.paged,
         "HEADS": variant.heads,
         "QUERIES": variant.queries,
         "WARPGROUPS": variant.warpgroups,
-        "WIDTH": width,
+        "WGMMA_N": wgmma_n,
         "STAGES": variant.stages,
         "STAGE_KEYS": STAGE_KEYS,
         "BOX_KEYS": BOX_KEYS,
         "TEAM_COST": TEAM_COST,
         "THREADS": variant.threads,
-        "BLOCKS_PER_SM": variant.blocks_per_sm,
+        "CTAS_PER_SM": variant.ctas_per_sm,
         "SHARED_BYTES": variant.shared_bytes,
-        "LOADING_REGISTERS": 32,
-        "MULTIPLYING_REGISTERS": 160,
+        "PRODUCER_REGISTERS": 32,
+        "CONSUMER_REGISTERS": 160,
     }
     name = f"logits_{'paged_' * variant.paged}{variant.queries}x{variant.heads}"
-    wgmma = sources.wgmma("wgmma", width, sources.FP8_WGMMA)
+    wgmma = sources.wgmma("wgmma", wgmma_n, sources.FP8_WGMMA)
     return sources.program(name, "indexer/logits.cu", "LogitsParams", constants, wgmma)
 
 
@@ -96,7 +94,7 @@ def _variant_for(job: Logits, settings: Settings) -> Variant:
 
 def _can_run(job: Logits, most_work: int) -> bool:
     (_, heads, size), (pages, page_keys, _) = job.q.shape, job.keys.shape
-    fits = heads <= 64 and size <= LINE_BYTES and size % ALIGNMENT == 0 and most_work < 2**30
+    fits = heads <= 64 and size <= tensor_maps.LINE_BYTES and size % ALIGNMENT == 0 and most_work < 2**30
     aligned = job.q.has_aligned_rows() and tensor_maps.can_map(job.keys) and job.weights.dtype == torch.float32
     whole_pages = page_keys % BOX_KEYS == 0 and (pages == 1 or job.keys.strides[0] > 0)
     return fits and aligned and (whole_pages or not job.table)
@@ -113,7 +111,7 @@ def prepare(job: Logits, settings: Settings) -> Prepared | None:
     indices = {name: layout for name in ("starts", "ends", "table") if (layout := getattr(job, name))}
     blank = structs().LogitsParams(
         **{name: matrices(getattr(job, name)) for name in ("q", "scales", "weights", "out", *indices)},
-        **{f"wide_{name}": layout.dtype == torch.int64 for name, layout in indices.items()},
+        **{f"{name}_is_int64": layout.dtype == torch.int64 for name, layout in indices.items()},
         tokens=divisor(tokens),
         teams_per_sequence=divisor(teams // sequences),
         page_keys=divisor(page_keys),
@@ -129,7 +127,7 @@ def prepare(job: Logits, settings: Settings) -> Prepared | None:
         staggered=job.staggered,
         windowed=job.windowed,
         cleans=job.cleans,
-        next_may_start=settings.next_may_start,
+        triggers_pdl=settings.next_may_start,
     )
     key_map = tensor_maps.encoder(job.keys, BOX_KEYS)
 
@@ -140,9 +138,9 @@ def prepare(job: Logits, settings: Settings) -> Prepared | None:
         return p
 
     sms = device.describe(job.device.index).sms
-    # Several blocks to a multiprocessor would spread over more of them than num_sms allows.
-    blocks = min(settings.num_sms, sms) or sms * variant.blocks_per_sm
-    geometry = Geometry((blocks, 1, 1), variant.threads, variant.shared_bytes, overlap=settings.overlap)
+    # Several CTAs to an SM would spread over more of them than num_sms allows.
+    ctas = min(settings.num_sms, sms) or sms * variant.ctas_per_sm
+    geometry = Geometry((ctas, 1, 1), variant.threads, variant.shared_bytes, overlap=settings.overlap)
     start = Launcher(program(variant), job.device.index, geometry, parameter)
 
     def run(*tensors: Tensor | None) -> None:

@@ -1,22 +1,21 @@
-// Which keys each row of the logits sees, and how the blocks share them out.
+// Which keys each row of the logits sees, and how the CTAs divide that work.
 //
-// A team's work is the stages of keys that any of its rows sees. Every block adds up the work of all teams, and takes
-// an equal run of it. So nothing need be known on the host, or prepared by another kernel.
+// A team's work is the stages of keys that any of its rows sees. Every CTA adds up the work of all teams, and takes an
+// equal run of it. So nothing need be known on the host, or prepared by another kernel.
 #pragma once
 #include "common/numbers.cuh"
-#include "indexer/params.cuh"
 #include "variant.cuh"
 
 constexpr int TEAM = WARPGROUPS * QUERIES;
 constexpr int NOWHERE = 1 << 30;
 
-// Whatever the bounds hold, these keys exist and have a column.
+// The keys that a row sees. Whatever the starts and ends hold, these keys exist and have a column.
 struct Range { int first = NOWHERE, end = 0, in_column_0 = 0; };
 
 DEVICE Range range_of(const LogitsParams& p, int sequence, int token) {
   const int known = min(token, p.tokens.value - 1);
-  const int start = PAGED ? 0 : load_clamped(element(p.starts, 0, sequence, known), p.wide_starts, -NOWHERE, p.keys);
-  const int end = load_clamped(element(p.ends, 0, sequence, known), p.wide_ends, 0, NOWHERE);
+  const int start = PAGED ? 0 : load_clamped(element(p.starts, 0, sequence, known), p.starts_is_int64, -NOWHERE, p.keys);
+  const int end = load_clamped(element(p.ends, 0, sequence, known), p.ends_is_int64, 0, NOWHERE);
   const int in_column_0 = p.windowed ? start : 0, later_tokens = p.staggered ? p.tokens.value - 1 - token : 0;
   const Range range{max(start, 0), min(min(end - later_tokens, p.keys), in_column_0 + p.columns), in_column_0};
   return token == known && range.first < range.end ? range : Range();
@@ -42,17 +41,17 @@ template <int LANES> DEVICE Task task_of(const LogitsParams& p, int team) {
   return {sequence, first_token, first_stage, max((all.end + STAGE_KEYS - 1) / STAGE_KEYS - first_stage, 0)};
 }
 
-struct Schedule {
-  int team, skipped, length;  // the run starts `skipped` units after that team's work does
+struct Scheduler {
+  int team, skipped, length;  // the CTA's run starts `skipped` units into that team's work
 
-  // Every thread of the block calls this. `scratch` has room for 34 ints.
-  DEVICE Schedule(const LogitsParams& p, int* scratch) {
+  // Every thread of the CTA calls this. `scratch` has room for 34 ints.
+  DEVICE Scheduler(const LogitsParams& p, int* scratch) {
     const int lane = lane_index(), warp = threadIdx.x / 32, first_team = threadIdx.x * p.teams_per_thread;
     int own = 0;
     ROLLED for (int i = first_team; i < min(first_team + p.teams_per_thread, p.teams); ++i) own += task_of<1>(p, i).cost();
     const int up_to_own = running_sum(own);
     if (lane == 31) scratch[warp] = up_to_own;
-    block_sync();  // every warp has left its sum
+    cta_sync();  // every thread: all warps have left their sums
 
     const int of_warp = lane < THREADS / 32 ? scratch[lane] : 0;
     const int before = __reduce_add_sync(~0u, lane < warp ? of_warp : 0) + up_to_own - own;
@@ -60,13 +59,13 @@ struct Schedule {
     const Runs runs{int(total / gridDim.x), int(total % gridDim.x)};
     const int start = first_of(runs, blockIdx.x);
     if (before <= start && start < before + own) scratch[32] = first_team, scratch[33] = start - before;
-    block_sync();  // the thread in whose teams the run starts has said so
+    cta_sync();  // every thread: the one in whose teams the run starts has said so
 
     length = first_of(runs, blockIdx.x + 1) - start;
     team = length ? early(scratch[32]) : p.teams, skipped = early(scratch[33]);
   }
 
-  // For a whole warp.
+  // Called by a whole warp.
   template <class Visit> DEVICE void for_each_task(const LogitsParams& p, Visit visit) {
     ROLLED for (; team < p.teams && -skipped < length; ++team) {
       const Task whole = task_of<32>(p, team);

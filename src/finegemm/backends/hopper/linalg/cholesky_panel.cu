@@ -1,8 +1,7 @@
-// Cholesky of up to WIDTH columns, in square tiles from left to right. A block has one row of tiles.
+// Cholesky of a subpanel of up to WIDTH columns, in square tiles from left to right. A CTA has one row of tiles.
 //
-// The top blocks also factor the tiles on the diagonal, and say how many of their tiles are finished. A block waits
-// only for those that started before it, so any number of them may run at a time. Where a pivot is not positive, NaN
-// follows.
+// The top CTAs also factor the tiles on the diagonal, and announce how many of their tiles are finished. A CTA waits
+// only for those that started before it, so any number may run at a time. A pivot that is not positive gives NaN.
 #include "linalg/tiles.cuh"
 
 struct Mailbox {
@@ -18,13 +17,13 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// As if rounded once, but sooner than by sqrt and a division.
+// 1 / sqrt(square), as if rounded once, but with less latency than sqrt and a division.
 DEVICE Real reciprocal_root(Real square) {
   const Real rough = rsqrt(square);
   return sizeof(Real) == 8 ? rough : fma(fma(-square * rough, rough, Real(1)), rough / 2, rough);
 }
 
-// Columns are scaled only once their eight are finished, which keeps that off the way from one pivot to the next.
+// Columns are scaled only once eight are finished, which keeps that off the critical path from one pivot to the next.
 DEVICE void factor(Piece& piece, Shared& shared, int width) {
   UNROLL for (int j = 0; j < 8; ++j) {
     Real own_scale = 0;
@@ -55,43 +54,43 @@ extern "C" __global__ __launch_bounds__(THREADS, IS_COMPLEX ? 1 : 2) void KERNEL
   extern __shared__ __align__(16) char memory[];
   Shared& shared = kept(*reinterpret_cast<Shared*>(memory));
   Mailbox& mail = *reinterpret_cast<Mailbox*>(p.mail);
-  const View leaf{{p.data, 0, p.pitch, sizeof(Number)}, p.rows, p.width};
+  const View subpanel{{p.data, 0, p.pitch, sizeof(Number)}, p.rows, p.width};
   if (threadIdx.x == 0) shared.index = atomicInc(&mail.started, gridDim.x - 1);
-  __syncthreads();  // every thread: the block's index is there
+  __syncthreads();  // every thread: the CTA's index is there
   const int own = shared.index, tiles = (p.width + TILE - 1) / TILE;
   const bool on_top = own < tiles;
 
-  const auto publish = [&](int across) {
+  const auto announce = [&](int across) {
     if (threadIdx.x == 0) store_releasing(&mail.finished[own], p.first_tag + across);
   };
-  if (on_top) Piece(leaf, own, own).stage(shared.diagonal);
+  if (on_top) Piece(subpanel, own, own).stage(shared.diagonal);
   ROLLED for (int across = 0; across < min(own, tiles); ++across) {
-    Piece piece(leaf, own, across);
+    Piece piece(subpanel, own, across);
     ROLLED for (int k = 0; k <= across; ++k) {
       if (threadIdx.x == 0) while (load_acquiring(&mail.finished[across]) < p.first_tag + k);
       __syncthreads();  // every thread: that tile is finished, and the staged ones are read
       const int corner = k * TILE + threadIdx.x % TILE;
       const Real pivot = k == across && corner < p.width ? real_part(entry(p.data, p.pitch, corner, corner)) : 1;
-      Piece(leaf, across, k).stage(shared.other, k == across);
-      if (k < across) Piece(leaf, own, k).stage(shared.own);
+      Piece(subpanel, across, k).stage(shared.other, k == across);
+      if (k < across) Piece(subpanel, own, k).stage(shared.own);
       else if (threadIdx.x < TILE) shared.reciprocals[threadIdx.x] = 1 / pivot;
       __syncthreads();  // every thread: the tiles are staged
       if (k < across) piece.subtract_product(shared.own, shared.other);
     }
     piece.solve(shared.other, [&](int c) { return shared.reciprocals[c]; });
-    piece.store(leaf, own, across);
+    piece.store(subpanel, own, across);
     if (!on_top) continue;
     piece.stage(shared.own);
     __syncthreads();  // every thread: the tile is stored, and staged
     Piece diagonal(shared.diagonal);
     diagonal.subtract_product(shared.own, shared.own);
     diagonal.stage(shared.diagonal);
-    publish(across);  // quicker now that the stores have arrived
+    announce(across);  // quicker now that the stores have arrived
   }
   if (!on_top) return;
   Piece diagonal(shared.diagonal);
   factor(diagonal, shared, p.width - own * TILE);
-  diagonal.store(leaf, own, own);
+  diagonal.store(subpanel, own, own);
   __syncthreads();  // every thread: the tile is stored
-  publish(own);
+  announce(own);
 }

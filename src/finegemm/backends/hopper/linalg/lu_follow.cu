@@ -1,7 +1,7 @@
-// After an LU leaf, the panel's other columns follow its row swaps, and some of those to its right get their rows of U.
-// A thread takes one of the leaf's top rows in one column.
+// After lu_panel.cu, the panel's other columns follow the subpanel's row swaps, and some of those to its right get
+// their rows of U. A thread takes one of the subpanel's top rows in one column.
 //
-// The leaf's `moves` say where each top row comes from, and then where each old top row goes.
+// `moves` says where each top row comes from, and then where each old top row goes.
 #include "linalg/scalars.cuh"
 
 constexpr int COLUMNS = THREADS / WIDTH;
@@ -13,7 +13,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
   static_assert(sizeof(lower) + sizeof(solved) <= SHARED_BYTES);
   const int* const moves = reinterpret_cast<const int*>(p.moves);
   const int row = threadIdx.x / COLUMNS, across = threadIdx.x % COLUMNS;
-  const int first = blockIdx.x * COLUMNS - p.left, column = first + across;  // counted from the leaf's first
+  const int first = blockIdx.x * COLUMNS - p.left, column = first + across;  // counted from the subpanel's first
   const bool exists = row < p.width && (column < 0 || (column >= p.width && column < p.right));
   const bool solves = first + COLUMNS > p.width && first < p.solved;
 

@@ -1,34 +1,34 @@
-// LU with partial pivoting of up to WIDTH columns. Rows stay with their threads, which only keep track of the
-// position that LAPACK's swaps would give them.
+// LU with partial pivoting of a subpanel of up to WIDTH columns. Rows stay with their threads, which only keep track of
+// the position that LAPACK's swaps would give them.
 //
-// For each column, every block offers its best row: first the bid, and the row once it is updated. Every block then
-// picks the same winner, and fetches its row.
+// For each column, every CTA posts its best candidate for the pivot to global memory: first its magnitude (the "bid"),
+// then its row once that is updated. Every CTA reads all bids, picks the same winner, and fetches the winner's row.
 #include "linalg/lu_rows.cuh"
 #include "linalg/mail.cuh"
 
 constexpr int WARPS = THREADS / 32, ROW_PARTS = WIDTH * PARTS, NO_ROW = 0x7FFFFFFF;
 
 struct Mailbox {
-  Packet bids[2][MOST_BLOCKS], rows[2][MOST_BLOCKS][ROW_PARTS];
+  Packet bids[2][MOST_CTAS], rows[2][MOST_CTAS][ROW_PARTS];
 };
 static_assert(sizeof(Mailbox) <= MAILBOX_BYTES);
 
-// A bid has a magnitude's bits. Its note is the row's position, times 256, plus its block. NaN wins, and of equals the
-// first. Every instruction from one bid to the next adds to the leaf's time, so none of this branches.
-static_assert(MOST_BLOCKS <= 256);
+// A bid has a magnitude's bits. Its note is the row's position, times 256, plus its CTA. NaN wins, and of equals the
+// first. Every instruction from one bid to the next is on the kernel's critical path, so none of this branches.
+static_assert(MOST_CTAS <= 256);
 
 DEVICE u32 upper_half(const Packet& bid) { return sizeof(Real) == 8 ? bid.bits >> 32 : 0; }
-DEVICE u64 size_of(const Packet& bid) { return u64(upper_half(bid)) << 32 | u32(bid.bits); }
+DEVICE u64 magnitude_bits(const Packet& bid) { return u64(upper_half(bid)) << 32 | u32(bid.bits); }
 
 DEVICE Packet better(const Packet& a, const Packet& b) {
-  const bool first = (size_of(a) > size_of(b)) | ((size_of(a) == size_of(b)) & (a.note < b.note));
+  const bool first = (magnitude_bits(a) > magnitude_bits(b)) | ((magnitude_bits(a) == magnitude_bits(b)) & (a.note < b.note));
   return {first ? a.bits : b.bits, first ? a.note : b.note, a.tag};
 }
 
 DEVICE Packet best_in_warp(const Packet& bid) {
   const u32 upper = sizeof(Real) == 8 ? __reduce_max_sync(~0u, upper_half(bid)) : 0;
   const u64 best = u64(upper) << 32 | __reduce_max_sync(~0u, upper_half(bid) == upper ? u32(bid.bits) : 0);
-  return {best, __reduce_min_sync(~0u, size_of(bid) == best ? bid.note : NO_ROW), bid.tag};
+  return {best, __reduce_min_sync(~0u, magnitude_bits(bid) == best ? bid.note : NO_ROW), bid.tag};
 }
 
 struct Shared {
@@ -37,8 +37,8 @@ struct Shared {
   int pivot_position;
 };
 
-// Sends the block's bid, and gives the position of the row that made it.
-DEVICE int bid_for_block(Shared& shared, Mailbox& mail, Packet bid) {
+// Sends the CTA's bid, and gives the position of the row that made it.
+DEVICE int bid_for_cta(Shared& shared, Mailbox& mail, Packet bid) {
   bid = best_in_warp(bid);
   if (lane_index() == 0) shared.bids[threadIdx.x / 32] = bid;
   __syncthreads();  // every thread: all warps have bid, and have read the last pivot's position
@@ -57,12 +57,12 @@ DEVICE void offer_row(Shared& shared, Mailbox& mail, const Row& row, bool has_it
   }
 }
 
-// One warp does this.
+// Picks the winning bid and fetches its row. One warp does this.
 DEVICE void fetch_pivot(Shared& shared, const Mailbox& mail, int column, int tag) {
   const int lane = lane_index();
-  Packet bids[BLOCKS_PER_LANE], parts[(ROW_PARTS + 31) / 32];
+  Packet bids[CTAS_PER_LANE], parts[(ROW_PARTS + 31) / 32];
   receive(bids, mail.bids[tag & 1], lane, gridDim.x - 1, tag);
-  UNROLL for (int i = 1; i < BLOCKS_PER_LANE; ++i) bids[0] = better(bids[0], bids[i]);
+  UNROLL for (int i = 1; i < CTAS_PER_LANE; ++i) bids[0] = better(bids[0], bids[i]);
   const u32 note = best_in_warp(bids[0]).note;
   if (lane == 0) shared.pivot_position = note / 256;
   receive(parts, mail.rows[tag & 1][note % 256], lane, ROW_PARTS - 1, tag);
@@ -85,11 +85,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __gri
   mover.load(row, exists ? start : -1);
   const int origin = exists ? order[start] : 0;
   int position = exists ? start : -1;
-  __threadfence();  // the loads are done before any block can finish, and store over them
+  __threadfence();  // the loads are done before any CTA can finish, and store over them
 
   const auto bid = [&](Number value, int column) {
     const bool competes = position >= column;
-    return bid_for_block(shared, mail, {competes ? bits_of(magnitude(value)) : 0, competes ? position * 256 + int(blockIdx.x) : NO_ROW, p.first_tag + column});
+    return bid_for_cta(shared, mail, {competes ? bits_of(magnitude(value)) : 0, competes ? position * 256 + int(blockIdx.x) : NO_ROW, p.first_tag + column});
   };
   int offering = bid(row[0], 0);
   ROLLED for (int column = 0; column < p.width; ++column) {

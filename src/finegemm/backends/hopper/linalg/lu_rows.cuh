@@ -1,7 +1,7 @@
-// The LU leaf's threads each hold one row in registers.
+// The threads of lu_panel.cu each hold one row in registers.
 //
-// Registers cannot be indexed by the column, so the row rotates: the current column is always first, and a finished
-// one goes to the end. After `width` steps, column c is at WIDTH - width + c.
+// Registers cannot be indexed by the column, so the row rotates: the current column is always first, and a finished one
+// goes to the end. After `width` eliminations, column c is at WIDTH - width + c.
 #pragma once
 #include "linalg/scalars.cuh"
 
@@ -13,17 +13,17 @@ DEVICE void eliminate(Row& row, Number factor, const Line<WIDTH>& line, Number f
   row[WIDTH - 1] = finished;
 }
 
-// Moves a warp's rows to and from memory in runs of 128 bytes. Each lane names its row; a negative one is absent.
+// Moves a warp's rows to and from memory, coalesced in runs of 128 bytes. Each lane names its row; negative is none.
 struct RowMover {
   static constexpr int RUN = 128 / sizeof(Number), ROWS_AT_ONCE = 32 / RUN;
   using Tile = Number[32][RUN + 1];
   static_assert(THREADS / 32 * sizeof(Tile) <= SHARED_BYTES);
 
-  const LeafParams& p;
+  const PanelParams& p;
   Tile& tile;
   const int lane = lane_index(), across = lane % RUN;
 
-  DEVICE RowMover(const LeafParams& p, char* memory) : p(p), tile(reinterpret_cast<Tile*>(memory)[threadIdx.x / 32]) {}
+  DEVICE RowMover(const PanelParams& p, char* memory) : p(p), tile(reinterpret_cast<Tile*>(memory)[threadIdx.x / 32]) {}
   DEVICE int holder(int i) const { return i * ROWS_AT_ONCE + lane / RUN; }
 
   DEVICE void load(Row& row, int own) const {

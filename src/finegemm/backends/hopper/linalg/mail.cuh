@@ -1,8 +1,8 @@
-// How the blocks of a leaf talk, through global memory. They all run at once.
+// How the CTAs of a cooperatively launched panel kernel exchange values, through a mailbox in global memory.
 //
-// A packet is written and read as one access, and carries the tag of its round, so it needs no fence. Tags never
-// repeat in a mailbox. Rounds use two sets of slots in turn: no block can send for round r + 2 before it has heard
-// from all blocks in round r + 1, and by then they have read round r.
+// A packet is written and read as one access, and carries the tag of its round, so it needs no fence. Tags never repeat
+// in a mailbox. Rounds use two sets of slots in turn: no CTA can send for round r + 2 before it has heard from all CTAs
+// in round r + 1, and by then they have read round r.
 #pragma once
 #include "linalg/scalars.cuh"
 
@@ -25,7 +25,7 @@ DEVICE Packet peek(const Packet* slot) {
   return packet;
 }
 
-// Waits for the slots first, first + 32, and so on. The last slot stands in for any after it.
+// Spins until the slots first, first + 32, and so on have the tag. The slot `last` stands in for any after it.
 template <int COUNT> DEVICE void receive(Packet (&packets)[COUNT], const Packet* slots, int first, int last, int tag) {
   for (bool waits = true; waits;) {
     UNROLL for (int i = 0; i < COUNT; ++i) packets[i] = peek(slots + min(first + 32 * i, last));
@@ -40,4 +40,4 @@ DEVICE Real value_of(const Packet& packet) {
   return sizeof(Real) == 8 ? Real(__longlong_as_double(packet.bits)) : Real(__uint_as_float(packet.bits));
 }
 
-constexpr int BLOCKS_PER_LANE = (MOST_BLOCKS + 31) / 32;
+constexpr int CTAS_PER_LANE = (MOST_CTAS + 31) / 32;

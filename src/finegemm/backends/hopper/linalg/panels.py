@@ -1,4 +1,4 @@
-"""Chooses and launches the leaves of the factorizations."""
+"""Chooses and launches the panel kernels of the factorizations."""
 
 import functools
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from finegemm.jit.compiler import Program
 from finegemm.jit.driver import Geometry, Launcher
 
 DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128
-MOST_BLOCKS, MAILBOX_BYTES, WIDEST = 144, 640 << 10, 128
+MOST_CTAS, MAILBOX_BYTES, WIDEST = 144, 640 << 10, 128
 TAKEN_BY_A_THREAD, TILE = 4, 64
 
 
@@ -34,8 +34,8 @@ class Kernel(NamedTuple):
             return TILE * (TILE + 6) * (2 + (self.file == "cholesky_panel")) * self.dtype.itemsize
         return self.threads * (128 + self.dtype.itemsize) * (self.file == "lu_panel")
 
-    def blocks(self, rows: int) -> int:
-        """Of a leaf."""
+    def ctas(self, rows: int) -> int:
+        """Of a panel kernel."""
         if self.file == "qr_panel":
             return 1 + ceil_div(max(rows - self.width, 0), self.threads // self.width * self.rows_each)
         return ceil_div(rows, TILE if self.file == "cholesky_panel" else self.threads)
@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
 
 @functools.cache
 def choices(method: Method, dtype: torch.dtype) -> list[Kernel]:
-    """The quickest first. A thread has room for 512 bytes of the matrix, so higher leaves are narrower."""
+    """The quickest first. A thread has room for 512 bytes of the matrix, so taller subpanels are narrower."""
     room = 512 // dtype.itemsize
     if method == "cholesky":
         return [Kernel("cholesky_panel", dtype, 256, 4 * TILE)]
@@ -54,14 +54,14 @@ def choices(method: Method, dtype: torch.dtype) -> list[Kernel]:
 
 
 @functools.lru_cache(4096)
-def leaf_for(method: Method, dtype: torch.dtype, rows: int, sms: int) -> Kernel | None:
-    """The blocks of LU and QR wait for each other, so each needs a multiprocessor."""
-    fitting = (k for k in choices(method, dtype) if method == "cholesky" or k.blocks(rows) <= min(sms, MOST_BLOCKS))
+def kernel_for(method: Method, dtype: torch.dtype, rows: int, sms: int) -> Kernel | None:
+    """The CTAs of LU and QR wait for each other, so each needs an SM."""
+    fitting = (k for k in choices(method, dtype) if method == "cholesky" or k.ctas(rows) <= min(sms, MOST_CTAS))
     return next(fitting, None)
 
 
-def follower(leaf: Kernel) -> Kernel:
-    return Kernel("lu_follow", leaf.dtype, leaf.width, 8 * leaf.width)
+def follower(lu_panel: Kernel) -> Kernel:
+    return Kernel("lu_follow", lu_panel.dtype, lu_panel.width, 8 * lu_panel.width)
 
 
 def taker(dtype: torch.dtype) -> Kernel:
@@ -77,7 +77,7 @@ def bounder(dtype: torch.dtype) -> Kernel:
 
 
 _PARAMETERS = {
-    "cholesky_panel": "LeafParams",
+    "cholesky_panel": "PanelParams",
     "solve_unit_lower": "SolveParams",
     "lu_panel": "LuParams",
     "lu_follow": "FollowParams",
@@ -98,7 +98,7 @@ def program(kernel: Kernel) -> Program:
         "EACH": TAKEN_BY_A_THREAD,
         "TILE": TILE,
         "SHARED_BYTES": kernel.shared_bytes,
-        "MOST_BLOCKS": MOST_BLOCKS,
+        "MOST_CTAS": MOST_CTAS,
         "MAILBOX_BYTES": MAILBOX_BYTES,
     }
     name = f"linalg_{kernel.file}_{'c' * kernel.dtype.is_complex}{SHORT_NAMES[real]}"
@@ -124,7 +124,7 @@ def _launcher(kernel: Kernel, across: int, down: int, gpu: int) -> Launcher:
 
 
 def _corner(panel: Tensor, first: int) -> tuple[int, int]:
-    """The address of its diagonal's entry, and its pitch."""
+    """The address of the diagonal's entry in row `first`, and the panel's pitch."""
     pitch = panel.stride(0) * panel.itemsize
     return panel.data_ptr() + first * (pitch + panel.itemsize), pitch
 
@@ -143,21 +143,21 @@ class PanelKernels:
         self._moves = self._mail + MAILBOX_BYTES
 
     def width(self, method: Method, rows: int) -> int:
-        kernel = leaf_for(method, self._dtype, rows, self._sms)
+        kernel = kernel_for(method, self._dtype, rows, self._sms)
         return kernel.width if kernel else 0
 
-    def _leaf(self, method: Method, panel: Tensor, first: int, stop: int, *rest: int) -> Kernel:
+    def _factor(self, method: Method, panel: Tensor, first: int, stop: int, *rest: int) -> Kernel:
         rows = panel.shape[0]
-        kernel = leaf_for(method, self._dtype, rows, self._sms)
+        kernel = kernel_for(method, self._dtype, rows, self._sms)
         assert kernel and stop - first <= kernel.width
-        start = _launcher(kernel, kernel.blocks(rows - first), 1, self._gpu)
+        start = _launcher(kernel, kernel.ctas(rows - first), 1, self._gpu)
         start(*_corner(panel, first), self._mail, rows - first, stop - first, self._tag, first, *rest)
         self._tag += stop - first + 1
         return kernel
 
     def lu(self, panel: Tensor, first: int, stop: int, solved: int, pivots: Tensor, order: Tensor) -> None:
         lists = pivots.data_ptr() + 4 * first, order.data_ptr() + 4 * first, self._moves
-        kernel, columns = follower(self._leaf("lu", panel, first, stop, *lists)), panel.shape[1]
+        kernel, columns = follower(self._factor("lu", panel, first, stop, *lists)), panel.shape[1]
         start = _launcher(kernel, ceil_div(columns, kernel.threads // kernel.width), 1, self._gpu)
         start(*_corner(panel, first), self._moves, stop - first, first, solved - first, columns - first)
 
@@ -175,16 +175,16 @@ class PanelKernels:
     def product_and_bound(self, a: Tensor, x: Tensor) -> Tensor:
         a, columns = a.resolve_neg(), x.mT.clone(memory_format=torch.contiguous_format)
         kernel, count, out = bounder(self._dtype), len(columns), x.new_empty(len(a), 2 * len(columns))
-        rows = kernel.threads // 32 if a.stride(1) == 1 else 32  # of a block
+        rows = kernel.threads // 32 if a.stride(1) == 1 else 32  # of a CTA
         if out.numel():
             start = _launcher(kernel, ceil_div(len(a), rows) * count, 1, self._gpu)
             start(*_with_strides(a), columns.data_ptr(), out.data_ptr(), *a.shape, count, rows, a.is_conj())
         return out
 
     def cholesky(self, panel: Tensor, first: int, stop: int) -> None:
-        self._leaf("cholesky", panel, first, stop)
+        self._factor("cholesky", panel, first, stop)
 
     def qr(self, panel: Tensor, first: int, stop: int, v: Tensor, tau: Tensor) -> Tensor | None:
         t = panel.new_empty(stop - first, stop - first)
-        self._leaf("qr", panel, first, stop, *_corner(v, first), tau.data_ptr() + first * tau.itemsize, t.data_ptr())
+        self._factor("qr", panel, first, stop, *_corner(v, first), tau.data_ptr() + first * tau.itemsize, t.data_ptr())
         return t

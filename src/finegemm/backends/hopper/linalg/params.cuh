@@ -1,29 +1,29 @@
 #pragma once
 #include "common/params.cuh"
 
-// A leaf of a factorization, as in leaves.py.
-struct LeafParams {
+// The subpanel that a panel kernel factors: see backends/panels.py.
+struct PanelParams {
   char* data;
   i64 pitch;
-  char* mail;  // zero at first
+  char* mail;  // the mailbox; zero at first
   int rows, width, first_tag;
-  int first_row;  // of the leaf in its panel
+  int first_row;  // of the subpanel in its panel
 };
 
-struct LuParams : LeafParams {
+struct LuParams : PanelParams {
   char* pivots;
   char* order;
   char* moves;  // for lu_follow.cu
 };
 
-struct QrParams : LeafParams {
+struct QrParams : PanelParams {
   char* v;
   i64 v_pitch;
   char* tau;
   char* t;
 };
 
-// Columns are counted from the leaf's first. The panel reaches from -left to `right`.
+// Columns are counted from the subpanel's first. The panel reaches from -left to `right`.
 struct FollowParams {
   char* data;
   i64 pitch;
@@ -44,7 +44,7 @@ struct BoundParams {
   i64 row_stride, column_stride;
   char* x;  // column-major
   char* out;
-  int rows, terms, count, block_rows, conjugated;
+  int rows, terms, count, cta_rows, conjugated;
 };
 
 struct SolveParams {

@@ -1,19 +1,19 @@
-// A x and |A||x| in one pass over A, for a few columns x. A block takes some rows and one column. The lanes of a warp
-// follow A's contiguous axis, and the blocks of the same rows are neighbours, so they share A in L2.
+// A x and |A||x| in one pass over A, for a few columns x. A CTA takes some rows and one column. The lanes of a warp
+// follow A's contiguous axis, and the CTAs of the same rows are neighbours, so they find A in L2.
 #include "linalg/scalars.cuh"
 
 constexpr int SUMS = 8;  // of a thread: loads in flight, and shorter chains of roundings
 
-DEVICE Real modulus(Number a) { return IS_COMPLEX ? hypot(real_part(a), imaginary_part(a)) : fabs(real_part(a)); }
+DEVICE Real absolute(Number a) { return IS_COMPLEX ? hypot(real_part(a), imaginary_part(a)) : fabs(real_part(a)); }
 
 extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_constant__ Params p) {
   __shared__ Number products[THREADS];
   __shared__ Real bounds[THREADS];
-  const int lanes = THREADS / p.block_rows;  // threads that share a row
-  const bool along_rows = p.block_rows < 32;
-  const int own = along_rows ? threadIdx.x / lanes : threadIdx.x % p.block_rows;
-  const int lane = along_rows ? threadIdx.x % lanes : threadIdx.x / p.block_rows;
-  const int row = blockIdx.x / p.count * p.block_rows + own, column = blockIdx.x % p.count;
+  const int lanes = THREADS / p.cta_rows;  // threads that sum one row
+  const bool along_rows = p.cta_rows < 32;
+  const int own = along_rows ? threadIdx.x / lanes : threadIdx.x % p.cta_rows;
+  const int lane = along_rows ? threadIdx.x % lanes : threadIdx.x / p.cta_rows;
+  const int row = blockIdx.x / p.count * p.cta_rows + own, column = blockIdx.x % p.count;
   const char* const a = p.a + min(row, p.rows - 1) * p.row_stride;
   const Number* const x = reinterpret_cast<const Number*>(p.x) + i64(column) * p.terms;
 
@@ -26,7 +26,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
         left[i] = *reinterpret_cast<const Number*>(a + k * p.column_stride), right[i] = x[k];
     UNROLL for (int i = 0; i < SUMS; ++i) {
       product[i] = fused(p.conjugated ? conjugate(left[i]) : left[i], right[i], product[i]);
-      bound[i] = fused(modulus(left[i]), modulus(right[i]), bound[i]);
+      bound[i] = fused(absolute(left[i]), absolute(right[i]), bound[i]);
     }
   }
   UNROLL for (int i = 1; i < SUMS; ++i) product[0] = product[0] + product[i], bound[0] += bound[i];

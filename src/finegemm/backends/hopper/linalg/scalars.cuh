@@ -10,7 +10,7 @@ DEVICE Complex operator-(Complex a) { return {-a.re, -a.im}; }
 DEVICE Complex operator*(Complex a, Real b) { return {a.re * b, a.im * b}; }
 DEVICE Complex operator*(Complex a, Complex b) { return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
 DEVICE Complex operator/(Complex a, Real b) { return {a.re / b, a.im / b}; }
-// Smith's way, in which no square can overflow.
+// Smith's algorithm, in which no square can overflow.
 DEVICE Complex operator/(Complex a, Complex b) {
   if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};
   const Real ratio = b.im / b.re, divisor = b.re + b.im * ratio;
@@ -29,7 +29,7 @@ DEVICE Real real_part(Real a) { return a; }
 DEVICE Real real_part(Complex a) { return a.re; }
 DEVICE Real imaginary_part(Real) { return 0; }
 DEVICE Real imaginary_part(Complex a) { return a.im; }
-// By this LAPACK chooses pivots.
+// The measure by which LAPACK chooses pivots.
 DEVICE Real magnitude(Real a) { return fabs(a); }
 DEVICE Real magnitude(Complex a) { return fabs(a.re) + fabs(a.im); }
 
@@ -47,7 +47,7 @@ template <class T = Number> DEVICE T as_number(Real real) {
   else return real;
 }
 
-// Numbers in shared memory, which are read as vectors, and travel between blocks as their parts.
+// Numbers in shared memory, which are read as vectors, and travel between CTAs as their real and imaginary parts.
 template <int COUNT> union alignas(16) Line {
   Number numbers[COUNT];
   Real parts[COUNT * PARTS];

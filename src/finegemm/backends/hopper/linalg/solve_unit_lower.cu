@@ -1,4 +1,4 @@
-// B = L^-1 B, for a lower triangle L with ones on its diagonal. A block takes TILE columns of B, as the rows of its tiles.
+// B = L^-1 B, for a lower triangle L with ones on its diagonal. A CTA takes TILE columns of B, as the rows of its tiles.
 #include "linalg/tiles.cuh"
 
 struct Shared {

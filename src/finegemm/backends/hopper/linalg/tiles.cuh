@@ -1,4 +1,4 @@
-// Square tiles that a block multiplies, and solves with, in any type of Number.
+// Square tiles that a CTA multiplies, and solves with, in any type of Number.
 #pragma once
 #include "linalg/scalars.cuh"
 
@@ -12,7 +12,7 @@ struct View {
   int rows, columns;
 };
 
-// A thread's share of a tile, as the FP64 tensor cores have it. Eight lanes of one warp hold a row.
+// A thread's values of a tile, in the FP64 tensor cores' layout. Eight lanes of one warp hold a row.
 struct Piece {
   Number at[2][8];
 
@@ -46,7 +46,7 @@ struct Piece {
     });
   }
 
-  // Of a b^H.
+  // Subtracts a b^H.
   DEVICE void subtract_product(const Tile& a, const Tile& b) {
     _Pragma("unroll 2") for (int first = 0; first < TILE; first += 4) subtract_four(at, a, b, first);
   }
@@ -63,7 +63,7 @@ struct Piece {
     }
   }
 
-  // Times the inverse of a lower triangle's conjugate transpose. `strict` has zeros on and above its diagonal.
+  // Multiplies by the inverse of a lower triangle's conjugate transpose. `strict` is zero on and above its diagonal.
   template <class Reciprocal> DEVICE void solve(const Tile& strict, Reciprocal of_diagonal) {
     UNROLL for (int j = 0; j < 8; ++j) {
       const Real reciprocal = of_diagonal(column(j));

@@ -1,14 +1,13 @@
 // Sums each token's weighted expert results in FP32, in the order of its slots. A thread has 8 columns.
 // The variant gives RESULT_TYPE. The results' rows are padded to whole vectors.
 #include "common/numbers.cuh"
-#include "moe/params.cuh"
 #include "variant.cuh"
 
 extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_constant__ CombineParams p) {
-  const int token = divide(blockIdx.x, p.blocks_per_token);
-  const int column = 8 * (remainder(blockIdx.x, p.blocks_per_token) * THREADS + threadIdx.x);
-  wait_for_previous_kernel();
-  if (p.next_may_start) let_next_kernel_start();
+  const int token = divide(blockIdx.x, p.ctas_per_token);
+  const int column = 8 * (remainder(blockIdx.x, p.ctas_per_token) * THREADS + threadIdx.x);
+  pdl_wait();
+  if (p.triggers_pdl) pdl_trigger();
   if (column >= p.columns) return;
 
   constexpr int AT_ONCE = 8;  // loads in flight
@@ -19,7 +18,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
     uint4 results[AT_ONCE] = {};
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       rows[i] = first + i < p.top_k ? reinterpret_cast<const int*>(p.row_of_slot)[token * p.top_k + first + i] : -1;
-    // Streaming loads leave in L2 the results that are still to be read.
+    // Streaming loads are evicted first, which leaves in L2 the results that are still to be read.
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       if (rows[i] >= 0) results[i] = __ldcs(reinterpret_cast<const uint4*>(element(p.results, 0, rows[i], column)));
     UNROLL for (int i = 0; i < AT_ONCE; ++i)

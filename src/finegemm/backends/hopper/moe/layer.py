@@ -9,11 +9,10 @@ from torch import Tensor
 from finegemm.backends.hopper.common import device, tensor_maps
 from finegemm.backends.hopper.common.detours import Repack, gatherable, readable
 from finegemm.backends.hopper.common.sources import matrices, structs
-from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import grouped, launch
 from finegemm.backends.hopper.gemm.dense import problem_of
 from finegemm.backends.hopper.gemm.planning import grouped_planner
-from finegemm.backends.hopper.gemm.planning.config import Plan
+from finegemm.backends.hopper.gemm.planning.config import Config
 from finegemm.backends.hopper.moe import routing
 from finegemm.backends.hopper.quantize import quantizer
 from finegemm.backends.interface import GroupedProduct, Groups, Mixture, Operand, Prepared, Product, Quantization
@@ -37,7 +36,7 @@ class Workspace(NamedTuple):
 
     @property
     def offsets(self) -> list[int]:
-        """Of each part, and of the end. The copy engine is fastest on whole lines."""
+        """Of each part, and of the end. TMA is fastest on whole lines."""
         return [0, *itertools.accumulate(round_up(part.bytes, 256) for part in self)]
 
 
@@ -51,8 +50,8 @@ def workspace_of(job: Mixture) -> Workspace:
         return Layout((1, rows, pitch), (0, pitch, 1), dtype)
 
     def with_scales(rows: int, columns: int) -> tuple[Layout, Layout]:
-        blocks = ceil_div(columns, 128) if job.down.scales else 0
-        return padded(rows, columns, dtype), padded(blocks, rows, torch.float32).mT
+        scale_blocks = ceil_div(columns, 128) if job.down.scales else 0
+        return padded(rows, columns, dtype), padded(scale_blocks, rows, torch.float32).mT
 
     (experts, hidden, inner), dtype, (_, tokens, top_k) = job.down.data.shape, job.down.data.dtype, job.ids.shape
     ends, indices = (padded(1, count, torch.int32) for count in (experts, tokens * top_k))
@@ -72,12 +71,12 @@ def _products(job: Mixture, space: Workspace) -> tuple[GroupedProduct, GroupedPr
     return GroupedProduct(first, groups, cuts_k=False), GroupedProduct(second, groups, cuts_k=False)
 
 
-def _gated_launcher(job: Mixture, first: GroupedProduct, space: Workspace, plan: Plan, settings: Settings) -> Launcher:
-    blank = grouped.template(structs().GatedParams, first, problem_of(first.product), plan, settings)
-    blank.walk.column_step = 128
+def _activator(job: Mixture, first: GroupedProduct, space: Workspace, config: Config, settings: Settings) -> Launcher:
+    blank = grouped.template(structs().GatedParams, first, problem_of(first.product), config, settings)
+    blank.raster.cluster_columns = 128
     x = first.product.a.data
     blank.input_stride, blank.row_bytes = x.byte_strides[1], x.shape[2] * x.dtype.itemsize
-    blank.line_bytes = LINE_BYTES
+    blank.line_bytes = tensor_maps.LINE_BYTES
     blank.up_batched, blank.up_scales = job.up.data.strides[0] != 0, launch.scales(job.up)
     blank.has_limit, blank.limit = job.limit is not None, job.limit or 0
     blank.out_scales, blank.power_of_two = matrices(space.activation_scales), job.power_of_two
@@ -91,15 +90,15 @@ def _gated_launcher(job: Mixture, first: GroupedProduct, space: Workspace, plan:
         p.b_maps.whole, p.up_map, p.out_map = gate_map(gate), up_map(up), out_map(out)
         return p
 
-    return launch.start(plan, job.device.index, settings.overlap, parameter)
+    return launch.start(config, job.device.index, settings.overlap, parameter)
 
 
 def _made_readable(job: Mixture) -> tuple[Mixture, dict[int, Repack]]:
-    """And what copies which of `run`'s arguments."""
+    """Also gives the function that copies each of `run`'s arguments that needs it, by position."""
     x = (job.x, None) if _quantizes(job) else gatherable("x", job.x)
-    steps = [x, *(readable("moe", name, getattr(job, name), k_major=True) for name in ("gate", "up", "down"))]
-    repacks = {2 * i: repack for i, (_, repack) in enumerate(steps) if repack}
-    return job._replace(x=steps[0][0], gate=steps[1][0], up=steps[2][0], down=steps[3][0]), repacks
+    operands = [x, *(readable("moe", name, getattr(job, name), k_major=True) for name in ("gate", "up", "down"))]
+    repacks = {2 * i: repack for i, (_, repack) in enumerate(operands) if repack}
+    return job._replace(x=operands[0][0], gate=operands[1][0], up=operands[2][0], down=operands[3][0]), repacks
 
 
 def prepare_mixture(job: Mixture, settings: Settings) -> Prepared:
@@ -107,15 +106,15 @@ def prepare_mixture(job: Mixture, settings: Settings) -> Prepared:
     space, index = workspace_of(job), job.device.index
     first, second = _products(job, space)
     gpu, down_problem = device.describe(index), problem_of(second.product)
-    gated_plan = grouped_planner.plan("gated", problem_of(first.product), first.groups, gpu, settings)
-    down_plan = grouped_planner.plan("rows", down_problem, second.groups, gpu, settings)
+    gated_config = grouped_planner.best_config("gated", problem_of(first.product), first.groups, gpu, settings)
+    down_config = grouped_planner.best_config("rows", down_problem, second.groups, gpu, settings)
     sort, combine = routing.sorter(job, settings), routing.combiner(job, space.results, settings)
-    activate = _gated_launcher(job, first, space, gated_plan, settings)
-    project_down = grouped.launcher(second, down_problem, down_plan, settings)
+    activate = _activator(job, first, space, gated_config, settings)
+    project_down = grouped.launcher(second, down_problem, down_config, settings)
     quantize_x = None
     if _quantizes(job):
-        step = Quantization(job.x.data, first.product.a.data, space.x_scales, (1, 128), job.power_of_two, job.device)
-        _, quantize_x = quantizer.launcher(step, settings, runs_beside=True)
+        x_job = Quantization(job.x.data, first.product.a.data, space.x_scales, (1, 128), job.power_of_two, job.device)
+        _, quantize_x = quantizer.launcher(x_job, settings, runs_beside=True)
     *offsets, size = space.offsets
 
     def run(*arguments: Tensor) -> None:
@@ -132,4 +131,4 @@ def prepare_mixture(job: Mixture, settings: Settings) -> Prepared:
         project_down(activation, scales, down, down_scales, results, 0, ends, counter)
         combine(results, row_of_slot, weights, out)
 
-    return Prepared(f"{gated_plan.name}, {down_plan.name}" + " after a copy" * bool(repacks), run)
+    return Prepared(f"{gated_config.name}, {down_config.name}" + " after a copy" * bool(repacks), run)

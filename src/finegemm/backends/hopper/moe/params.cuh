@@ -8,12 +8,12 @@ struct SortParams {
   char* token_of_row;
   char* row_of_slot;
   Divisor top_k;
-  int wide, experts, slots, next_may_start;
+  int is_int64, experts, slots, triggers_pdl;
 };
 
 struct CombineParams {
   Matrices results, weights, out;
   char* row_of_slot;
-  Divisor blocks_per_token;
-  int top_k, columns, weight_type, out_type, out_vectors, next_may_start;
+  Divisor ctas_per_token;
+  int top_k, columns, weight_type, out_type, out_vectors, triggers_pdl;
 };

@@ -21,7 +21,7 @@ COMBINE_THREADS = 128
 
 @functools.cache
 def sort_program() -> Program:
-    constants = {"THREADS": MOST_GROUPS, "MOST_BLOCKS": LARGEST_CLUSTER}
+    constants = {"THREADS": MOST_GROUPS, "MOST_CTAS": LARGEST_CLUSTER}
     return sources.program("moe_sort", "moe/sort.cu", "SortParams", constants)
 
 
@@ -38,14 +38,14 @@ def every_program() -> list[Program]:
 def sorter(job: Mixture, settings: Settings) -> Launcher:
     """Call it with the addresses of the ids, the experts' ends, each row's token and each slot's row."""
     _, tokens, top_k = job.ids.shape
-    blocks = min(ceil_div(tokens * top_k, MOST_GROUPS), device.describe(job.device.index).largest_cluster)
+    ctas = min(ceil_div(tokens * top_k, MOST_GROUPS), device.describe(job.device.index).largest_cluster)
     blank = structs().SortParams(
         ids=matrices(job.ids),
         top_k=divisor(top_k),
-        wide=job.ids.dtype == torch.int64,
+        is_int64=job.ids.dtype == torch.int64,
         experts=job.down.data.shape[0],
         slots=tokens * top_k,
-        next_may_start=settings.next_may_start,
+        triggers_pdl=settings.next_may_start,
     )
 
     def parameter(*addresses: int) -> Any:
@@ -53,25 +53,25 @@ def sorter(job: Mixture, settings: Settings) -> Launcher:
         p.ids.data, p.ends, p.token_of_row, p.row_of_slot = addresses
         return p
 
-    geometry = Geometry((blocks, 1, 1), MOST_GROUPS, cluster=(blocks, 1, 1), overlap=settings.overlap)
+    geometry = Geometry((ctas, 1, 1), MOST_GROUPS, cluster=(ctas, 1, 1), overlap=settings.overlap)
     return Launcher(sort_program(), job.device.index, geometry, parameter)
 
 
 def combiner(job: Mixture, results: Layout, settings: Settings) -> Launcher:
     """Call it with the addresses of the experts' results, each slot's row, the routing weights and out."""
     _, tokens, columns = job.out.shape
-    blocks_per_token = ceil_div(columns, 8 * COMBINE_THREADS)
+    ctas_per_token = ceil_div(columns, 8 * COMBINE_THREADS)
     blank = structs().CombineParams(
         results=matrices(results),
         weights=matrices(job.weights),
         out=matrices(job.out),
-        blocks_per_token=divisor(blocks_per_token),
+        ctas_per_token=divisor(ctas_per_token),
         top_k=job.ids.shape[2],
         columns=columns,
         weight_type=type_code(job.weights.dtype),
         out_type=type_code(job.out.dtype),
         out_vectors=job.out.has_aligned_quads,
-        next_may_start=settings.next_may_start,
+        triggers_pdl=settings.next_may_start,
     )
 
     def parameter(*addresses: int) -> Any:
@@ -79,5 +79,5 @@ def combiner(job: Mixture, results: Layout, settings: Settings) -> Launcher:
         p.results.data, p.row_of_slot, p.weights.data, p.out.data = addresses
         return p
 
-    geometry = Geometry((tokens * blocks_per_token, 1, 1), COMBINE_THREADS, overlap=settings.overlap)
+    geometry = Geometry((tokens * ctas_per_token, 1, 1), COMBINE_THREADS, overlap=settings.overlap)
     return Launcher(combine_program(results.dtype), job.device.index, geometry, parameter)

@@ -1,9 +1,8 @@
-// Sorts a Mixture-of-Experts layer's slots by expert, by counting. A slot with no such expert gets row -1.
+// A counting sort of the MoE layer's slots by expert. A slot with no such expert gets row -1.
 //
-// The grid is one cluster. Each block counts its own slots, learns the others' counts, and places its slots.
+// The grid is one cluster. Each CTA counts its own slots, reads the others' counts through DSMEM, and places its slots.
 // The order of an expert's rows varies from run to run; no row's result depends on it.
 #include "common/numbers.cuh"
-#include "moe/params.cuh"
 #include "variant.cuh"
 
 // Calls visit(slot, its expert or -1) for each of this thread's slots.
@@ -14,7 +13,7 @@ template <class Visit> DEVICE void for_each_slot(const SortParams& p, Visit visi
     int experts[AT_ONCE];
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
       const int slot = min(first + i * stride, p.slots - 1);
-      experts[i] = load_clamped(element(p.ids, 0, divide(slot, p.top_k), remainder(slot, p.top_k)), p.wide, -1, p.experts);
+      experts[i] = load_clamped(element(p.ids, 0, divide(slot, p.top_k), remainder(slot, p.top_k)), p.is_int64, -1, p.experts);
     }
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       if (first + i * stride < p.slots) visit(first + i * stride, experts[i] < p.experts ? experts[i] : -1);
@@ -28,21 +27,21 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
   const bool alone = gridDim.x == 1;
   counts[thread] = 0;
   __syncthreads();  // all threads: the counts are zero
-  wait_for_previous_kernel();
-  if (p.next_may_start) let_next_kernel_start();
+  pdl_wait();
+  if (p.triggers_pdl) pdl_trigger();
 
   for_each_slot(p, [&](int, int expert) {
     if (expert >= 0) atomicAdd(counts + expert, 1);
   });
-  alone ? __syncthreads() : (cluster_release(), cluster_wait());  // all threads of all blocks: every slot is counted
+  alone ? __syncthreads() : (cluster_release(), cluster_wait());  // all threads of all CTAs: every slot is counted
 
-  int total = 0, from_here_on = 0;  // the expert's slots in all blocks, and in this and the later ones
+  int total = 0, from_here_on = 0;  // the expert's slots in all CTAs, and in this and the later ones
   if (alone) {
     total = from_here_on = counts[thread];
   } else if (thread < p.experts) {
-    UNROLL for (int block = 0; block < MOST_BLOCKS; ++block) {
-      const int count = block < gridDim.x ? load_from_block(in_block(shared_address(counts + thread), block)) : 0;
-      total += count, from_here_on += block >= blockIdx.x ? count : 0;
+    UNROLL for (int cta = 0; cta < MOST_CTAS; ++cta) {
+      const int count = cta < gridDim.x ? load_from_cta(in_cta(shared_address(counts + thread), cta)) : 0;
+      total += count, from_here_on += cta >= blockIdx.x ? count : 0;
     }
   }
   const int end_in_warp = running_sum(total);
@@ -60,5 +59,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
     if (row >= 0) reinterpret_cast<int*>(p.token_of_row)[row] = divide(slot, p.top_k);
   });
   __syncwarp();  // the whole warp: its lanes have left the loop, as the aligned barrier below requires
-  if (!alone) cluster_wait();  // all threads of all blocks: this block's counts have been read
+  if (!alone) cluster_wait();  // all threads of all CTAs: this CTA's counts have been read
 }

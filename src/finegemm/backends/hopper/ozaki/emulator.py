@@ -1,4 +1,4 @@
-"""Launches the steps of emulated products. Each launcher is kept for its layouts."""
+"""Launches the kernels of emulated products. Each launcher is kept for its layouts."""
 
 import functools
 from typing import Any
@@ -43,13 +43,13 @@ def _surveyor(values: Layout, balanced: bool, gpu: int) -> Launcher:
 @_kept
 def _splitter(values: Layout, count: int, words: int, inverted: bool, gpu: int) -> Launcher:
     (_, rows, columns), (_, row_stride, column_stride) = values.shape, values.strides
-    row_tiles, k_blocks = ceil_div(rows, SPLIT_ROWS), ceil_div(columns, LINE_BYTES)
+    row_tiles, k_steps = ceil_div(rows, SPLIT_ROWS), ceil_div(columns, LINE_BYTES)
     k_major = column_stride <= row_stride or rows == 1
     blank = structs().SplitParams(
         x=_integers(values),
-        tiles=divisor(k_blocks if k_major else row_tiles),
+        tiles=divisor(k_steps if k_major else row_tiles),
         count=count,
-        k_blocks=k_blocks,
+        k_steps=k_steps,
         k_major=k_major,
         vectors=values.has_aligned_rows(),
         moduli=programs.moduli_table(count, words, inverted),
@@ -60,7 +60,7 @@ def _splitter(values: Layout, count: int, words: int, inverted: bool, gpu: int) 
         p.x.values.data, p.x.norms, p.x.balance, p.x.width, p.residues = arguments
         return p
 
-    geometry = Geometry((row_tiles * k_blocks, 1, 1), THREADS)
+    geometry = Geometry((row_tiles * k_steps, 1, 1), THREADS)
     return Launcher(programs.split_program(values.dtype, words), gpu, geometry, parameter)
 
 
@@ -77,12 +77,12 @@ def _multiplier(
 
     def operand(rows: int, wanted: int) -> Operand:
         """Every box is then one run in memory."""
-        shape = count * problem.k_blocks, wanted, LINE_BYTES
+        shape = count * problem.k_steps, wanted, LINE_BYTES
         return Operand(Layout(shape, (rows * LINE_BYTES, LINE_BYTES, 1), torch.uint8))
 
     job = Product(operand(m, problem.m), operand(n, n), _products(count, problem.m, n), None, False, gpu)
-    plan = programs.plan(problem, room, settings.num_sms)
-    return launch.launcher(job, problem, plan, settings, moduli=programs.moduli_table(count, 1, False))
+    config = programs.best_config(problem, room, settings.num_sms)
+    return launch.launcher(job, problem, config, settings, moduli=programs.moduli_table(count, 1, False))
 
 
 @_kept

@@ -1,10 +1,10 @@
-// FP32 or FP64 values as integers and exponents, so that no kernel of the emulation needs a fast FP64 unit.
-// variant.cuh names the type Real, and its Bits.
+// FP32 or FP64 values as integer mantissas and exponents, so that no Ozaki kernel needs a fast FP64 unit. variant.cuh
+// names the type Real, and its Bits.
 #pragma once
 #include "variant.cuh"
 
 constexpr int BITS = 8 * sizeof(Bits), PRECISION = BITS == 64 ? 53 : 24;
-constexpr int INFINITE_FIELD = (1 << (BITS - PRECISION)) - 1;          // the exponent's, in Inf and NaN
+constexpr int INFINITE_FIELD = (1 << (BITS - PRECISION)) - 1;          // the exponent field of Inf and NaN
 constexpr int LOWEST_EXPONENT = 2 - INFINITE_FIELD / 2 - PRECISION;  // of the smallest subnormal
 constexpr Bits SIGN = Bits(1) << (BITS - 1), INFINITE = Bits(INFINITE_FIELD) << (PRECISION - 1);
 
@@ -27,8 +27,8 @@ struct Magnitude {
   int exponent;
 
   DEVICE Magnitude(Bits bits) {
-    const int steps = max(int((bits & ~SIGN) >> (PRECISION - 1)) - 1, 0);
-    mantissa = (bits & ~SIGN) - (Bits(steps) << (PRECISION - 1)), exponent = LOWEST_EXPONENT + steps;
+    const int binades = max(int((bits & ~SIGN) >> (PRECISION - 1)) - 1, 0);
+    mantissa = (bits & ~SIGN) - (Bits(binades) << (PRECISION - 1)), exponent = LOWEST_EXPONENT + binades;
   }
 };
 

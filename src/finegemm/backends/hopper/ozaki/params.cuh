@@ -1,7 +1,7 @@
 #pragma once
 #include "common/params.cuh"
 
-// As Integers in emulator.py.
+// As Integers in backends/emulator.py.
 struct Integers {
   Matrices values;
   char* norms;
@@ -16,16 +16,16 @@ struct SurveyParams {
 
 struct SplitParams {
   Integers x;
-  char* residues;  // [modulus, K block, row, 128]
+  char* residues;  // [modulus, K step, row, 128]
   Divisor tiles;   // along the axis that comes first in memory
-  int count, k_blocks, k_major;
+  int count, k_steps, k_major;
   int vectors;  // 1: the rows are aligned vectors
   Modulus moduli[24];
 };
 
-// Two moduli p and q, which act as the one modulus pq.
+// Two moduli p and q, which act as the one modulus pq. The period is the product of all moduli.
 struct ModulusPair {
-  u32 others;       // q and p, as its halves
+  u32 others;       // q and p, as its 16-bit halves
   u32 reciprocal;   // 2^27 / pq
   u32 cofactor[6];  // period / pq
 };

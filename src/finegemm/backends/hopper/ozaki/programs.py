@@ -1,4 +1,4 @@
-"""The kernels of emulated products, their constants, and the plan of their GEMM. Nothing here needs a GPU."""
+"""The Ozaki kernels' programs, their constants, and the config of their GEMM. Nothing here needs a GPU."""
 
 import functools
 import itertools
@@ -13,23 +13,22 @@ from finegemm.backends.hopper.common import sources
 from finegemm.backends.hopper.common.device import SHARED_BYTES, Device
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, structs
 from finegemm.backends.hopper.gemm import variants
-from finegemm.backends.hopper.gemm.planning.config import Plan, Problem
-from finegemm.backends.hopper.gemm.variants import Variant
+from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.base import moduli
 from finegemm.base.integers import ceil_div
 from finegemm.base.moduli import MODULI, MOST_MODULI
 from finegemm.jit.compiler import Program
 
-GEMM = Variant(torch.uint8, 128, 256, torch.uint8, buffers=2)
+GEMM = variants.Variant(torch.uint8, 128, 256, torch.uint8, buffers=2)
 
 
 def survey_rows(dtype: torch.dtype) -> int:
-    """Of a block. Side by side in memory, they fill a cache line."""
+    """The rows of a CTA. In a column-major operand they fill a cache line."""
     return 128 // dtype.itemsize
 
 
 def operand_words(width: int) -> int:
-    """With a bit for the sign, and one for rounding up."""
+    """The 32-bit words of an operand's integers, with a bit for the sign and one for rounding up."""
     return ceil_div(width + 2 * UNIT, 32 * UNIT)
 
 
@@ -71,7 +70,7 @@ def every_program() -> list[Program]:
 
 
 def _reciprocal_above(modulus: int) -> float:
-    """The least FP32 value that is."""
+    """The least FP32 value that is no less than 1 / modulus."""
     fraction, exponent = math.frexp(1 / modulus)
     return math.ldexp(math.ceil(fraction * 2**24), exponent - 24)
 
@@ -101,10 +100,11 @@ def recombine_constants(count: int) -> Any:
     return p
 
 
-def plan(problem: Problem, device: Device, num_sms: int) -> Plan:
-    """Pairs of blocks share the wider operand, unless that would leave many of their tiles empty."""
-    sms, tile_rows = min(num_sms or device.sms, device.sms), ceil_div(problem.m, GEMM.rows)
-    shares = sms > 1 and (tile_rows % 2 == 0 or tile_rows > 16)
-    outline = Plan(GEMM, shared="b", band=8) if shares else Plan(GEMM)  # the tiles in flight then form a square
-    room = min(device.clusters[outline.sharers - 1], sms // outline.sharers)
-    return outline._replace(clusters=min(outline.steps(problem), room), stages=GEMM.stages_within(SHARED_BYTES, 1))
+def best_config(problem: Problem, device: Device, num_sms: int) -> Config:
+    """Pairs of CTAs multicast the wider operand, unless that would leave many of their tiles empty."""
+    sms, tile_rows = min(num_sms or device.sms, device.sms), ceil_div(problem.m, GEMM.block_m)
+    pairs = sms > 1 and (tile_rows % 2 == 0 or tile_rows > 16)
+    config = Config(GEMM, multicast="b", swizzle=8) if pairs else Config(GEMM)  # the tiles in flight then form a square
+    room = min(device.clusters[config.multicast_ctas - 1], sms // config.multicast_ctas)
+    clusters = min(config.cluster_tiles(problem), room)
+    return config._replace(clusters=clusters, stages=GEMM.stages_within(SHARED_BYTES, 1))

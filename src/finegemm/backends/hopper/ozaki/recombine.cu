@@ -1,5 +1,5 @@
-// Recovers each integer X of a product from its residues r, exactly, and rounds it once. A thread takes four
-// neighbours in a row. X has WORDS words, which hold the period of up to four moduli each.
+// Recovers each integer X of a product from its residues r by the Chinese remainder theorem, and rounds it once. A
+// thread takes four neighbours in a row. X has WORDS words, and each holds the period of up to four moduli.
 //
 // The left operand's residues were inverted, so X = sum(r * period / modulus) - round(sum(r / modulus)) * period.
 #include "ozaki/high_precision.cuh"
@@ -30,8 +30,8 @@ DEVICE void recover(Integer& x, const Params& p, const u32 (&bytes)[PAIRS], bool
   }
 }
 
-// x over a power of two, which is added to `exponent`. It is either exact, or has 63 bits of which the lowest is
-// set if any below it is. So it rounds as x does.
+// x over a power of two, whose exponent is added to `exponent`. It is either exact, or has 63 bits of which the lowest
+// is sticky: set if any below it is. So it rounds as x does.
 DEVICE i64 leading_bits(Integer& x, int& exponent) {
   if constexpr (WORDS == 2) {
     return i64(x[1]) << 32 | x[0];
@@ -53,9 +53,9 @@ DEVICE Bits rounded_anywhere(i64 leading, int exponent) {
   const u64 magnitude = leading < 0 ? -leading : leading;
   const int dropped = max(64 - __clzll(magnitude) - PRECISION, LOWEST_EXPONENT - exponent);
   const u64 kept = down(magnitude, dropped) | up(magnitude, -dropped), rest = up(magnitude, 64 - dropped);
-  const int steps = exponent + dropped - LOWEST_EXPONENT;
-  const Bits bits = (Bits(steps) << (PRECISION - 1)) + kept + (rest + (kept & 1) > 1ull << 63);
-  return (steps >= INFINITE_FIELD - 1 ? INFINITE : bits) | (leading < 0 ? SIGN : 0);
+  const int binades = exponent + dropped - LOWEST_EXPONENT;
+  const Bits bits = (Bits(binades) << (PRECISION - 1)) + kept + (rest + (kept & 1) > 1ull << 63);
+  return (binades >= INFINITE_FIELD - 1 ? INFINITE : bits) | (leading < 0 ? SIGN : 0);
 }
 
 DEVICE Bits to_real(Integer& x, const Params& p, int row_norm, int column_norm) {

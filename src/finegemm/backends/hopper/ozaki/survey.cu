@@ -1,5 +1,5 @@
-// Surveys the rows (emulator.py) in one pass. A block takes ROWS rows, with 32 threads for each. These take the
-// same columns under any strides, so the result does not depend on the layout.
+// Works out each row's Survey (backends/emulator.py) in one pass. A CTA takes ROWS rows, with 32 threads for each.
+// These take the same columns under any strides, so the result does not depend on the layout.
 #include "ozaki/high_precision.cuh"
 
 constexpr int UNIT = 1 << UNIT_BITS, FLOAT_ONE = 127 * UNIT, FIELDS = 6;
@@ -40,7 +40,7 @@ struct Tally {
   }
 };
 
-// Of RUN values, 32 columns apart.
+// The tally of RUN values, 32 columns apart.
 template <bool AT_THE_END> DEVICE Tally tally_run(const Integers& x, int row, int first) {
   const char* at = element(x.values, 0, row, first);
   Bits values[RUN];
@@ -51,7 +51,7 @@ template <bool AT_THE_END> DEVICE Tally tally_run(const Integers& x, int row, in
   int logs[RUN], sum_of_logs = 0;
   u32 least = ~0u;
   UNROLL for (int i = 0; i < RUN; ++i) least = min(least, u32(values[i] << 1 >> (BITS - 32)));
-  if (!BALANCED && least >> (32 - BITS + PRECISION)) {  // all are normal, so their logs are there to be read
+  if (!BALANCED && least >> (32 - BITS + PRECISION)) {  // all are normal, so their bits are their rough logs
     UNROLL for (int i = 0; i < RUN; ++i) {
       const Bits marked = values[i] | Bits(1) << (PRECISION - 1);
       logs[i] = int(values[i] << 1 >> (PRECISION - UNIT_BITS)) - INFINITE_FIELD / 2 * UNIT;
@@ -77,7 +77,7 @@ template <bool AT_THE_END> DEVICE Tally tally_run(const Integers& x, int row, in
   return tally;
 }
 
-// Stores the row's norm, and raises the block's largest fields.
+// Stores the row's norm, and raises the CTA's largest fields.
 DEVICE void report(const Integers& x, int row, const Tally& tally, int (&largest)[FIELDS]) {
   const int top = log_above(from_rough_log(tally.top - tally.base()));
   const int two_norm = (log_above(tally.squares) + 5) / 2, one_norm = log_above(tally.sum);
@@ -95,15 +95,15 @@ extern "C" __global__ __launch_bounds__(32 * ROWS, 32 / ROWS) void KERNEL_NAME(c
   const Integers& x = p.x;
   const int warp = threadIdx.x / 32, lane = lane_index(), first_row = blockIdx.x * ROWS;
   const bool k_major = x.values.column_stride <= x.values.row_stride || x.rows == 1;
-  const int own_row = k_major ? warp : threadIdx.x % ROWS, share = k_major ? lane : threadIdx.x / ROWS;
+  const int own_row = k_major ? warp : threadIdx.x % ROWS, member = k_major ? lane : threadIdx.x / ROWS;
   const int row = min(first_row + own_row, x.rows - 1);
 
   Tally tally = Tally::of_nothing();
-  int first = share;
+  int first = member;
   ROLLED for (; first + 32 * (RUN - 1) < x.columns; first += 32 * RUN) tally.add(tally_run<false>(x, row, first));
   if (first < x.columns) tally.add(tally_run<true>(x, row, first));
 
-  tallies[own_row][share] = tally;
+  tallies[own_row][member] = tally;
   __syncthreads();  // every thread: each row's tallies are there for the warp that adds them up
   tally = tallies[warp][lane];
   ROLLED for (int mask = 1; mask < 32; mask *= 2) tally.add(tally.in_lane(mask));

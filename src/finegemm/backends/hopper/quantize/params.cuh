@@ -11,12 +11,12 @@ struct Quantized {
 enum Origin { PLAIN, SWIGLU, SWIGLU_GRADIENT };
 struct QuantizeParams {
   Matrices x;
-  Quantized result, twin, gate_up;  // the last two as TwoWays in interface.py has them
+  Quantized result, rowwise, gate_up;  // in a cast-transpose, `result` is the columnwise one
   Groups groups;
   int rows;
   Divisor tiles_per_batch, tiles_per_row;
-  int x_vectors, power_of_two, next_may_start;
+  int x_vectors, power_of_two, triggers_pdl;
   float smallest_amax;
   float limit;      // SwiGLU's; infinite for none
-  int runs_beside;  // 1: the previous kernel shares no memory with this one
+  int runs_beside;  // 1: the previous kernel touches none of this one's memory, so there is no need to wait for it
 };

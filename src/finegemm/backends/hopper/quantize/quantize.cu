@@ -1,19 +1,19 @@
-// Quantises in one pass. x runs along its rows.
+// Quantises to FP8 in one pass. It reads x along its rows.
 //
-// The variant gives X_TYPE, the block shape (BLOCK_ROWS, BLOCK_COLUMNS) and TRANSPOSES: whether the result runs along
-// its columns. If GROUPED, the rows belong to groups: see rows_of(). TWO_WAYS adds a row-major twin, and ORIGIN says
-// whether the values are x's own.
+// The variant gives X_TYPE, the scale block's shape, and TRANSPOSES: whether the result is column-major. If GROUPED,
+// the rows belong to groups: see rows_of(). CAST_TRANSPOSE adds a rowwise result to that columnwise one, and ORIGIN
+// says whether the values are x's own, their SwiGLU, or its gradient.
 #include "common/groups.cuh"
 #include "quantize/tile.cuh"
 
 // The result's rows before `stored` are written. Those before `read` come from x, `shift` rows further down.
 struct Rows { int stored, read, shift; };
 
-// With counts, a matrix has that many rows. With ends, each group starts a block of its own, and zeros fill its last.
+// With counts, a matrix has that many rows. With ends, each group starts a new scale block, and zeros fill its last.
 DEVICE Rows rows_of(const QuantizeParams& p, int batch, int top) {
-  if constexpr (GROUPED && BLOCK_ROWS == 128) {
+  if constexpr (GROUPED && SCALE_BLOCK_ROWS == 128) {
     for (GroupScan scan(p.groups); scan.advance();) {
-      const int group_top = 128 * first_block(scan.group, scan.span.start);
+      const int group_top = 128 * first_scale_block(scan.group, scan.span.start);
       const bool owns = scan.group < p.groups.count && group_top <= top && top - group_top < scan.span.size;
       if (const u32 owner = __ballot_sync(~0u, owns)) {
         const auto owners = [&](int value) { return __shfl_sync(~0u, value, __popc(owner - 1)); };
@@ -43,7 +43,7 @@ DEVICE Run swiglu(const Run& gates, const Run& ups, float limit) {
   });
 }
 
-// Eight neighbours in a row of gate_up.
+// Eight neighbours in a row of gate_up, as the forward pass saved them in FP8.
 struct Saved {
   uint2 bytes;
   float scale;
@@ -55,8 +55,8 @@ struct Saved {
   DEVICE float operator[](int i) const { return widen_e4m3(i < 4 ? bytes.x : bytes.y, i % 4) * scale; }
 };
 
-// Leaves a thread's share of the gradients of the gates, then of the up values, in shared memory. Both at once
-// would not fit the registers.
+// Leaves a thread's gradients of the gates, then of the up values, in shared memory. Both at once would not fit the
+// registers.
 DEVICE void stash_gradients(const QuantizeParams& p, const Rows& rows, int row, int column, Run* stash) {
   constexpr int AT_ONCE = 4;  // rows
   ROLLED for (int first = 0; first < 8; first += AT_ONCE) {
@@ -85,8 +85,8 @@ extern "C" __global__ __launch_bounds__(256, X_TYPE == FLOAT32 || ORIGIN != PLAI
 void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
   const int batch = divide(blockIdx.x, p.tiles_per_batch), in_batch = remainder(blockIdx.x, p.tiles_per_batch);
   const int top = divide(in_batch, p.tiles_per_row) * 128, left = remainder(in_batch, p.tiles_per_row) * 128;
-  p.runs_beside ? see_earlier_kernels() : wait_for_previous_kernel();
-  if (p.next_may_start) let_next_kernel_start();
+  p.runs_beside ? pdl_skip_wait() : pdl_wait();
+  if (p.triggers_pdl) pdl_trigger();
 
   const Rows rows = rows_of(p, batch, top);
   if (GROUPED && top >= rows.stored) return;
@@ -95,14 +95,14 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
     const int column = first_column + first_own_column(), count = ORIGIN == PLAIN ? columns - column : 8;
     const char* const from = element(p.x, batch, row + rows.shift, column);
     UNROLL for (int i = 0; i < 8; ++i)
-      runs[i] = load_run(p, from + i * ROW_STEP * p.x.row_stride, row + i * ROW_STEP < rows.read ? count : 0);
+      runs[i] = load_run(p, from + i * ROW_SPACING * p.x.row_stride, row + i * ROW_SPACING < rows.read ? count : 0);
   };
-  // Row-major results keep x's own rows.
+  // Rowwise results keep x's own rows.
   const auto in_rows = [&](int column) { return Place{batch, top + rows.shift, column, rows.read + rows.shift}; };
 
   const auto finish = [&](Run (&runs)[8], int column) {
-    if constexpr (TWO_WAYS) quantize_tile<BLOCK_COLUMNS, 128, false>(p, runs, p.twin, in_rows(column));
-    quantize_tile<BLOCK_ROWS, BLOCK_COLUMNS, TRANSPOSES>(p, runs, p.result, {batch, top, column, rows.stored});
+    if constexpr (CAST_TRANSPOSE) quantize_tile<SCALE_BLOCK_COLUMNS, 128, false>(p, runs, p.rowwise, in_rows(column));
+    quantize_tile<SCALE_BLOCK_ROWS, SCALE_BLOCK_COLUMNS, TRANSPOSES>(p, runs, p.result, {batch, top, column, rows.stored});
   };
 
   Run x[8];
@@ -125,5 +125,5 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
       finish(x, half * to_ups + left);
     }
   }
-  if (p.runs_beside && blockIdx.x == 0) wait_for_previous_kernel();  // the next kernel waits only for this one
+  if (p.runs_beside && blockIdx.x == 0) pdl_wait();  // the next kernel waits only for this one
 }

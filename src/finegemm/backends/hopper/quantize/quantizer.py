@@ -27,19 +27,19 @@ class Quantizer(NamedTuple):
     """A variant of quantize.cu."""
 
     dtype: torch.dtype
-    block: Block
+    scale_block: Block
     transposes: bool
     grouped: bool = False
-    origin: Origin | None = None  # of TwoWays; None for one way
+    origin: Origin | None = None  # of a cast-transpose's values; None for a single result
 
 
 _TYPES = torch.bfloat16, torch.float16, torch.float32
-_TWO_WAYS = ((128, 128), False), ((128, 1), False), ((128, 1), True)
+_CAST_TRANSPOSES = ((128, 128), False), ((128, 1), False), ((128, 1), True)
 QUANTIZERS = [
     *(Quantizer(*choice) for choice in itertools.product(_TYPES, BLOCKS, (False, True))),
     *(Quantizer(dtype, (1, 128), transposes=False, grouped=True) for dtype in _TYPES),
     *(Quantizer(dtype, (128, 1), transposes=True, grouped=True) for dtype in _TYPES),
-    *(Quantizer(dtype, block, True, grouped, "plain") for dtype in _TYPES for block, grouped in _TWO_WAYS),
+    *(Quantizer(dtype, block, True, grouped, "plain") for dtype in _TYPES for block, grouped in _CAST_TRANSPOSES),
     Quantizer(torch.bfloat16, (128, 1), True, True, "swiglu"),
     Quantizer(torch.bfloat16, (128, 1), True, True, "swiglu_gradient"),
 ]
@@ -51,14 +51,15 @@ def program(quantizer: Quantizer) -> Program:
     name = f"quantize_{SHORT_NAMES[dtype]}_{rows}x{columns}" + "_transposing" * transposes + "_grouped" * grouped
     constants = {
         "X_TYPE": type_code(dtype),
-        "BLOCK_ROWS": rows,
-        "BLOCK_COLUMNS": columns,
+        "SCALE_BLOCK_ROWS": rows,
+        "SCALE_BLOCK_COLUMNS": columns,
         "TRANSPOSES": transposes,
         "GROUPED": grouped,
-        "TWO_WAYS": origin is not None,
+        "CAST_TRANSPOSE": origin is not None,
         "ORIGIN": sources.code_of("Origin", origin or "plain"),
     }
-    return sources.program(name + f"_twin_{origin}" * bool(origin), "quantize/quantize.cu", "QuantizeParams", constants)
+    name += f"_cast_transpose_{origin}" * bool(origin)
+    return sources.program(name, "quantize/quantize.cu", "QuantizeParams", constants)
 
 
 def _quantized(data: Layout, scales: Layout | None, transposed: bool = False) -> Any:
@@ -87,7 +88,7 @@ def _launcher(job: Quantization, quantizer: Quantizer, settings: Settings, **fie
         x_vectors=job.x.has_aligned_rows(),
         power_of_two=job.power_of_two,
         smallest_amax=job.smallest_amax,
-        next_may_start=settings.next_may_start,
+        triggers_pdl=settings.next_may_start,
         **fields,
     )
 
@@ -95,7 +96,7 @@ def _launcher(job: Quantization, quantizer: Quantizer, settings: Settings, **fie
         p = type(template).from_buffer_copy(template)
         p.x.data, p.result.data.data, p.result.scales.data, p.groups.data, *others = addresses
         if others:
-            p.twin.data.data, p.twin.scales.data, p.gate_up.data.data, p.gate_up.scales.data = others
+            p.rowwise.data.data, p.rowwise.scales.data, p.gate_up.data.data, p.gate_up.scales.data = others
         return p
 
     stash_bytes = 4 * TILE * TILE * (quantizer.origin == "swiglu_gradient")
@@ -112,26 +113,26 @@ def launcher(job: Quantization, settings: Settings, runs_beside: bool = False) -
     return program(quantizer).name, _launcher(job, quantizer, settings, runs_beside=runs_beside)
 
 
-def prepare_two_ways(job: TwoWays, settings: Settings) -> Prepared | None:
-    step, twin, origin, gate_up, limit = job
-    quantizer = Quantizer(step.x.dtype, step.block, True, bool(step.groups), origin)
-    whole_tiles = not gate_up or (gate_up.data.shape[2] % (2 * TILE) == 0 and step.x.has_aligned_rows())
+def prepare_cast_transpose(job: TwoWays, settings: Settings) -> Prepared | None:
+    columnwise, rowwise, origin, gate_up, limit = job
+    quantizer = Quantizer(columnwise.x.dtype, columnwise.block, True, bool(columnwise.groups), origin)
+    whole_tiles = not gate_up or (gate_up.data.shape[2] % (2 * TILE) == 0 and columnwise.x.has_aligned_rows())
     if quantizer not in QUANTIZERS or not whole_tiles:
-        return declined("quantising both ways", "values of up to 32 bits, and experts whose width is a multiple of 128")
-    assert twin.scales
+        return declined("the cast-transpose", "values of up to 32 bits, and experts whose width is a multiple of 128")
+    assert rowwise.scales
     # The kernel reads along rows. In the transpose, the two results change places.
-    flips = _is_column_major(step.x) and not step.groups
+    flips = _is_column_major(columnwise.x) and not columnwise.groups
     if flips:
-        flipped = step._replace(x=step.x.mT, data=twin.data.mT, scales=twin.scales.mT)
-        step, twin = flipped, Operand(step.data.mT, step.scales.mT)
-    fields = {name: _quantized(x.data, x.scales) for name, x in {"twin": twin, "gate_up": gate_up}.items() if x}
-    launch = _launcher(step, quantizer, settings, limit=limit or math.inf, **fields)
+        flipped = columnwise._replace(x=columnwise.x.mT, data=rowwise.data.mT, scales=rowwise.scales.mT)
+        columnwise, rowwise = flipped, Operand(columnwise.data.mT, columnwise.scales.mT)
+    fields = {name: _quantized(x.data, x.scales) for name, x in {"rowwise": rowwise, "gate_up": gate_up}.items() if x}
+    launch = _launcher(columnwise, quantizer, settings, limit=limit or math.inf, **fields)
 
     def run(*tensors: Tensor | None) -> None:
-        x, data, scales, entries, twin_data, twin_scales, *others = map(address, tensors)
+        x, data, scales, entries, rowwise_data, rowwise_scales, *others = map(address, tensors)
         if flips:
-            data, scales, twin_data, twin_scales = twin_data, twin_scales, data, scales
-        launch(x, data, scales, entries, twin_data, twin_scales, *others)
+            data, scales, rowwise_data, rowwise_scales = rowwise_data, rowwise_scales, data, scales
+        launch(x, data, scales, entries, rowwise_data, rowwise_scales, *others)
 
     return Prepared(program(quantizer).name, run)
 

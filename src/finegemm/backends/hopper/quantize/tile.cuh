@@ -1,12 +1,11 @@
-// Rounds a tile of 128 x 128 values to e4m3, bit for bit as reference/quantize.py does. A block holds the tile in
+// Rounds a tile of 128 x 128 values to e4m3, bit for bit as reference/quantize.py does. A CTA holds the tile in
 // registers, 8 x 8 values a thread.
 #pragma once
 #include "common/numbers.cuh"
-#include "quantize/params.cuh"
 #include "variant.cuh"
 
-// To transpose, a thread needs neighbouring rows. Otherwise spread ones share out a short tile better.
-constexpr int ROW_STEP = TRANSPOSES ? 1 : 16;
+// To transpose, a thread needs neighbouring rows. Otherwise rows far apart keep more threads busy on a short tile.
+constexpr int ROW_SPACING = TRANSPOSES ? 1 : 16;
 DEVICE int first_own_row() { return threadIdx.x / 16 * (TRANSPOSES ? 8 : 1); }
 DEVICE int first_own_column() { return threadIdx.x % 16 * 8; }
 
@@ -50,7 +49,7 @@ DEVICE void store_bytes(const Quantized& to, char* at, i64 stride, uint2 bytes, 
 // Where a tile goes in a result, of which only the rows before `stored` are written.
 struct Place { int batch, top, left, stored; };
 
-// In blocks of HEIGHT x WIDTH, each 1 or 128. If DOWNWARDS, the result runs along its columns.
+// In scale blocks of HEIGHT x WIDTH, each 1 or 128. If DOWNWARDS, the result is column-major.
 template <int HEIGHT, int WIDTH, bool DOWNWARDS>
 DEVICE void quantize_tile(const QuantizeParams& p, Run (&x)[8], const Quantized& to, Place place) {
   const int batch = place.batch, top = place.top, left = place.left, stored = place.stored;
@@ -73,7 +72,7 @@ DEVICE void quantize_tile(const QuantizeParams& p, Run (&x)[8], const Quantized&
     float largest = 0;
     UNROLL for (int i = 0; i < 8; ++i) largest = across == i ? factors[i] : largest;
     const float scale = scale_for(largest, p.power_of_two, p.smallest_amax), factor = __frcp_rn(scale);
-    if (across < 8) store_scale(row + across * ROW_STEP, left, scale);
+    if (across < 8) store_scale(row + across * ROW_SPACING, left, scale);
     UNROLL for (int i = 0; i < 8; ++i) factors[i] = __shfl_sync(~0u, factor, i, 16);
   } else {
     constexpr int SCALES = 128 / WIDTH;
@@ -97,7 +96,7 @@ DEVICE void quantize_tile(const QuantizeParams& p, Run (&x)[8], const Quantized&
     UNROLL for (int j = 0; j < 8; ++j) factors[j] = tile_factors[(8 * across + j) / WIDTH];
   }
 
-  // Eight results along row `line` of the thread's square, or down that column when transposing.
+  // Eight results along row `line` of the thread's 8 x 8 values, or down that column if DOWNWARDS.
   const auto quantize_line = [&](int line) {
     float v[8];
     UNROLL for (int t = 0; t < 8; ++t) {
@@ -117,8 +116,8 @@ DEVICE void quantize_tile(const QuantizeParams& p, Run (&x)[8], const Quantized&
   } else {
     char* const at = element(to.data, batch, row, column);
     UNROLL for (int i = 0; i < 8; ++i)
-      if (row + i * ROW_STEP < stored)
-        store_bytes(to, at + i * ROW_STEP * to.data.row_stride, to.data.column_stride, quantize_line(i), to.columns - column);
+      if (row + i * ROW_SPACING < stored)
+        store_bytes(to, at + i * ROW_SPACING * to.data.row_stride, to.data.column_stride, quantize_line(i), to.columns - column);
   }
-  if (TWO_WAYS) UNROLL for (Run& run : x) run.pin();
+  if (CAST_TRANSPOSE) UNROLL for (Run& run : x) run.pin();
 }

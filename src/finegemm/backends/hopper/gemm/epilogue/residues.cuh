@@ -1,10 +1,10 @@
-// The epilogue for products of residues: it reduces each sum by its matrix's modulus, and stores it as one byte.
+// The Ozaki scheme's epilogue: it reduces each sum by its matrix's modulus, and stores it as one byte.
 #pragma once
 #include "common/residue.cuh"
 #include "gemm/epilogue/tma_store.cuh"
 
 struct Residues : TmaStore {
-  static constexpr int SAFE_K_BLOCKS = 512;  // 255 + 512 * 128 * 255^2 < 2^32
+  static constexpr int SAFE_K_STEPS = 512;  // 255 + 512 * 128 * 255^2 < 2^32
   const Params& params;
   Modulus modulus;
 
@@ -16,9 +16,9 @@ struct Residues : TmaStore {
     UNROLL for (u32& sum : total) sum = residue_of(dot_bytes(sum, modulus.weights[0], 0), modulus);
   }
 
-  // The main loop calls this once it has issued K block k.
+  // The mainloop calls this once it has issued K step k.
   DEVICE void keep_from_overflowing(Accumulator& total, int k) const {
-    if (UNLIKELY(k % SAFE_K_BLOCKS == SAFE_K_BLOCKS - 1)) {
+    if (UNLIKELY(k % SAFE_K_STEPS == SAFE_K_STEPS - 1)) {
       wgmma_wait<0>();
       pin(total);
       reduce(total);

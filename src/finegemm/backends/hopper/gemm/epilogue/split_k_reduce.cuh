@@ -1,33 +1,33 @@
-// The epilogue for a split K range, and for a result of any type and strides.
+// The epilogue that reduces a split K through DSMEM. Split or not, it stores results of any type and strides.
 //
-// A warp's 16 rows are cut into pieces, each owned by one of the blocks that split K. The warp sends
-// each piece to its twin in the owner, which adds them in the order of K and stores them.
-// With K split, a cluster has only one tile, so the buffers and barriers are used once.
+// A warp's 16 rows are cut into pieces, each owned by one of the CTAs that split K. The warp sends each piece to the
+// `partials` buffer of the same warp in the owner, which adds them in the order of K and stores the sums. With K split,
+// a cluster has only one tile, so the buffers and barriers are used once.
 #pragma once
 #include "gemm/pipeline.cuh"
 
 using Quad = float[4];  // neighbours in a row of the result
 
 struct SplitKReduce {
-  static constexpr int STEPS = 0;
-  // A fragment is 16 rows by 8 columns, kept as the accumulator has it: 16 bytes a lane.
+  static constexpr int SLICES = 0;
+  // A fragment is 16 rows by 8 columns, in the accumulator's layout: 16 bytes a lane.
   static constexpr int FRAGMENT_BYTES = 512, FRAGMENTS = PIECE_COLUMNS / 8, PIECE_BYTES = FRAGMENTS * FRAGMENT_BYTES;
-  static constexpr int PIECES = COLUMNS / PIECE_COLUMNS;
+  static constexpr int PIECES = BLOCK_N / PIECE_COLUMNS;
 
   const GemmParams& p;
-  const u32 inbox;
-  // The warp's first lane arrives, with the bytes to expect. It keeps the warp from adding pieces
-  // that are still on their way.
+  const u32 partials;
+  // The warp's first lane arrives, with the bytes to expect. It keeps the warp from adding partials that are still on
+  // their way.
   const u32 barrier;
   const int warp, lane = lane_index(), splits = p.splits.value;
-  // Piece i belongs to block (i + warp) % splits.
+  // Piece i belongs to CTA (i + warp) % splits.
   const int first_owner = remainder(warp, p.splits);
   const int first_owned = split_index() - first_owner + (split_index() < first_owner ? splits : 0);
   const int owned = divide(PIECES - first_owned + splits - 1, p.splits);
   // From one owned piece to the next, in the result.
-  const int row_step = SWAPPED ? splits * PIECE_COLUMNS : 0, column_step = SWAPPED ? 0 : splits * PIECE_COLUMNS;
-  const i64 byte_step = row_step * p.out.at.row_stride + column_step * p.out.at.column_stride;
-  const int vector_type = early(p.out.vectors && !p.out.accumulate ? p.out.type : -1);  // -1: store carefully
+  const int rows_apart = SWAPPED ? splits * PIECE_COLUMNS : 0, columns_apart = SWAPPED ? 0 : splits * PIECE_COLUMNS;
+  const i64 bytes_apart = rows_apart * p.out.at.row_stride + columns_apart * p.out.at.column_stride;
+  const int vector_type = early(p.out.vectors && !p.out.accumulate ? p.out.type : -1);  // -1: store_carefully()
 
   // Where this lane's first quad goes.
   char* target;
@@ -35,11 +35,11 @@ struct SplitKReduce {
   bool has_rows;
 
   DEVICE SplitKReduce(const GemmParams& p, const Ring& ring, int warp)
-      : p(p), inbox(ring.warp_buffer(warp)), barrier(ring.warp_barrier(warp)), warp(warp) {
+      : p(p), partials(ring.warp_buffer(warp)), barrier(ring.warp_barrier(warp)), warp(warp) {
     if (splits > 1 && lane == 0) barrier_arrive_expecting(barrier, owned * (splits - 1) * PIECE_BYTES);
   }
 
-  // Done before the main loop, while the first loads are on their way.
+  // Works out the addresses before the mainloop, while the first loads are on their way.
   DEVICE void expect(const Tile& tile) {
     const int down = tile.row + warp * 16, across = tile.column + first_owned * PIECE_COLUMNS;
     const int row = (SWAPPED ? across : down) + lane / 4, column = (SWAPPED ? down : across) + lane % 4 * 4;
@@ -53,55 +53,55 @@ struct SplitKReduce {
   DEVICE void start_storing(const Accumulator& total, const Tile&) const {
     if (!has_rows) return;
     if (splits == 1) {
-      UNROLL for (int i = 0; i < PIECES; ++i) keep(inbox + i * PIECE_BYTES, total + 4 * FRAGMENTS * i);
+      UNROLL for (int i = 0; i < PIECES; ++i) keep(partials + i * PIECE_BYTES, total + 4 * FRAGMENTS * i);
     } else {
       scatter(total);
       barrier_wait_for_cluster(barrier, 0);
     }
-    __syncwarp();  // the whole warp: its own pieces are in the inbox
+    __syncwarp();  // the whole warp: its own pieces are in `partials`
     if (UNLIKELY(vector_type < 0)) {
       ROLLED for (int piece = 0; piece < owned; ++piece) store_carefully(piece);
     } else {
-      // Two at a time, so that their loads overlap.
+      // Two at a time, so that the loads of both are in flight together.
       if (owned % 2) store_vectors<1>(0);
       if (PIECES > 1) ROLLED for (int first = owned % 2; first < owned; first += 2) store_vectors<2>(first);
     }
-    __syncwarp();  // the whole warp: the inbox is read, so the next tile may fill it
+    __syncwarp();  // the whole warp: the partials are read, so the next tile may overwrite them
   }
   DEVICE void continue_storing(const Accumulator&, int) const {}
   DEVICE void keep_pace() const {}
   DEVICE void close(const Accumulator&) const {}
 
-  // Where in a piece a lane's share of a fragment lies. The XOR spares the reader bank conflicts.
+  // Where in a piece a lane's values of a fragment lie. The XOR spares the reader bank conflicts.
   DEVICE static u32 place(int fragment, int lane) { return fragment * FRAGMENT_BYTES + (lane ^ fragment) * 16; }
   DEVICE void keep(u32 piece, const float* values) const {
     UNROLL for (int f = 0; f < FRAGMENTS; ++f) store_shared4(piece + place(f, lane), values + 4 * f);
   }
 
-  // An inbox holds its owner's pieces in turn, each as every split sent it.
+  // An owner's buffer holds its pieces one after another, and for each piece the partial of every split.
   DEVICE void scatter(const Accumulator& total) const {
     int owner = first_owner;
     UNROLL for (int i = 0; i < PIECES; ++i, owner = owner + 1 == splits ? 0 : owner + 1) {
-      const u32 to = inbox + (divide(i, p.splits) * splits + split_index()) * PIECE_BYTES;
+      const u32 to = partials + (divide(i, p.splits) * splits + split_index()) * PIECE_BYTES;
       const float* values = total + 4 * FRAGMENTS * i;
-      const int rank = cluster_rank(owner, sharer_index());
+      const int rank = cluster_rank(owner, multicast_index());
       if (owner == split_index()) {
         keep(to, values);
       } else {
         UNROLL for (int f = 0; f < FRAGMENTS; ++f)
-          send4(in_block(to, rank) + place(f, lane), values + 4 * f, in_block(barrier, rank));
+          send4(in_cta(to, rank) + place(f, lane), values + 4 * f, in_cta(barrier, rank));
       }
     }
   }
 
-  // A lane's share of COUNT owned pieces. It has a quad in each, and unswapped one more 8 rows down.
+  // A lane's values of COUNT owned pieces. It has a quad in each, and unless SWAPPED one more 8 rows down.
   template <int COUNT> struct Sums { Quad quads[COUNT][FRAGMENTS]; };
 
   template <int COUNT> DEVICE Sums<COUNT> add_splits(int first) const {
     Sums<COUNT> sums;
     const int line = lane / 4, quarter = lane % 4;
     UNROLL for (int i = 0; i < 4 * FRAGMENTS * COUNT; ++i) sums.quads[i / 4 / FRAGMENTS][i / 4 % FRAGMENTS][i % 4] = -0.f;
-    u32 piece = inbox + first * splits * PIECE_BYTES;
+    u32 piece = partials + first * splits * PIECE_BYTES;
 #pragma unroll SWAPPED ? 4 : 1
     for (int split = 0; split < splits; ++split, piece += PIECE_BYTES)
       UNROLL for (int j = 0; j < COUNT; ++j) {
@@ -125,8 +125,8 @@ struct SplitKReduce {
     UNROLL for (int j = 0; j < COUNT; ++j)
       UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
         const int piece = first + j;
-        const int count = piece * row_step + 8 * f < rows_left ? columns_left - piece * column_step : 0;
-        visit(sums.quads[j][f], target + piece * byte_step + 8 * f * p.out.at.row_stride, count);
+        const int count = piece * rows_apart + 8 * f < rows_left ? columns_left - piece * columns_apart : 0;
+        visit(sums.quads[j][f], target + piece * bytes_apart + 8 * f * p.out.at.row_stride, count);
       }
   }
 

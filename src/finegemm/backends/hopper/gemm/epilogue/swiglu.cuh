@@ -1,34 +1,34 @@
-// The epilogue of a Mixture-of-Experts layer's first product: silu(gate) * up, quantised again in FP8.
+// The epilogue of the MoE layer's first product: silu(gate) * up, which an FP8 product quantises again.
 //
-// The tile's left half is the gate and its right half the up values, so a thread has both for each of its
-// results, and four lanes have a row's whole block of 128.
+// The tile's left half has the gate values and its right half the up values. So a thread has both for each of its
+// results, and four lanes have a row's whole scale block of 128.
 #pragma once
 #include "gemm/epilogue/tma_writer.cuh"
 
 // g / (1 + exp(-g)), to a few units in the last place.
 DEVICE float silu(float gate) {
-  float power, share;
+  float power, sigmoid;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1 + power));
-  return gate * share;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
+  return gate * sigmoid;
 }
 
-struct Swiglu : BoxWriter {
-  static constexpr int STEPS = 0, RESULTS = 64;
+struct Swiglu : TmaWriter {
+  static constexpr int SLICES = 0, RESULTS = 64;
   const GatedParams& gated;
 
-  DEVICE Swiglu(const GatedParams& p, const Ring& ring, int warp) : BoxWriter(p, ring, warp), gated(p) {}
+  DEVICE Swiglu(const GatedParams& p, const Ring& ring, int warp) : TmaWriter(p, ring, warp), gated(p) {}
 
   DEVICE void expect(const Tile&) const {}
 
   DEVICE void start_storing(Accumulator& total, const Tile& tile) {
-    const Share share(tile, warp);
-    aim(tile, share);
+    const WarpTile warp_tile(tile, warp);
+    aim(tile, warp_tile);
     if (rows_left <= 0) return;
     float *const gate = total, *const up = total + RESULTS;
-    if (share.is_folded()) {
+    if (warp_tile.is_folded()) {
       unfold(total);
-      if (share.column) return;
+      if (warp_tile.column) return;
     }
     if (gated.has_limit) {
       UNROLL for (int i = 0; i < RESULTS; ++i)
@@ -40,13 +40,13 @@ struct Swiglu : BoxWriter {
     UNROLL for (int column = 0; column < 128; column += BOX_COLUMNS) store(results + column / 2, column);
   }
 
-  // The second warpgroup has the up values. Each of its warps hands them to its twin, through both their buffers.
+  // In a folded tile, warp w + 4 has the up values of warp w's gates. It passes them through both warps' buffers.
   DEVICE void unfold(Accumulator& total) const {
     static_assert(!SCALED || 2 * BUFFERS * BOX_BYTES >= 32 * RESULTS * 4);
     const u32 distance = 4 * p.shared.warp_buffer_bytes, first = buffers - warp / 4 * distance + lane * 16;
     const auto place = [&](int i) { return first + i / 32 * distance + i % 32 * 128; };
     wait_for_buffers<0>();
-    pair_sync(1 + warp % 4);  // both warps: the copy engine has read their buffers
+    pair_sync(1 + warp % 4);  // both warps: TMA has read their buffers
     if (warp >= 4) UNROLL for (int i = 0; i < RESULTS; i += 4) store_shared4(place(i), total + i);
     pair_sync(1 + warp % 4);  // both warps: the values are written
     UNROLL for (int i = 0; i < RESULTS; i += 4) {

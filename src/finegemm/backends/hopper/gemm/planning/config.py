@@ -8,11 +8,9 @@ from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm.variants import Variant
 from finegemm.base.integers import ceil_div
 
-BAND = 16  # steps down the result before the walk moves right
-
 
 class Problem(NamedTuple):
-    """All that the choice of a plan depends on, apart from the device and the settings."""
+    """All that the choice of a config depends on, apart from the device and the settings."""
 
     batch: int
     m: int
@@ -20,7 +18,7 @@ class Problem(NamedTuple):
     k: int
     dtype: torch.dtype
     out_dtype: torch.dtype
-    boxes: bool = True  # the copy engine can store the result
+    tma_store: bool = True  # TMA can store the result
     accumulate: bool = False
     column_scales: bool = False  # the right operand has a scale for each column
     a_k_major: bool = True
@@ -28,47 +26,46 @@ class Problem(NamedTuple):
     gaps: bool = False  # as in Variant
 
     @property
-    def k_blocks(self) -> int:
+    def k_steps(self) -> int:
         return ceil_div(self.k * self.dtype.itemsize, LINE_BYTES)
 
 
-class Plan(NamedTuple):
+class Config(NamedTuple):
     """A variant of the kernel, and all that is chosen at launch."""
 
     variant: Variant
-    splits: int = 1  # blocks that split a tile's K range
-    shared: str = ""  # "a" or "b": pairs of blocks share the loads of that operand of the kernel
+    splits: int = 1  # CTAs that split a tile's K range
+    multicast: str = ""  # "a" or "b": pairs of CTAs multicast that operand of the kernel
     clusters: int = 0
     stages: int = 0
     borrows: bool = False  # the epilogue's buffers lie in a stage that is no longer needed
-    fetch: int = LINE_BYTES  # of an operand's row that L2 takes from memory at a time
-    band: int = BAND
+    fetch: int = LINE_BYTES  # bytes of an operand's row that L2 takes from memory at a time: its L2 promotion
+    swizzle: int = 16  # rows of cluster tiles in a swizzle group of the rasterisation
 
     @property
-    def sharers(self) -> int:
-        return 2 if self.shared else 1
+    def multicast_ctas(self) -> int:
+        return 2 if self.multicast else 1
 
     @property
-    def step(self) -> tuple[int, int]:
-        """The rows and columns that a cluster covers at a time."""
-        return self.variant.rows * (1 + (self.shared == "b")), self.variant.columns * (1 + (self.shared == "a"))
+    def cluster_tile(self) -> tuple[int, int]:
+        """The rows and columns that a cluster's multicast CTAs cover together."""
+        variant = self.variant
+        return variant.block_m * (1 + (self.multicast == "b")), variant.block_n * (1 + (self.multicast == "a"))
 
     def sides(self, problem: Problem) -> tuple[int, int]:
         """The result's rows and columns, as the kernel sees it."""
         return (problem.n, problem.m) if self.variant.swapped else (problem.m, problem.n)
 
-    def steps_down_and_across(self, problem: Problem) -> tuple[int, int]:
-        (rows, columns), (row_step, column_step) = self.sides(problem), self.step
-        return ceil_div(rows, row_step), ceil_div(columns, column_step)
+    def raster_shape(self, problem: Problem) -> tuple[int, int]:
+        """The cluster tiles down and across one matrix of the result."""
+        (rows, columns), (cluster_rows, cluster_columns) = self.sides(problem), self.cluster_tile
+        return ceil_div(rows, cluster_rows), ceil_div(columns, cluster_columns)
 
-    def steps(self, problem: Problem) -> int:
-        down, across = self.steps_down_and_across(problem)
+    def cluster_tiles(self, problem: Problem) -> int:
+        down, across = self.raster_shape(problem)
         return problem.batch * down * across
 
     @property
     def name(self) -> str:
-        return (
-            self.variant.name
-            + f" split {self.splits}" * (self.splits > 1)
-            + f" sharing {self.shared}" * bool(self.shared)
-        )
+        split = f" split {self.splits}" * (self.splits > 1)
+        return self.variant.name + split + f" multicast {self.multicast}" * bool(self.multicast)

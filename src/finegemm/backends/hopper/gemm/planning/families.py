@@ -6,81 +6,80 @@ from typing import Any
 
 import torch
 
-from finegemm.backends.hopper.gemm.variants import Schedule, Variant
+from finegemm.backends.hopper.gemm.variants import Grouping, Variant
 from finegemm.base.integers import ceil_div
 from finegemm.base.quantized import FP8
 
-Tiles = list[tuple[int, int]]
 
-
-def _tiles(columns_by_rows: dict[int, tuple[int, ...]]) -> Tiles:
-    return [(rows, columns) for rows, choices in columns_by_rows.items() for columns in choices]
+def _tiles(block_ns_by_block_m: dict[int, tuple[int, ...]]) -> list[tuple[int, int]]:
+    return [(block_m, block_n) for block_m, choices in block_ns_by_block_m.items() for block_n in choices]
 
 
 # Many widths, so that some tile fills the last wave of any shape.
-_BOXED = _tiles(
+_TMA_TILES = _tiles(
     {64: (64, 80, 96, 112, 128, 160, 192, 256), 128: (64, 96, 112, 128, 144, 160, 176, 192, 224, 256), 192: (128,)}
 )
-_SUMMED = _tiles({64: (32, 48, 64, 80, 128), 128: (48, 64, 96, 112, 128)})
-_SWAPPED = _tiles({64: (8, 16, 32), 128: (8,)})
+_SPLIT_K_TILES = _tiles({64: (32, 48, 64, 80, 128), 128: (48, 64, 96, 112, 128)})
+_SWAPPED_TILES = _tiles({64: (8, 16, 32), 128: (8,)})
 # For the rarer kinds of product. An MN-major operand comes in boxes of 64 rows.
-_FEW_BOXED = _tiles({64: (64,), 128: (64, 128, 192, 256)})
-_FEW_SUMMED = _tiles({64: (64,), 128: (128,)})
+_FEW_TMA_TILES = _tiles({64: (64,), 128: (64, 128, 192, 256)})
+_FEW_SPLIT_K_TILES = _tiles({64: (64,), 128: (128,)})
 
 
-def _buffers(columns: int, outer: bool) -> int:
-    """Room for a warp's whole share of the tile where that leaves four stages."""
-    return columns // 32 if outer else ceil_div(columns, 64) if columns <= 192 else 2
+def _buffers(block_n: int, outer: bool) -> int:
+    """Room for all of a warp's boxes of a tile, where that leaves four stages."""
+    return block_n // 32 if outer else ceil_div(block_n, 64) if block_n <= 192 else 2
 
 
-def _has_boxes(dtype: torch.dtype, box_dtype: torch.dtype | None) -> bool:
+def _has_tma_store(dtype: torch.dtype, tma_dtype: torch.dtype | None) -> bool:
     """From one 16-bit type to the other is too rare for kernels of its own."""
-    return box_dtype is not None and (dtype in (FP8, box_dtype) or box_dtype == torch.float32)
+    return tma_dtype is not None and (dtype in (FP8, tma_dtype) or tma_dtype == torch.float32)
 
 
 @functools.cache
 def family(
-    dtype: torch.dtype, box_dtype: torch.dtype | None, column_scales: bool, a_k_major: bool, b_k_major: bool
+    dtype: torch.dtype, tma_dtype: torch.dtype | None, column_scales: bool, a_k_major: bool, b_k_major: bool
 ) -> tuple[Variant, ...]:
-    """The variants for one kind of product. `box_dtype` is the result's type, if the copy engine can store it."""
+    """The variants for one kind of product. `tma_dtype` is the result's type, if TMA can store it."""
     common = a_k_major and b_k_major and not column_scales
-    boxed = _BOXED if common and box_dtype != torch.float32 else _FEW_BOXED
+    tma_tiles = _TMA_TILES if common and tma_dtype != torch.float32 else _FEW_TMA_TILES
     if column_scales:  # three accumulators
-        boxed = [tile for tile in boxed if tile[1] <= 128]
-    if not _has_boxes(dtype, box_dtype):
-        boxed = []
+        tma_tiles = [tile for tile in tma_tiles if tile[1] <= 128]
+    if not _has_tma_store(dtype, tma_dtype):
+        tma_tiles = []
 
     base = Variant(dtype, 0, 0, column_scales=column_scales, a_k_major=a_k_major, b_k_major=b_k_major)
+    by_tma = base._replace(tma_dtype=tma_dtype)
     swapped = Variant(dtype, 0, 0, swapped=True, column_scales=dtype == FP8, a_k_major=b_k_major)
     return (
-        *(base._replace(rows=r, columns=c, box_dtype=box_dtype, buffers=_buffers(c, column_scales)) for r, c in boxed),
-        *(base._replace(rows=r, columns=c) for r, c in (_SUMMED if common else _FEW_SUMMED)),
-        *(swapped._replace(rows=r, columns=c) for r, c in (_SWAPPED if a_k_major else [])),
+        *(by_tma._replace(block_m=m, block_n=n, buffers=_buffers(n, column_scales)) for m, n in tma_tiles),
+        *(base._replace(block_m=m, block_n=n) for m, n in (_SPLIT_K_TILES if common else _FEW_SPLIT_K_TILES)),
+        *(swapped._replace(block_m=m, block_n=n) for m, n in (_SWAPPED_TILES if a_k_major else [])),
     )
 
 
 GAPPED = tuple(
-    Variant(FP8, rows, columns, torch.bfloat16, _buffers(columns, outer=False), gaps=True)
-    for rows, columns in _tiles({64: (64, 128, 256), 128: (64, 128, 256)})
+    Variant(FP8, block_m, block_n, torch.bfloat16, _buffers(block_n, outer=False), gaps=True)
+    for block_m, block_n in _tiles({64: (64, 128, 256), 128: (64, 128, 256)})
 )
 BATCH_SUMS = (
-    *(Variant(torch.bfloat16, 128, columns, torch.float32, 2, sums_batch=True) for columns in (128, 192, 256)),
+    *(Variant(torch.bfloat16, 128, block_n, torch.float32, 2, sums_batch=True) for block_n in (128, 192, 256)),
     Variant(torch.bfloat16, 64, 64, torch.float32, 2, sums_batch=True),
 )
 
 
 def grouped_variant(
-    schedule: Schedule, dtype: torch.dtype, box_dtype: torch.dtype | None, column_scales: bool, b_k_major: bool
+    grouping: Grouping, dtype: torch.dtype, tma_dtype: torch.dtype | None, column_scales: bool, b_k_major: bool
 ) -> Variant:
-    """One serves each kind of grouped product, since its tiles fit themselves to the groups."""
-    a_k_major = schedule != "k" or dtype == FP8
-    square = Variant(dtype, 128, 128, None, 0, False, column_scales, a_k_major, b_k_major, schedule)
-    if schedule == "gated":
-        box_dtype = dtype
-    elif not _has_boxes(dtype, box_dtype):
+    """One variant serves each kind of grouped product, since its tiles fit themselves to the groups."""
+    a_k_major = grouping != "k" or dtype == FP8
+    square = Variant(dtype, 128, 128, None, 0, False, column_scales, a_k_major, b_k_major, grouping)
+    if grouping == "gated":
+        tma_dtype = dtype
+    elif not _has_tma_store(dtype, tma_dtype):
         return square
-    columns = 128 if column_scales else 256
-    return square._replace(columns=columns, box_dtype=box_dtype, buffers=_buffers(columns, column_scales))
+    block_n = 128 if column_scales else 256
+    return square._replace(block_n=block_n, tma_dtype=tma_dtype, buffers=_buffers(block_n, column_scales))
 
 
 _SWITCH, _HALVES = (False, True), (torch.bfloat16, torch.float16)

@@ -17,10 +17,10 @@ _waited: set[Problem] = set()  # without their M
 
 
 def later_variants(problem: Problem, device: Device, settings: Settings) -> Iterator[Variant]:
-    """Those of its M and of larger ones, each once."""
+    """The variants for the problem's M and for larger ones, each once."""
     found = set()
     for m in problem.m, *range(problem.m + 1, 64, 8), *range(problem.m + 64, MOST_ROWS, 64):
-        variant = planner.plan(problem._replace(m=m), device, settings).variant
+        variant = planner.best_config(problem._replace(m=m), device, settings).variant
         if variant not in found:
             found.add(variant)
             yield variant

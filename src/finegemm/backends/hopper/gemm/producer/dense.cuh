@@ -1,37 +1,37 @@
-// The loading warps of a dense product: one for each operand and, in FP8, one for each operand's scales.
+// The producer warps of a dense product: one for each operand and, in FP8, one for each operand's scales.
 #pragma once
 #include "gemm/producer/operand.cuh"
 #include "gemm/scheduler/static.cuh"
 
-struct Loaders {
-  static constexpr int READERS = 0;
+struct Producer {
+  static constexpr int QUEUE_READERS = 0;
 
   DEVICE static int arrivals(const Params& p) {
-    return 2 + ScaleLoader<true>(p).arrivals() + ScaleLoader<false>(p).arrivals();
+    return 2 + ScaleProducer<true>(p).arrivals() + ScaleProducer<false>(p).arrivals();
   }
 
-  DEVICE static void run(const Params& p, const Ring& ring, int loader) {
-    if (loader == 0) load_operand<true>(p, Schedule(p, ring), ring);
-    else if (loader == 1) load_operand<false>(p, Schedule(p, ring), ring);
-    else if (loader == 2) ScaleLoader<true>(p).run(Schedule(p, ring), ring);
-    else ScaleLoader<false>(p).run(Schedule(p, ring), ring);
+  DEVICE static void run(const Params& p, const Ring& ring, int role) {
+    if (role == 0) load_operand<true>(p, Scheduler(p, ring), ring);
+    else if (role == 1) load_operand<false>(p, Scheduler(p, ring), ring);
+    else if (role == 2) ScaleProducer<true>(p).run(Scheduler(p, ring), ring);
+    else ScaleProducer<false>(p).run(Scheduler(p, ring), ring);
   }
 
-  template <bool IS_A> DEVICE static void load_operand(const Params& p, Schedule schedule, Ring ring) {
-    const OperandLoad<IS_A> first{p, schedule.first};
+  template <bool IS_A> DEVICE static void load_operand(const Params& p, Scheduler scheduler, Ring ring) {
+    const OperandLoad<IS_A> first{p, scheduler.first};
     if (first.has_lines && elect_one()) prefetch_map(first.map);
-    wait_for_barriers(first.source.shared);
+    wait_for_barriers(first.source.multicast);
     if (!elect_one()) return;
-    wait_for_previous_kernel();
-    schedule.for_each_tile<1>([&](const Tile& tile) {
+    pdl_wait();
+    scheduler.for_each_tile<1>([&](const Tile& tile) {
       const OperandLoad<IS_A> load{p, tile};
-      ROLLED for (int k = tile.first_k; k < tile.first_k + tile.k_blocks; ++k, ring.advance()) {
+      ROLLED for (int k = tile.first_k; k < tile.first_k + tile.k_steps; ++k, ring.advance()) {
         ring.wait_until_empty();
         load.issue(k, ring, load.source.cache_policy);
       }
     });
-    // From here the memory falls idle, and the next kernel's warm-up can have it.
-    if (p.next_may_start) let_next_kernel_start();
-    if (first.source.shared) wait_for_last_releases(ring);
+    // All loads are issued, so the memory falls idle, and the next kernel's warm-up can have it.
+    if (p.triggers_pdl) pdl_trigger();
+    if (first.source.multicast) wait_for_last_releases(ring);
   }
 };

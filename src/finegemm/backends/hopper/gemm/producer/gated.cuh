@@ -1,12 +1,12 @@
-// The loading warps of a Mixture-of-Experts layer's first product: the dealer, one for the weights, and two
-// that gather the tokens' rows, which the copy engine cannot do.
+// The producer warps of the MoE layer's first product: the dynamic scheduler, one for the weights, and two that gather
+// the tokens' rows, which TMA cannot do.
 #pragma once
 #include "gemm/scheduler/dynamic.cuh"
 #include "gemm/producer/queued.cuh"
 
-static_assert(ROWS == 128 && COLUMNS == 256);
+static_assert(BLOCK_M == 128 && BLOCK_N == 256);
 
-// B is 128 rows of the gate's weights, then the same rows of the up weights. Two sharing blocks load one each.
+// B is 128 rows of the gate's weights, then the same rows of the up weights. Two multicast CTAs load one half each.
 struct GateAndUp {
   const GatedParams& p;
   const Tile& tile;
@@ -18,40 +18,40 @@ struct GateAndUp {
 
   DEVICE void issue(int k, const Ring& ring, u64 policy) const {
     if (SCALED) {
-      copy_float(ring.scales() + ROWS * 4, scales[0] + k * p.b_scales.at.column_stride);
-      copy_float(ring.scales() + ROWS * 4 + 4, scales[1] + k * p.up_scales.at.column_stride);
+      copy_float(ring.scales() + BLOCK_M * 4, scales[0] + k * p.b_scales.at.column_stride);
+      copy_float(ring.scales() + BLOCK_M * 4 + 4, scales[1] + k * p.up_scales.at.column_stride);
       hold_until_copied(ring.full());
     }
-    barrier_arrive_expecting(ring.full(), COLUMNS * 128);
+    barrier_arrive_expecting(ring.full(), BLOCK_N * 128);
     UNROLL for (int up = 0; up < 2; ++up) {
-      if (p.b.shared && up != sharer_index()) continue;
+      if (p.b.multicast && up != multicast_index()) continue;
       const Box box{k * BLOCK_K, tile.column, tile.batch * (up ? p.up_batched : p.b.batched)};
-      load_box(ring.tiles() + A_BYTES + up * 128 * 128, up ? p.up_map : p.b_maps.whole, box, ring, policy, p.b.shared);
+      load_box(ring.tiles() + A_BYTES + up * 128 * 128, up ? p.up_map : p.b_maps.whole, box, ring, policy, p.b.multicast);
     }
   }
 };
 
-// at + count * stride in one instruction. In plain C++, or with a constant stride, the pointers below come apart
-// into halves, and spill.
-DEVICE const char* stepped(const char* at, u32 count, u32 stride) {
+// at + count * stride in one instruction. In plain C++, or with a constant stride, the compiler splits the pointers
+// below into halves, and spills.
+DEVICE const char* offset_by(const char* at, u32 count, u32 stride) {
   asm volatile("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
                " madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}" : "+l"(at) : "r"(count), "r"(stride));
   return at;
 }
 
-// Two warps gather the rows and their scales. Eight lanes copy a line, and swizzle it as the copy engine would.
-// Each instruction here delays a multiplying warp, so a lane keeps a pointer for each of its rows, and seldom moves it.
+// Two warps gather the rows and their scales by cp.async. Eight lanes copy a line, in TMA's 128-byte swizzle. Each
+// instruction here delays a consumer warp, so a lane keeps a pointer for each of its rows, and seldom moves it.
 struct Gatherer {
   static constexpr int SCALE_COPIES = SCALED ? 2 : 0, UNROLLED = 8;
   const GatedParams& p;
   const int rows, thread = threadIdx.x % 64, piece = thread % 8, line = thread / 8;
   const char *from[16], *scales[2];
 
-  // Rows come 32 at a time, and the spare ones repeat token 0.
+  // Rows are copied 32 at a time, and those past the tile's last repeat token 0.
   DEVICE Gatherer(const GatedParams& p, const Tile& tile) : p(p), rows(tile.extent) {
     const u32* const tokens = reinterpret_cast<const u32*>(p.tokens) + tile.row;
     const auto token_of = [&](int first, int row) { return row < rows - first ? tokens[row + first] : 0; };
-    UNROLL for (int i = 0; i < 16; ++i) from[i] = stepped(p.inputs + 16 * piece, token_of(8 * i, line), p.input_stride);
+    UNROLL for (int i = 0; i < 16; ++i) from[i] = offset_by(p.inputs + 16 * piece, token_of(8 * i, line), p.input_stride);
     UNROLL for (int i = 0; i < SCALE_COPIES; ++i) scales[i] = first_scale(p.a_scales, tile, token_of(64 * i, thread));
   }
 
@@ -76,23 +76,23 @@ struct Gatherer {
     ring.advance();
   }
 
-  DEVICE void move_on(int k_blocks) {
-    UNROLL for (const char*& at : from) at = stepped(at, k_blocks, p.line_bytes);
+  DEVICE void move_on(int k_steps) {
+    UNROLL for (const char*& at : from) at = offset_by(at, k_steps, p.line_bytes);
   }
 };
 
-struct Loaders {
-  static constexpr int READERS = 3;
+struct Producer {
+  static constexpr int QUEUE_READERS = 3;
 
   DEVICE static int arrivals(const Params&) { return 1 + 2 * 32; }
 
-  DEVICE static void run(const Params& p, Ring ring, int loader) {
-    Schedule schedule(p, ring);
-    if (loader == 0) return Dealer<GroupScan>::run(p, schedule.queue);
-    if (loader == 1) return load_queued_tiles<GateAndUp>(p, schedule, ring);
+  DEVICE static void run(const Params& p, Ring ring, int role) {
+    Scheduler scheduler(p, ring);
+    if (role == 0) return DynamicScheduler<GroupScan>::run(p, scheduler.queue);
+    if (role == 1) return load_queued_tiles<GateAndUp>(p, scheduler, ring);
     wait_for_barriers(true);
-    wait_for_previous_kernel();
-    schedule.for_each_tile<32>([&](const Tile& tile) { Gatherer(p, tile).run(ring); });
+    pdl_wait();
+    scheduler.for_each_tile<32>([&](const Tile& tile) { Gatherer(p, tile).run(ring); });
     wait_for_copies();
   }
 };

@@ -1,21 +1,21 @@
-// The loading warps of a grouped product: the dealer, one for both operands and, in FP8, one for each operand's scales.
+// A grouped product's producer warps: the dynamic scheduler, one for both operands and, in FP8, two for their scales.
 #pragma once
 #include "gemm/scheduler/dynamic.cuh"
 #include "gemm/producer/flat.cuh"
 #include "gemm/producer/queued.cuh"
 
-// Only the group's rows of A, to the next multiple of 16. What comes along of other groups, and the lines left
-// stale, only feed results that are never stored.
+// Loads only the group's rows of A, up to the next multiple of 16. Other groups' rows that come along, and the lines
+// left stale, only feed results that are never stored.
 struct RaggedLoad {
   const GroupedParams& p;
   const Tile& tile;
-  const int sixteens = (tile.extent + 15) / 16, share = p.a.shared ? (sixteens + 1) / 2 : sixteens;
-  const int first = p.a.shared ? sharer_index() * share : 0, own = min(sixteens - first, share);
+  const int sixteens = (tile.extent + 15) / 16, per_cta = p.a.multicast ? (sixteens + 1) / 2 : sixteens;
+  const int first = p.a.multicast ? multicast_index() * per_cta : 0, own = min(sixteens - first, per_cta);
 
   DEVICE void issue(int k, const Ring& ring, u64 policy) const {
     barrier_arrive_expecting(ring.full(), sixteens * 16 * 128);
     const Box box{k * BLOCK_K, tile.row + 16 * first, tile.batch * p.a.batched};
-    if (own > 0) load_box(ring.tiles() + first * 16 * 128, p.a_heights[own - 1], box, ring, policy, p.a.shared);
+    if (own > 0) load_box(ring.tiles() + first * 16 * 128, p.a_heights[own - 1], box, ring, policy, p.a.multicast);
   }
 };
 
@@ -36,21 +36,21 @@ template <class LoadOfA> struct BothOperands {
   }
 };
 
-struct Loaders {
-  static constexpr int READERS = SCALED ? 3 : 1;
+struct Producer {
+  static constexpr int QUEUE_READERS = SCALED ? 3 : 1;
 
   DEVICE static int arrivals(const Params& p) {
-    return 2 + ScaleLoader<true>(p).arrivals() + ScaleLoader<false>(p).arrivals();
+    return 2 + ScaleProducer<true>(p).arrivals() + ScaleProducer<false>(p).arrivals();
   }
 
-  DEVICE static void run(const Params& p, const Ring& ring, int loader) {
-    const Schedule schedule(p, ring);
-    if (loader == 0 && RAGGED_ROWS && p.groups.form == LABELS) Dealer<LabelScan>::run(p, schedule.queue);
-    else if (loader == 0) Dealer<GroupScan>::run(p, schedule.queue);
-    else if (loader == 1 && RAGGED_ROWS) load_queued_tiles<BothOperands<RaggedLoad>>(p, schedule, ring);
-    else if (loader == 1 && SCALED && p.group_maps) load_queued_tiles<FlatLoads>(p, schedule, ring, GroupMaps());
-    else if (loader == 1) load_queued_tiles<BothOperands<OperandLoad<true>>>(p, schedule, ring);
-    else if (loader == 2) ScaleLoader<true>(p).run(schedule, ring);
-    else ScaleLoader<false>(p).run(schedule, ring);
+  DEVICE static void run(const Params& p, const Ring& ring, int role) {
+    const Scheduler scheduler(p, ring);
+    if (role == 0 && RAGGED_ROWS && p.groups.form == LABELS) DynamicScheduler<LabelScan>::run(p, scheduler.queue);
+    else if (role == 0) DynamicScheduler<GroupScan>::run(p, scheduler.queue);
+    else if (role == 1 && RAGGED_ROWS) load_queued_tiles<BothOperands<RaggedLoad>>(p, scheduler, ring);
+    else if (role == 1 && SCALED && p.group_maps) load_queued_tiles<FlatLoads>(p, scheduler, ring, GroupMaps());
+    else if (role == 1) load_queued_tiles<BothOperands<OperandLoad<true>>>(p, scheduler, ring);
+    else if (role == 2) ScaleProducer<true>(p).run(scheduler, ring);
+    else ScaleProducer<false>(p).run(scheduler, ring);
   }
 };

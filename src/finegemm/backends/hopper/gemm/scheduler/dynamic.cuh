@@ -1,91 +1,91 @@
-// The warp that turns the groups' sizes into tiles.
+// The dynamic tile scheduler: one warp of each cluster, which turns the groups' sizes into tiles for queue.cuh.
 //
-// The steps are numbered group by group. A cluster takes the next free number just before it runs out of work.
-// Tiles differ in cost, so fixed turns would leave some clusters far behind; and this way the tiles that read
-// the same weights start together, and find them in L2. Which cluster takes a tile has no bearing on its bits.
+// The cluster tiles are numbered group by group. A cluster takes the next index from a global counter just before it
+// runs out of work. Tiles differ in cost, so a static order would leave some clusters far behind; and this way tiles
+// that read the same weights start together, and find them in L2. A tile's bits do not depend on who takes it.
 #pragma once
 #include "common/groups.cuh"
 #include "gemm/scheduler/queue.cuh"
 
 // The last cluster of a launch leaves its counter at zero.
-struct Counter { u32 steps_taken, clusters_done; };
+struct Counter { u32 tiles_taken, clusters_done; };
 __device__ Counter counters[COUNTERS];
 
-template <class Scan> struct Dealer {
+template <class Scan> struct DynamicScheduler {
   const GroupedParams& p;
   Scan scan{p.groups, RAGGED_ROWS && p.clears};
-  int scanned_steps = 0;  // of all groups so far, the lanes' 32 included
-  int first_step, steps;  // of this lane's group
-  Span padding = {};      // that goes with the latest tile
+  int scanned_tiles = 0;  // cluster tiles of all groups so far, the lanes' 32 included
+  int first_tile, tiles;  // of this lane's group
+  Span padding = {};      // the rows to clear while the latest tile runs
 
-  DEVICE static void run(const GroupedParams& p, Queue queue) {
+  DEVICE static void run(const GroupedParams& p, TileQueue queue) {
     if (lane_index() * 16 < p.groups.count) pull_into_l2(p.groups.data + lane_index() * 16 * p.groups.stride);
     wait_for_barriers(true);
-    if (sharer_index() > 0) return;
-    wait_for_previous_kernel();
-    Dealer dealer{p};
-    for (int step = blockIdx.z;; step = gridDim.z + (p.counter < 0 ? step : take_step(counters[p.counter]))) {
-      const Tile tile = dealer.tile_at(step);
-      hand_out(tile, queue);
-      if (tile.k_blocks == Queue::NO_MORE_TILES) break;
-      if (RAGGED_ROWS && dealer.padding.size && !p.out.accumulate) dealer.clear_padding(early(tile.column));
+    if (multicast_index() > 0) return;
+    pdl_wait();
+    DynamicScheduler scheduler{p};
+    for (int index = blockIdx.z;; index = gridDim.z + (p.counter < 0 ? index : next_tile(counters[p.counter]))) {
+      const Tile tile = scheduler.tile_at(index);
+      publish(tile, queue);
+      if (tile.k_steps == TileQueue::NO_MORE_TILES) break;
+      if (RAGGED_ROWS && scheduler.padding.size && !p.out.accumulate) scheduler.clear_padding(early(tile.column));
       barrier_wait(queue.wanted(), queue.position++ % 2);
     }
     if (p.counter >= 0 && lane_index() == 0) leave(counters[p.counter]);
 
-    // The other sharing block still arrives on this block's barriers: stay until it has.
-    ROLLED for (int i = 1; i < Queue::SLOTS; ++i) ++queue.position, barrier_wait(queue.empty(), queue.phase() ^ 1);
+    // The other multicast CTA still arrives on this CTA's barriers, so this warp must not exit before it has.
+    ROLLED for (int i = 1; i < TileQueue::SLOTS; ++i) ++queue.position, barrier_wait(queue.empty(), queue.phase() ^ 1);
   }
 
-  DEVICE static int take_step(Counter& counter) {
-    return early(lane_index() == 0 ? atomicAdd(&counter.steps_taken, 1) : 0);
+  DEVICE static int next_tile(Counter& counter) {
+    return early(lane_index() == 0 ? atomicAdd(&counter.tiles_taken, 1) : 0);
   }
   DEVICE static void leave(Counter& counter) {
-    if (atomicInc(&counter.clusters_done, gridDim.z - 1) == gridDim.z - 1) counter.steps_taken = 0;
+    if (atomicInc(&counter.clusters_done, gridDim.z - 1) == gridDim.z - 1) counter.tiles_taken = 0;
   }
 
-  // Lane s has sharing block s's tile.
-  DEVICE static void hand_out(const Tile& tile, const Queue& queue) {
-    float words[Queue::TILE_WORDS];
-    Queue::encode(tile, words);
+  // Lane s has the tile of multicast CTA s, and writes it to that CTA's queue.
+  DEVICE static void publish(const Tile& tile, const TileQueue& queue) {
+    float words[TileQueue::TILE_WORDS];
+    TileQueue::encode(tile, words);
     barrier_wait(queue.empty(), queue.phase() ^ 1);
     __syncwarp();  // the whole warp: no lane is still waiting when the slot's next phase ends
     if (lane_index() == 0) {
       store_shared4(queue.tile(), words), store_shared4(queue.tile() + 16, words + 4);
-      barrier_arrive(in_block(queue.full(), 0));
-    } else if (lane_index() < sharers()) {
-      const u32 to = in_block(queue.tile(), 1), full = in_block(queue.full(), 1);
-      barrier_arrive_expecting_in_block(full, sizeof(words));
+      barrier_arrive(in_cta(queue.full(), 0));
+    } else if (lane_index() < multicast_ctas()) {
+      const u32 to = in_cta(queue.tile(), 1), full = in_cta(queue.full(), 1);
+      barrier_arrive_expecting_in_cta(full, sizeof(words));
       send4(to, words, full), send4(to + 16, words + 4, full);
     }
   }
 
   DEVICE int own_size() const { return scan.span.size - (RAGGED_ROWS ? scan.span.padding : 0); }
 
-  DEVICE int steps_down(int size) const {
-    return RAGGED_ROWS ? divide(size + p.row_step.value - 1, p.row_step) : size || p.clears ? p.down : 0;
+  DEVICE int tiles_down(int size) const {
+    return RAGGED_ROWS ? divide(size + p.cluster_rows.value - 1, p.cluster_rows) : size || p.clears ? p.down : 0;
   }
 
-  // The steps must be asked for in rising order.
-  DEVICE Tile tile_at(int step) {
+  // The indices must be asked for in rising order.
+  DEVICE Tile tile_at(int index) {
     padding.size = 0;
-    while (step >= scanned_steps) {
-      if (!scan.advance()) return {0, 0, 0, 0, Queue::NO_MORE_TILES};
-      steps = RAGGED_ROWS || scan.group < p.groups.count ? steps_down(own_size()) * p.across : 0;
-      const int before = scanned_steps;
-      scanned_steps += __reduce_add_sync(~0u, steps);
-      if (step < scanned_steps) first_step = before + running_sum(steps) - steps;
+    while (index >= scanned_tiles) {
+      if (!scan.advance()) return {0, 0, 0, 0, TileQueue::NO_MORE_TILES};
+      tiles = RAGGED_ROWS || scan.group < p.groups.count ? tiles_down(own_size()) * p.across : 0;
+      const int before = scanned_tiles;
+      scanned_tiles += __reduce_add_sync(~0u, tiles);
+      if (index < scanned_tiles) first_tile = before + running_sum(tiles) - tiles;
     }
-    const int owner = __popc(__ballot_sync(~0u, first_step + steps <= step));
+    const int owner = __popc(__ballot_sync(~0u, first_tile + tiles <= index));
     const auto owners = [&](int value) { return __shfl_sync(~0u, value, owner); };
     const Span span{owners(scan.span.start), owners(own_size()), owners(scan.span.padding)};
-    return tile_in(owners(scan.group), span, step - owners(first_step));
+    return tile_in(owners(scan.group), span, index - owners(first_tile));
   }
 
   // This warp is idle while the tile runs. As a tile of their own, the zeros would stall the pipeline.
   DEVICE void clear_padding(int first_column) const {
-    constexpr int AT_ONCE = BUFFERS ? 16 / size_of(OUT_TYPE) : 1;  // a result that is stored in boxes is aligned
-    const int end = min(first_column + p.walk.column_step, p.out.columns);
+    constexpr int AT_ONCE = BUFFERS ? 16 / size_of(OUT_TYPE) : 1;  // a result that TMA stores is aligned
+    const int end = min(first_column + p.raster.cluster_columns, p.out.columns);
     ROLLED for (int column = first_column + AT_ONCE * lane_index(); column < end; column += AT_ONCE * 32) {
       char* at = element(p.out.at, 0, padding.start, column);
 #pragma unroll 4
@@ -94,30 +94,31 @@ template <class Scan> struct Dealer {
         else store_number(at, 0, p.out.type, true);
       }
     }
-    __syncwarp();  // the whole warp: it goes on undivided
+    __syncwarp();  // the whole warp: it goes on converged
   }
 
-  // The span's size leaves out its padding.
-  DEVICE Tile tile_in(int group, Span span, int step) {
-    const Walk& walk = p.walk;
-    const int sharer = lane_index(), down = steps_down(span.size);
-    const int band_top = divide(step, walk.per_band) * walk.band_height.value, in_band = remainder(step, walk.per_band);
-    const u32 height = min(walk.band_height.value, down - band_top);
-    const int step_across = in_band / height, step_down = band_top + in_band - step_across * height;
-    const int column = step_across * walk.column_step + sharer * walk.sharer_columns;
+  // `index` counts the group's cluster tiles, rasterised as in static.cuh. The span's size leaves out its padding.
+  DEVICE Tile tile_in(int group, Span span, int index) {
+    const Raster& raster = p.raster;
+    const int cta = lane_index(), down = tiles_down(span.size);
+    const int swizzle_top = divide(index, raster.per_swizzle) * raster.swizzle.value;
+    const int in_swizzle = remainder(index, raster.per_swizzle);
+    const u32 height = min(raster.swizzle.value, down - swizzle_top);
+    const int tile_n = in_swizzle / height, tile_m = swizzle_top + in_swizzle - tile_n * height;
+    const int column = tile_n * raster.cluster_columns + cta * raster.cta_offset_n;
     if constexpr (RAGGED_K) {
-      const int first_k = !SCALED ? span.start : p.groups.form == SIZES ? span.start / 128 : first_block(group, span.start);
-      return {group, step_down * walk.row_step + sharer * walk.sharer_rows, column, first_k,
+      const int first_k = !SCALED ? span.start : p.groups.form == SIZES ? span.start / 128 : first_scale_block(group, span.start);
+      return {group, tile_m * raster.cluster_rows + cta * raster.cta_offset_m, column, first_k,
               (span.size + BLOCK_K - 1) / BLOCK_K, span.size};
     } else {
-      // The rows are spread evenly over the steps, in units of one warpgroup's rows in each block.
-      const int unit_shift = walk.sharer_rows ? 7 : 6, units = (span.size - 1 >> unit_shift) + 1;
-      const int least = u32(units) / down, larger_steps = units - least * down;
-      const int own_units = least + (step_down < larger_steps);
-      const int top = step_down * least + min(step_down, larger_steps) << unit_shift;
-      const int first = top + (walk.sharer_rows ? sharer * 64 * own_units : 0);
-      if (step_down == down - 1) padding = {span.start + span.size, span.padding};
-      return {group, span.start + first, column, 0, group < p.groups.count ? p.k_blocks : 0,
+      // The rows are spread evenly over the cluster tiles, in units of one warpgroup's rows in each CTA.
+      const int unit_shift = raster.cta_offset_m ? 7 : 6, units = (span.size - 1 >> unit_shift) + 1;
+      const int least = u32(units) / down, larger_tiles = units - least * down;
+      const int own_units = least + (tile_m < larger_tiles);
+      const int top = tile_m * least + min(tile_m, larger_tiles) << unit_shift;
+      const int first = top + (raster.cta_offset_m ? cta * 64 * own_units : 0);
+      if (tile_m == down - 1) padding = {span.start + span.size, span.padding};
+      return {group, span.start + first, column, 0, group < p.groups.count ? p.k_steps : 0,
               max(min(span.size - first, 64 * own_units), 0), span.size <= p.streaming_rows};
     }
   }
