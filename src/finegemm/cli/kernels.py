@@ -32,10 +32,7 @@ def compile_all(
     except compiler.CompilerMissingError as error:
         fail(str(error), 1)
     except OSError as error:
-        fail(
-            f"cannot write to {cache.directory()} ({error.strerror}); point FINEGEMM_CACHE_DIR elsewhere",
-            1,
-        )
+        fail(f"cannot write to {cache.directory()} ({error.strerror}); point FINEGEMM_CACHE_DIR elsewhere", 1)
     finally:
         pool.shutdown(cancel_futures=True)
     seconds = time.perf_counter() - start
@@ -45,10 +42,8 @@ def compile_all(
 
 
 def cache_summary() -> str:
-    entries = cache.entries()
-    return (
-        f"{len(entries)} kernels, {sum(path.stat().st_size for path in entries) / 1e6:.1f} MB, in {cache.directory()}"
-    )
+    sizes = [path.stat().st_size for path in cache.entries()]
+    return f"{len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB, in {cache.directory()}"
 
 
 def show_cache(

@@ -44,9 +44,8 @@ def describe(index: int) -> Device:
 @functools.cache
 def _described(index: int, partition: int) -> Device:
     sms = driver.multiprocessors(index)
-    geometries = [
-        driver.Geometry((size, 1, 1), 128, SHARED_BYTES, (size, 1, 1)) for size in range(2, LARGEST_CLUSTER + 1)
-    ]
+    shapes = [(size, 1, 1) for size in range(2, LARGEST_CLUSTER + 1)]
+    geometries = [driver.Geometry(shape, 128, SHARED_BYTES, shape) for shape in shapes]
     clusters = [driver.resident_clusters(probe(), index, geometry) for geometry in geometries]
     kilohertz, bits = (driver.attribute(index, name) for name in ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
     return Device((sms, *clusters), 2 * kilohertz / 1000 * bits / 8)

@@ -73,7 +73,7 @@ template <int FIRST, int END> DEVICE float sum_in_lanes(float value) {
 }
 
 // The scale of an FP8 scale block whose amax is `largest`, bit for bit as in reference/quantize.py.
-DEVICE float scale_for(float largest, bool power_of_two, float smallest_amax = 0x1p-60f) {
+DEVICE float scale_for(float largest, bool power_of_two, float smallest_amax) {
   const float scale = larger(largest, smallest_amax) * (1.f / 448.f);
   const bool round_up = power_of_two && scale == scale;
   return round_up ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000) : scale;

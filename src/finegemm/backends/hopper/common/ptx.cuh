@@ -188,7 +188,7 @@ DEVICE void pull_into_l1(const char* at) { asm volatile("prefetch.global.L1 [%0]
 
 struct Box { int x, y, z; };
 
-// L2's cache policies.
+// L2's cache policies. Python reads these codes from here.
 constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
 
 // Edits a tensor map in global memory: where its matrix starts, and the bytes from one row to the next.

@@ -53,6 +53,11 @@ def code_of(enum: str, name: str) -> int:
     return parse_enum(text("common/numbers.cuh") + _params(), enum).index(name.upper())
 
 
+@functools.cache
+def cache_policy(name: str) -> int:
+    return int(re.findall(rf"\b{name} = (\w+)", text("common/ptx.cuh"))[0], 0)
+
+
 def type_code(dtype: torch.dtype) -> int:
     return code_of("Type", str(dtype).removeprefix("torch."))
 

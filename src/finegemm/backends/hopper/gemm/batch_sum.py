@@ -7,7 +7,6 @@ import torch
 
 from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.detours import declined
-from finegemm.backends.hopper.common.device import Device
 from finegemm.backends.hopper.common.sources import divisor, runs, structs
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import slabs
@@ -25,7 +24,9 @@ BLOCK_K = 64
 REREADING, SLAB_BYTES_PER_US = 0.1, 1.8e6
 
 
-def candidates(m: int, n: int, k_steps: int, gpu: Device, settings: Settings) -> Iterator[tuple[Problem, Config]]:
+def candidates(
+    m: int, n: int, k_steps: int, gpu: device.Device, settings: Settings
+) -> Iterator[tuple[Problem, Config]]:
     """A Problem's batch is the slabs of partial sums: as many as give each SM one tile."""
     sms = min(settings.num_sms or gpu.sms, gpu.sms)
     for variant in families.BATCH_SUMS:
@@ -42,7 +43,7 @@ def candidates(m: int, n: int, k_steps: int, gpu: Device, settings: Settings) ->
 
 
 @functools.lru_cache(256)
-def best_config(m: int, n: int, k_steps: int, gpu: Device, settings: Settings) -> tuple[Problem, Config]:
+def best_config(m: int, n: int, k_steps: int, gpu: device.Device, settings: Settings) -> tuple[Problem, Config]:
     def microseconds(choice: tuple[Problem, Config]) -> float:
         problem, (rows, columns) = choice[0], choice[1].cluster_tile
         reads = (m * ceil_div(n, columns) + n * ceil_div(m, rows)) / (m + n)

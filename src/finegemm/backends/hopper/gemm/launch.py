@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from finegemm.backends.hopper.common import tensor_maps
-from finegemm.backends.hopper.common.sources import divisor, matrices, structs, type_code
+from finegemm.backends.hopper.common.sources import cache_policy, divisor, matrices, structs, type_code
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import variants
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
@@ -15,7 +15,6 @@ from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 from finegemm.jit.driver import Geometry, Launcher
 
-EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 STREAMING_ROWS = 256  # up to this M the weights are read once, or by CTAs that run side by side
 WARM_UP_BYTES = 7 << 19  # what the memory delivers while a kernel starts
 
@@ -57,7 +56,7 @@ def _warm_up(weights: Layout, problem: Problem, config: Config) -> Any:
 def source(data: Layout, lines: int, multicast: bool, streams: bool = False) -> Any:
     """The Source of an operand that has `lines` lines in a box, if one CTA loads it all."""
     return structs().Source(
-        cache_policy=EVICT_FIRST if streams else EVICT_NORMAL,
+        cache_policy=cache_policy("EVICT_FIRST" if streams else "EVICT_NORMAL"),
         rows=data.shape[1],
         box_lines=lines // (1 + multicast),
         batched=data.strides[0] != 0,

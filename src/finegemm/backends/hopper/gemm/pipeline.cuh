@@ -147,6 +147,19 @@ struct RingReader {
     next_is_full = barrier_passed(ring.full(), ring.phase);
     if (THREADS_FILL_STAGES) fence_proxy_async();
   }
+  // Issues the four wgmmas that sum a K step on its own, as FP8 needs.
+  template <class Sums> DEVICE static void issue_step(Sums& sums, u32 a, u32 b) {
+    UNROLL for (int i = 0; i < 4; ++i) wgmma(sums, a + 2 * i, b + 2 * i, i > 0);
+    wgmma_commit();
+  }
+  // Waits until the wgmmas have written `sums`, and releases their stage.
+  template <class... Sums> DEVICE void retire_step(Sums&... sums) {
+    const int stage = ring.stage;
+    advance_and_look_ahead();
+    wgmma_wait<0>();
+    (pin(sums), ...);
+    releaser.release(stage);
+  }
   // Releases a tile's stages unread.
   DEVICE void skip(int k_steps) {
     ROLLED for (int k = 0; k < k_steps; ++k, advance()) {

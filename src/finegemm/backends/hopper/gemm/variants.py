@@ -11,7 +11,7 @@ from finegemm.backends.hopper.common.device import SHARED_BYTES
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, type_code
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.base.integers import round_up
-from finegemm.base.quantized import FP8
+from finegemm.base.quantized import FP8, SMALLEST_AMAX
 from finegemm.jit.compiler import Program
 
 BOX_BYTES = 16 * LINE_BYTES  # what a warp stores at a time
@@ -234,4 +234,5 @@ def program(variant: Variant) -> Program:
     headers = "".join(f'#define {part.upper()}_HEADER "gemm/{part}/{file}.cuh"\n' for part, file in parts.items())
     epilogue = variant.epilogue.title().replace("_", "")
     extra = f"{headers}#define EPILOGUE {epilogue}\nusing Sum = {'u32' if variant.residues else 'float'};\n"
+    extra += f"#define SMALLEST_AMAX {SMALLEST_AMAX.hex()}f\n"
     return sources.program(variant.name, "gemm/gemm.cu", variant.parameter, constants, extra + _wgmmas(variant))

@@ -17,74 +17,59 @@ from finegemm.jit.driver import Geometry, Launcher
 DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128
 MOST_CTAS, MAILBOX_BYTES, WIDEST = 144, 640 << 10, 128
 TAKEN_BY_A_THREAD, TILE = 4, 64
+TILE_ROOM = TILE * (TILE + 6)  # numbers in shared memory for a padded tile of tiles.cuh, and a few more
 
 
 class Kernel(NamedTuple):
     file: str
+    parameter: str  # its struct
     dtype: torch.dtype
-    width: int
     threads: int
+    shared_bytes: int = 0
+    width: int = 0  # the most columns of a subpanel
     rows_each: int = 1  # of a thread
-
-    @property
-    def shared_bytes(self) -> int:
-        if self.file == "lu_follow":
-            return (self.width * (self.width + 1) + self.threads) * self.dtype.itemsize
-        if self.file in ("cholesky_panel", "solve_unit_lower"):
-            return TILE * (TILE + 6) * (2 + (self.file == "cholesky_panel")) * self.dtype.itemsize
-        return self.threads * (128 + self.dtype.itemsize) * (self.file == "lu_panel")
+    cta_rows: tuple[int, int] = 0, 0  # of a subpanel, for the first CTA and for each other one
+    cooperative: bool = False  # its CTAs wait for each other, so each needs an SM
 
     def ctas(self, rows: int) -> int:
-        """Of a panel kernel."""
-        if self.file == "qr_panel":
-            return 1 + ceil_div(max(rows - self.width, 0), self.threads // self.width * self.rows_each)
-        return ceil_div(rows, TILE if self.file == "cholesky_panel" else self.threads)
+        return 1 + ceil_div(max(rows - self.cta_rows[0], 0), self.cta_rows[1])
 
 
 @functools.cache
 def choices(method: Method, dtype: torch.dtype) -> list[Kernel]:
     """The quickest first. A thread has room for 512 bytes of the matrix, so taller subpanels are narrower."""
-    room = 512 // dtype.itemsize
+    size, room = dtype.itemsize, 512 // dtype.itemsize
     if method == "cholesky":
-        return [Kernel("cholesky_panel", dtype, 256, 4 * TILE)]
+        return [Kernel("cholesky_panel", "PanelParams", dtype, 4 * TILE, 3 * TILE_ROOM * size, 256, 1, (TILE, TILE))]
     if method == "lu":
-        return [Kernel("lu_panel", dtype, room, 256), Kernel("lu_panel", dtype, room // 4, 640)]
-    room = min(room, 64)
-    return [Kernel("qr_panel", dtype, *shape) for shape in ((room, 256, room // 4), (room, 256, room), (16, 256, room))]
+        lu = Kernel("lu_panel", "LuParams", dtype, 0, cooperative=True)
+        shapes = (room, 256), (room // 4, 640)
+        return [lu._replace(width=w, threads=t, shared_bytes=t * (128 + size), cta_rows=(t, t)) for w, t in shapes]
+    qr, room = Kernel("qr_panel", "QrParams", dtype, 256, cooperative=True), min(room, 64)
+    strips = (room, room // 4), (room, room), (16, room)
+    return [qr._replace(width=w, rows_each=rows, cta_rows=(w, qr.threads // w * rows)) for w, rows in strips]
 
 
 @functools.lru_cache(4096)
 def kernel_for(method: Method, dtype: torch.dtype, rows: int, sms: int) -> Kernel | None:
-    """The CTAs of LU and QR wait for each other, so each needs an SM."""
-    fitting = (k for k in choices(method, dtype) if method == "cholesky" or k.ctas(rows) <= min(sms, MOST_CTAS))
-    return next(fitting, None)
+    return next((k for k in choices(method, dtype) if not k.cooperative or k.ctas(rows) <= min(sms, MOST_CTAS)), None)
 
 
-def follower(lu_panel: Kernel) -> Kernel:
-    return Kernel("lu_follow", lu_panel.dtype, lu_panel.width, 8 * lu_panel.width)
+def follower(lu: Kernel) -> Kernel:
+    threads, triangle = 8 * lu.width, lu.width * (lu.width + 1)
+    return Kernel("lu_follow", "FollowParams", lu.dtype, threads, (triangle + threads) * lu.dtype.itemsize, lu.width)
 
 
 def taker(dtype: torch.dtype) -> Kernel:
-    return Kernel("lu_take_rows", dtype, 0, 256)
+    return Kernel("lu_take_rows", "TakeRowsParams", dtype, 256)
 
 
 def solver(dtype: torch.dtype) -> Kernel:
-    return Kernel("solve_unit_lower", dtype, 0, 4 * TILE)
+    return Kernel("solve_unit_lower", "SolveParams", dtype, 4 * TILE, 2 * TILE_ROOM * dtype.itemsize)
 
 
 def bounder(dtype: torch.dtype) -> Kernel:
-    return Kernel("product_and_bound", dtype, 0, 256)
-
-
-_PARAMETERS = {
-    "cholesky_panel": "PanelParams",
-    "solve_unit_lower": "SolveParams",
-    "lu_panel": "LuParams",
-    "lu_follow": "FollowParams",
-    "lu_take_rows": "TakeRowsParams",
-    "product_and_bound": "BoundParams",
-    "qr_panel": "QrParams",
-}
+    return Kernel("product_and_bound", "BoundParams", dtype, 256)
 
 
 @functools.cache
@@ -104,13 +89,13 @@ def program(kernel: Kernel) -> Program:
     name = f"linalg_{kernel.file}_{'c' * kernel.dtype.is_complex}{SHORT_NAMES[real]}"
     name += f"_{kernel.width}x{kernel.rows_each}" * (kernel.width > 0)
     types = f"using Real = {'double' if real == torch.float64 else 'float'};"
-    return sources.program(name, f"linalg/{kernel.file}.cu", _PARAMETERS[kernel.file], constants, types)
+    return sources.program(name, f"linalg/{kernel.file}.cu", kernel.parameter, constants, types)
 
 
 def every_program() -> list[Program]:
     methods: tuple[Method, ...] = "lu", "cholesky", "qr"
     kernels = [kernel for dtype in DTYPES for method in methods for kernel in choices(method, dtype)]
-    kernels += [follower(kernel) for kernel in kernels if kernel.file == "lu_panel"]
+    kernels += [follower(kernel) for dtype in DTYPES for kernel in choices("lu", dtype)]
     kernels += [make(dtype) for make in (taker, solver, bounder) for dtype in DTYPES]
     return list(map(program, kernels))
 
@@ -118,9 +103,8 @@ def every_program() -> list[Program]:
 @functools.lru_cache(4096)
 def _launcher(kernel: Kernel, across: int, down: int, gpu: int) -> Launcher:
     """Call it with the fields of its struct."""
-    together = kernel.file in ("lu_panel", "qr_panel")
-    geometry = Geometry((across, down, 1), kernel.threads, kernel.shared_bytes, together=together)
-    return Launcher(program(kernel), gpu, geometry, getattr(structs(), _PARAMETERS[kernel.file]))
+    geometry = Geometry((across, down, 1), kernel.threads, kernel.shared_bytes, together=kernel.cooperative)
+    return Launcher(program(kernel), gpu, geometry, getattr(structs(), kernel.parameter))
 
 
 def _corner(panel: Tensor, first: int) -> tuple[int, int]:

@@ -107,7 +107,7 @@ template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailb
         post(&mail.results[tag & 1][ROW_PARTS + own * PARTS + part], {bits_of(part ? imaginary_part(value) : real_part(value)), 0, tag});
     }
     over_all_ctas(shared, mail, (sums[0] + sums[1]) + (sums[2] + sums[3]), tag, 2 * ROW_PARTS,
-                    [](Real a, Real b) { return a + b; }, [&] { extend_triangle(column - 1); });
+                  [](Real a, Real b) { return a + b; }, [&] { extend_triangle(column - 1); });
 
     const Number *totals = shared.results.numbers, *diagonal_row = totals + WIDTH;
     const Reflector reflector(diagonal_row[column], real_part(totals[column]));

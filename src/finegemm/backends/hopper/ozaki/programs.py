@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from finegemm.backends.emulator import ALL_ZERO, NOT_FINITE, PRECISIONS, UNIT, WIDEST
-from finegemm.backends.hopper.common import sources
 from finegemm.backends.hopper.common.device import SHARED_BYTES, Device
-from finegemm.backends.hopper.common.sources import SHORT_NAMES, structs
+from finegemm.backends.hopper.common.sources import SHORT_NAMES, program, structs
 from finegemm.backends.hopper.gemm import variants
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.base import moduli
@@ -42,7 +41,7 @@ def _program(name: str, dtype: torch.dtype, suffix: str, **constants: int) -> Pr
         *(("double", "u64") if dtype.itemsize == 8 else ("float", "u32"))
     )
     kernel = f"ozaki_{name}_{SHORT_NAMES[dtype]}{suffix}"
-    return sources.program(kernel, f"ozaki/{name}.cu", f"{name.title()}Params", constants, types)
+    return program(kernel, f"ozaki/{name}.cu", f"{name.title()}Params", constants, types)
 
 
 @functools.cache

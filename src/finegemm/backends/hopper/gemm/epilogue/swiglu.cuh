@@ -60,7 +60,7 @@ struct Swiglu : TmaWriter {
     float largest[2] = {}, factors[2];
     UNROLL for (int i = 0; i < RESULTS; ++i) largest[i / 2 % 2] = larger(largest[i / 2 % 2], fabsf(results[i]));
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float scale = scale_for(largest_in_lanes<1, 4>(largest[half]), gated.power_of_two);
+      const float scale = scale_for(largest_in_lanes<1, 4>(largest[half]), gated.power_of_two, SMALLEST_AMAX);
       const int row = 8 * half + lane / 4;
       if (lane % 4 == 0 && row < rows_left)
         *reinterpret_cast<float*>(element(gated.out_scales, 0, corner.y + row, corner.x / 128)) = scale;

@@ -25,17 +25,12 @@ struct Mainloop : RingReader {
   DEVICE void start_step(Accumulator& sum) {
     if (!next_is_full) wait_until_full();
     wgmma_begin();
-    UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, operands.a + 2 * i, operands.b + 2 * i, i > 0);
-    wgmma_commit();
+    issue_step(sum, operands.a, operands.b);
   }
 
   DEVICE void end_step(Accumulator& sum) {
-    const int stage = ring.stage;
     scales.load(ring.scales(), 16 * warp);
-    advance_and_look_ahead();
-    wgmma_wait<0>();
-    pin(sum);
-    releaser.release(stage);
+    retire_step(sum);
   }
 
   DEVICE void add(Accumulator& total, const Accumulator& sum) const {

@@ -77,16 +77,11 @@ struct Mainloop : RingReader {
     wgmma_begin();
     wgmma_outer(factors, terms_descriptor(ring.scales() + warp / 4 * 64 * 16),
                 terms_descriptor(ring.scales() + BLOCK_M * 16), false);
-    UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, operands.a + 2 * i, operands.b + 2 * i, i > 0);
-    wgmma_commit();
+    issue_step(sum, operands.a, operands.b);
   }
 
   DEVICE void end_step(Accumulator& total) {
-    const int stage = ring.stage;
-    advance_and_look_ahead();
-    wgmma_wait<0>();
-    pin(sum), pin(factors);
-    releaser.release(stage);
+    retire_step(sum, factors);
     UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) total[i] = fmaf(factors[i ^ 1], sum[i], total[i]);
   }
 

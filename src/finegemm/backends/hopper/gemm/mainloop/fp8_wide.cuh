@@ -5,7 +5,7 @@
 
 struct Mainloop : RingReader {
   float sum[WGMMA_N / 2];  // of one part of one K step
-  ThreadScales scales;   // of the next K step
+  ThreadScales scales;     // of the next K step
 
   template <class Epilogue> DEVICE void run(Accumulator& total, int k_steps, const WarpTile& warp_tile, Epilogue& epilogue) {
     static_assert(!RAGGED_ROWS || SCALE_SPAN == WGMMA_N, "a folded tile's part must have one column scale");
@@ -33,8 +33,7 @@ struct Mainloop : RingReader {
     float factors[FACTORS * COUNT / PARTS];
     UNROLL for (int part = 0; part < COUNT; ++part) {
       wgmma_begin();
-      UNROLL for (int i = 0; i < 4; ++i) wgmma(sum, a + 2 * i, b + part * WGMMA_N * 8 + 2 * i, i > 0);
-      wgmma_commit();
+      issue_step(sum, a, b + part * WGMMA_N * 8);
       if (part == 0) {
         if constexpr (COUNT < PARTS) scales.columns[0] = column ? scales.columns[1] : scales.columns[0];
         UNROLL for (int i = 0; i < FACTORS * COUNT / PARTS; ++i) factors[i] = scales.factor(i);

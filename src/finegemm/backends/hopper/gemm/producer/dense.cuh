@@ -3,12 +3,8 @@
 #include "gemm/producer/operand.cuh"
 #include "gemm/scheduler/static.cuh"
 
-struct Producer {
+struct Producer : TmaProducer {
   static constexpr int QUEUE_READERS = 0;
-
-  DEVICE static int arrivals(const Params& p) {
-    return 2 + ScaleProducer<true>(p).arrivals() + ScaleProducer<false>(p).arrivals();
-  }
 
   DEVICE static void run(const Params& p, const Ring& ring, int role) {
     if (role == 0) load_operand<true>(p, Scheduler(p, ring), ring);

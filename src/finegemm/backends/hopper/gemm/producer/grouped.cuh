@@ -36,12 +36,8 @@ template <class LoadOfA> struct BothOperands {
   }
 };
 
-struct Producer {
+struct Producer : TmaProducer {
   static constexpr int QUEUE_READERS = SCALED ? 3 : 1;
-
-  DEVICE static int arrivals(const Params& p) {
-    return 2 + ScaleProducer<true>(p).arrivals() + ScaleProducer<false>(p).arrivals();
-  }
 
   DEVICE static void run(const Params& p, const Ring& ring, int role) {
     const Scheduler scheduler(p, ring);

@@ -2,6 +2,13 @@
 #pragma once
 #include "gemm/pipeline.cuh"
 
+// On a stage's `full` barrier, one thread arrives for each operand that TMA loads, and so do the scales' producers.
+struct TmaProducer {
+  DEVICE static int arrivals(const Params& p) {
+    return 2 + ScaleProducer<true>(p).arrivals() + ScaleProducer<false>(p).arrivals();
+  }
+};
+
 // Loads a box into this CTA or, with `multicast`, into both multicast CTAs.
 DEVICE void load_box(u32 to, const TensorMap& map, Box box, const Ring& ring, u64 policy, bool multicast) {
   if (multicast) tma_load_multicast(to, map, box, ring.full(), policy, (1 | 1 << gridDim.x) << split_index());
