@@ -8,7 +8,8 @@ from systems import SCALINGS, STRUCTURES, assert_as_accurate_as_torch, assert_we
 import finegemm as fg
 from finegemm import backends
 from finegemm.base import options
-from finegemm.linalg import plan
+from finegemm.linalg import methods, plan
+from finegemm.linalg.routines import Solver
 from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
 
@@ -52,6 +53,17 @@ def test_never_also_means_no_factors_in_fp32(device):
     for emulate, refines in ("auto", True), ("never", False):
         (row,) = routed(lambda: fg.linalg.solve(a, a[:, 0] + 1, devices=[device] * 2, emulate=emulate))[1]  # noqa: B023
         assert ("FP32" in row.kernel) == refines
+
+
+def test_solve_factors_in_fp64_if_the_guard_refuses_the_updates_of_fp32_factors(device, monkeypatch):
+    monkeypatch.setattr(Solver, "_method_to_refine", lambda *_: methods.EmulatedLu)  # as on a GPU with fast FP64
+    a, x = (torch.randn(200, n, dtype=FP64, device=device) for n in (200, 1))
+    a.diagonal().add_(100)
+    a[::2, 1::2] *= 2.0**-60
+    a[1::2, ::2] *= 2.0**-60
+    found, (row,) = routed(lambda: fg.linalg.solve(a, a @ x, devices=[device] * 2, emulate="always"))
+    torch.testing.assert_close(found, x, rtol=0, atol=1e-13)
+    assert "after the guard refused FP32" in row.kernel
 
 
 def test_the_solution_after_a_stall_is_refined(device):

@@ -58,12 +58,11 @@ def load(
         except Exception as error:  # transformers' checks raise all kinds
             raise ValueError(f"{source}: generation_config.json: {error}") from error
 
-    sources = matching.sources_for(model, shards.entries_of(folder), scheme)
+    sources = matching.sources_for(model, shards.entries_of(folder), scheme, source)
     reasons, power_of_two = conversion.reasons_to_skip(model, skip), bool(scheme and scheme.power_of_two)
     for name in reasons.keys() - matching.layers_in_fp8(sources) if scheme else ():
         reasons[name] = reasons[name] or "the checkpoint has it unquantised"
     conversion.swap(model, reasons, lambda module: conversion.replacement(module, training, power_of_two))
-    matching.check(model, sources, source)
     _allocate(model, place)
 
     _fill(models.weights_of(model), sources, power_of_two, progress)

@@ -4,8 +4,6 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-from torch.nn import Module
-
 from finegemm.base.quantized import FP8
 from finegemm.checkpoints import models
 from finegemm.checkpoints.scheme import Scheme
@@ -38,7 +36,7 @@ def _renamed(entries: dict[str, Entry], model: Any, wanted: dict[str, Weight]) -
     return {name if name in wanted else base + name: entry for name, entry in named.items()}  # saved without its head
 
 
-def sources_for(model: Any, entries: dict[str, Entry], scheme: Scheme | None) -> dict[str, Source]:
+def sources_for(model: Any, entries: dict[str, Entry], scheme: Scheme | None, checkpoint: object) -> dict[str, Source]:
     """By the names of models.weights_of, file by file."""
     wanted = models.weights_of(model)
     named, sources = _renamed(entries, model, wanted), {}
@@ -57,6 +55,7 @@ def sources_for(model: Any, entries: dict[str, Entry], scheme: Scheme | None) ->
     if unused:
         example = next(iter(unused.values()))
         warnings.warn(f"finegemm: the model has no use for {len(unused)} tensors, such as {example}", stacklevel=3)
+    _check(wanted, sources, checkpoint)
     return sources
 
 
@@ -70,8 +69,7 @@ def layers_in_fp8(sources: dict[str, Source]) -> set[str]:
     return {layer for layer, in_fp8 in found.items() if in_fp8}
 
 
-def check(model: Module, sources: dict[str, Source], checkpoint: object) -> None:
-    targets = models.weights_of(model)
+def _check(targets: dict[str, Weight], sources: dict[str, Source], checkpoint: object) -> None:
     served = {id(targets[name].data) for name in sources}  # tied tensors need only one
     for name, (target, _) in targets.items():
         if id(target) not in served:

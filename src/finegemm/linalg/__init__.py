@@ -28,10 +28,11 @@ def _call(
     process_group: Any = None,
     **settings: Any,
 ) -> Any:
+    call = Call(routine, tensors, options)
     if torch.compiler.is_compiling() and devices is None and process_group is None:
-        return routine.torchs(*tensors, **options, **({} if out is None else {"out": out}))
+        return call.by_torch(out)
     eagerly = torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run
-    return eagerly(Call(routine, tensors, options), out, devices, process_group, settings)
+    return eagerly(call, out, devices, process_group, settings)
 
 
 def lu_factor(A: Tensor, *, pivot: bool = True, out: Any = None, **where: Any) -> Any:

@@ -4,7 +4,6 @@ Each part has two lanes. In the urgent one the next panel is updated, factored a
 runs in the other. Messages take turns in two buffers.
 """
 
-import math
 from typing import TypeVar
 
 import torch
@@ -13,22 +12,17 @@ from torch import Tensor
 from finegemm.base.options import Settings
 from finegemm.linalg import plan
 from finegemm.linalg.lanes import current_lane, side_lane
-from finegemm.linalg.methods import Message, Outline, Worker
+from finegemm.linalg.methods import Message, Worker, sizes_of
 from finegemm.linalg.spread import Run, Spread
 from finegemm.linalg.teams import Team
 
 Chosen = TypeVar("Chosen", bound=Worker)
 
 
-def _sizes(outline: Outline, in_place: bool) -> list[int]:
-    """Of a message's tensors, in bytes. A lone part's panel needs no copy."""
-    return [0 if in_place and i == 0 else math.prod(shape) * dtype.itemsize for i, (shape, dtype) in enumerate(outline)]
-
-
 def _message(worker: Worker, run: Run, in_place: bool, buffer: Tensor) -> tuple[Tensor, Message]:
     """Its bytes, and its tensors."""
     outline = worker.outline(worker.matrix.rows - run.first, run.width)
-    sizes = _sizes(outline, in_place)
+    sizes = sizes_of(outline, in_place)
     used = buffer[: sum(sizes)]
     return used, [
         part.view(dtype).view(shape) if len(part) else worker.matrix.view(run)[run.first :]
@@ -42,14 +36,14 @@ def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings)
     workers = {part: method(matrix, part, settings, team.sharers(device)) for part, device in team.devices.items()}
     home = next(iter(workers.values()))
     runs = plan.panels(method.METHOD, matrix.rows, dealing)
-    in_place = team.size == 1 and method.SENDS_THE_PANEL
-    room = sum(_sizes(home.outline(matrix.rows, runs[0].width), in_place)) if runs else 0
+    in_place = team.size == 1 and method.SENDS_THE_PANEL  # a lone part's panel needs no copy
+    room = sum(sizes_of(home.outline(matrix.rows, runs[0].width), in_place)) if runs else 0
     buffers = [{p: torch.empty(room, dtype=torch.uint8, device=d) for p, d in team.devices.items()} for _ in range(2)]
     urgent, bulk = ({p: side_lane(d, p, first) for p, d in team.devices.items()} for first in (True, False))
     sides = [(lanes[part], current_lane(device)) for lanes in (urgent, bulk) for part, device in team.devices.items()]
 
-    def step(run: Run, following: Run | None, room: dict[int, Tensor]) -> None:
-        messages = {part: _message(worker, run, in_place, room[part]) for part, worker in workers.items()}
+    def step(run: Run, following: Run | None, buffer: dict[int, Tensor]) -> None:
+        messages = {part: _message(worker, run, in_place, buffer[part]) for part, worker in workers.items()}
         if run.owner in workers:
             with urgent[run.owner].active():
                 panel, message = matrix.view(run)[run.first :], messages[run.owner][1]

@@ -22,6 +22,11 @@ Message = list[Tensor]
 Outline = list[tuple[tuple[int, ...], torch.dtype]]
 
 
+def sizes_of(outline: Outline, in_place: bool) -> list[int]:
+    """Of a message's tensors, in bytes. A panel that is read `in_place` takes none."""
+    return [0 if in_place and i == 0 else math.prod(shape) * dtype.itemsize for i, (shape, dtype) in enumerate(outline)]
+
+
 def _part(panel: Tensor, top: int, bottom: int, first: int, end: int) -> Tensor:
     """panel[top:bottom, first:end], in half the host's time."""
     pitch = panel.stride(0)
@@ -48,8 +53,7 @@ class Worker:
         self.matrix, self.part, self.device = matrix, part, matrix.shares[part].device
         self.steps = min(matrix.rows, matrix.dealing.columns)
         # What the two messages hold besides their panels counts as workspace.
-        outline = self.outline(matrix.rows, min(matrix.dealing.block, self.steps))[1:]
-        extras = 2 * sum(math.prod(shape) * dtype.itemsize for shape, dtype in outline)
+        extras = 2 * sum(sizes_of(self.outline(matrix.rows, min(matrix.dealing.block, self.steps)), in_place=True))
         self.updates = Updates(matrix.dtype, self.device, settings, sharers, extras, self.NEEDS_EMULATION)
         self._leaves: list[PanelKernels] = [
             self.updates.leaves,

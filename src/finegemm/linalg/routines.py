@@ -1,6 +1,7 @@
 """Each routine on one matrix and a team, with the arguments and results of the torch operator that it stands for."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -19,8 +20,6 @@ from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
 from finegemm.ops.emulation import devices
 from finegemm.ops.emulation.product import Refusal
-
-STALLED = "refinement stalled"
 
 
 def _first(failures: Tensor) -> Tensor:
@@ -154,7 +153,7 @@ class Solver:
         """How to factor in FP32, if that is faster. A smaller FP64 factorization is bound by its panels."""
         a, team, settings = self._a, self.job.team, self.job.settings
         fits = 0 < count <= plan.FEW_COLUMNS and len(a) > plan.NEVER_REFINED
-        if a.dtype not in LOWER or settings.emulate == "never" or not fits:
+        if self._full or a.dtype not in LOWER or settings.emulate == "never" or not fits:
             return None
         backend = backends.choose(settings.backend, team.home)
         if team.size > 1 or settings.emulate == "always" or not backend.TUNED:
@@ -167,19 +166,21 @@ class Solver:
     def _lent(self) -> Spread:
         return self.job.team.lend(self._a, self.job.block("lu", self._a))
 
-    def _solve_in_fp32(self, x: Tensor, method: type[Lu], adjoint: bool) -> str | None:
-        """In place, unless it gives the reason why not."""
+    def _solve_by_refining(self, x: Tensor, method: type[Lu], adjoint: bool) -> None:
+        """In place, from FP32 factors if they will do."""
         job = self.job
-        try:
+        with suppress(Refusal):  # not handled in an `except`, whose traceback would keep the FP32 matrix alive
             self._refiner = self._refiner or Refiner(job.team, self._lent(), method, job.settings)
-        except Refusal:
-            return "the guard refused FP32"
-        if (solution := self._refiner.solve(x, adjoint)) is None:
+        if not self._refiner:
+            self._solve_in_full(x, adjoint)
+            job.route += ", after the guard refused FP32"
+        elif (solution := self._refiner.solve(x, adjoint)) is None:
             self._refiner = None
-            return STALLED
-        job.noted(self._refiner.worker, f" in FP32, {self._refiner.iterations} GMRES iterations")
-        x.copy_(solution)
-        return None
+            error = self._solve_a_hard_system(x, adjoint)
+            job.route += f", after refinement stalled; backward error {error:.0e}"
+        else:
+            job.noted(self._refiner.worker, f" in FP32, {self._refiner.iterations} GMRES iterations")
+            x.copy_(solution)
 
     def _solve_in_full(self, sides: Sides, adjoint: bool) -> None:
         if self._full is None:
@@ -204,14 +205,10 @@ class Solver:
         adjoint = adjoint == left
 
         def act(sides: Sides) -> None:
-            if self._full or isinstance(sides, Spread) or not (method := self._method_to_refine(sides.shape[1])):
+            if isinstance(sides, Tensor) and (method := self._method_to_refine(sides.shape[1])):
+                self._solve_by_refining(sides, method, adjoint)
+            else:
                 self._solve_in_full(sides, adjoint)
-            elif (reason := self._solve_in_fp32(sides, method, adjoint)) == STALLED:
-                error = self._solve_a_hard_system(sides, adjoint)
-                self.job.route += f", after {reason}; backward error {error:.0e}"
-            elif reason:
-                self._solve_in_full(sides, adjoint)
-                self.job.route += f", after {reason}"
 
         return self.job.on_sides(b, left, act)
 

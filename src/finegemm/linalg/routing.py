@@ -18,7 +18,7 @@ from finegemm.base.options import Settings
 from finegemm.base.precision import full_precision
 from finegemm.base.shielding import shielded
 from finegemm.jit.cache import seconds_compiling
-from finegemm.linalg import gradients, placement, plan, routines
+from finegemm.linalg import gradients, placement, plan
 from finegemm.linalg.placement import Devices
 from finegemm.linalg.routines import Job
 from finegemm.linalg.teams import Team, is_dtensor
@@ -34,12 +34,15 @@ class Routine(NamedTuple):
     torchs: Callable[..., Any]
     operator: Any  # as `torchs`, but it gives any info as its last result, and raises nothing for that
     axes: Mapping[str, int]  # each tensor's name, and its axes apart from a batch
-    matrix: str  # the tensor that is or was factored
-    method: Method | None  # None if the factors are given
     fits: Callable[..., bool]  # takes the tensors' shapes without a batch, and the options
     flops: Callable[..., float]  # likewise
+    method: Method | None = None  # None if the factors are given
+    matrix: int = 0  # which tensor is or was factored
     result: Callable[[Sequence[Tensor]], Any] = lambda results: results[0]
+    result_dtypes: tuple[torch.dtype | None, ...] = (None,)  # None for the matrix's
+    omits_first_result: Callable[..., bool] = lambda **options: False  # an empty vector then stands in, unbatched
     error_name: str | None = None  # under which torch reports the info
+    with_gradient: Any = None  # an autograd.Function of the tensors, options and Job, in place of torch's formula
 
     @property
     def name(self) -> str:
@@ -53,7 +56,7 @@ class Call(NamedTuple):
 
     @property
     def matrix(self) -> Any:
-        return self.tensors[list(self.routine.axes).index(self.routine.matrix)]
+        return self.tensors[self.routine.matrix]
 
     @property
     def shapes(self) -> list[torch.Size]:
@@ -80,6 +83,9 @@ class Call(NamedTuple):
         numbers = [x for x, name in zip(self.tensors, self.routine.axes, strict=True) if name != "pivots"]
         in_one_place = all(isinstance(x, Tensor) and x.device == self.matrix.device for x in self.tensors)
         return in_one_place and are_ordinary(*numbers) and self.is_valid()
+
+    def by_torch(self, out: Any) -> Any:
+        return self.routine.torchs(*self.tensors, **self.options, **({} if out is None else {"out": out}))
 
 
 def _is_worth_it(call: Call, device: torch.device, settings: Settings) -> bool:
@@ -109,7 +115,7 @@ def places_for(call: Call, devices: Devices | None, settings: Settings) -> list[
     return (places or [matrix.device]) if call.is_ordinary() and not is_capturing(matrix.device) else None
 
 
-def _by_torch(call: Call, places: list[torch.device]) -> Sequence[Tensor]:
+def _batched_by_torch(call: Call, places: list[torch.device]) -> Sequence[Tensor]:
     """Each device takes some matrices of the batch."""
     batch, home = torch.broadcast_shapes(*call.batches), call.matrix.device
     count = math.prod(batch)
@@ -125,17 +131,17 @@ def _by_torch(call: Call, places: list[torch.device]) -> Sequence[Tensor]:
         torch.cat([x.to(home) for x in parts])
         for parts in zip(*((x,) if isinstance(x, Tensor) else x for x in found), strict=True)
     ]
-    is_absent = [call.options.get("mode") == "r", False, False]  # Q
-    return [x if absent else x.view(batch + x.shape[1:]) for x, absent in zip(joined, is_absent, strict=False)]
+    omitted = call.routine.omits_first_result(**call.options)
+    return joined[:omitted] + [x.view(batch + x.shape[1:]) for x in joined[omitted:]]
 
 
 def _by_ourselves(call: Call, job: Job) -> Sequence[Tensor]:
     routine, tensors, keywords = call
     has_tangents = tracing.may_have_tangents() and not is_dtensor(call.matrix)
-    if routine.ours is routines.solve and has_tangents:
+    if routine.with_gradient and has_tangents:
         return routine.operator(*tensors, **keywords)
-    if routine.ours is routines.solve and needs_gradient(*tensors):
-        return gradients.Solve.apply(*tensors, keywords["left"], job)
+    if routine.with_gradient and needs_gradient(*tensors):
+        return routine.with_gradient.apply(*tensors, *keywords.values(), job)
     with full_precision():
         results = routine.ours(job, *(x if is_dtensor(x) else x.detach() for x in tensors), **keywords)
     if has_tangents or needs_gradient(*tensors):
@@ -147,14 +153,10 @@ def _by_ourselves(call: Call, job: Job) -> Sequence[Tensor]:
 def _monitored(call: Call, act: Callable[[], Any], job: Job | None = None) -> Any:
     if not monitoring.active or not (job or call.is_ordinary()):
         return act()
-    matrix, before = call.matrix, seconds_compiling()
-    flops = (
-        call.routine.flops(*call.shapes, **call.options) * math.prod(matrix.shape[:-2]) * (1 + 3 * matrix.is_complex())
-    )
-    traffic = 2 * sum(x.numel() * x.itemsize for x in call.tensors)
-    work = Work(
-        call.routine.name, tuple(matrix.shape), dtype_name(matrix.dtype), "torch", "torch.linalg", round(flops), traffic
-    )
+    (routine, tensors, keywords), matrix, before = call, call.matrix, seconds_compiling()
+    flops = round(routine.flops(*call.shapes, **keywords) * matrix.shape[:-2].numel() * (1 + 3 * matrix.is_complex()))
+    traffic = 2 * sum(x.numel() * x.itemsize for x in tensors)
+    work = Work(routine.name, tuple(matrix.shape), dtype_name(matrix.dtype), "torch", "torch.linalg", flops, traffic)
     with monitoring.timed(work, matrix.device) as timing:
         results = act()
         if job:
@@ -166,52 +168,44 @@ def _monitored(call: Call, act: Callable[[], Any], job: Job | None = None) -> An
     return results
 
 
-def _takes(out: Any, call: Call) -> bool:
-    """Whether `out` is of a kind that we can fill."""
-    targets = out if isinstance(out, tuple | list) else (out,)
-    count = 1 + (call.routine.name in ("lu_factor", "qr", "geqrf"))
-    dtypes = [call.matrix.dtype, torch.int32 if call.routine.name == "lu_factor" else call.matrix.dtype][:count]
+def _can_fill(targets: Sequence[Any], call: Call) -> bool:
+    dtypes = [dtype or call.matrix.dtype for dtype in call.routine.result_dtypes]
     plain = all(type(x) is Tensor and x.device == call.matrix.device for x in targets)
     return plain and [x.dtype for x in targets] == dtypes and not needs_gradient(*call.tensors, *targets)
 
 
 def _refuse(call: Call) -> None:
     """Gets torch's error from stand-ins, since it would gather the DTensors first."""
-    call.routine.torchs(*(torch.ones((), dtype=x.dtype).expand(x.shape) for x in call.tensors), **call.options)
-    found = ", ".join(
-        f"{name} {x.dtype} {tuple(x.shape)}" for name, x in zip(call.routine.axes, call.tensors, strict=True)
-    )
-    raise RuntimeError(
-        f"linalg.{call.routine.name}: with process_group, these do not go together: {found}, {call.options}"
-    )
+    routine, tensors, keywords = call
+    routine.torchs(*(torch.ones((), dtype=x.dtype).expand(x.shape) for x in tensors), **keywords)
+    found = ", ".join(f"{name} {x.dtype} {tuple(x.shape)}" for name, x in zip(routine.axes, tensors, strict=True))
+    raise RuntimeError(f"linalg.{routine.name}: with process_group, these do not go together: {found}, {keywords}")
 
 
 @shielded
 def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapping[str, Any]) -> Any:
-    routine, tensors, keywords = call
+    routine, tensors, _ = call
+    targets = out if isinstance(out, tuple | list) else (out,)
     settings, job, named = options.current(changes), None, dict(zip(routine.axes, tensors, strict=True))
     tracing.check_memory(**{name: x for name, x in named.items() if isinstance(x, Tensor)})
     if group is not None or any(map(is_dtensor, tensors)):
         if devices is not None or out is not None:
             raise ValueError("devices and out cannot be used with process_group or DTensors")
-        job = Job(placement.process_team(named, routine.matrix, group), settings)
+        job = Job(placement.process_team(named, list(named)[routine.matrix], group), settings)
         if not call.is_valid():
             _refuse(call)
     else:
         places = places_for(call, devices, settings)
-        if places is None or (out is not None and not _takes(out, call)):
-            return _monitored(
-                call, lambda: routine.torchs(*tensors, **keywords, **({} if out is None else {"out": out}))
-            )
+        if places is None or (out is not None and not _can_fill(targets, call)):
+            return _monitored(call, lambda: call.by_torch(out))
         if not any(call.batches) and (len(places) > 1 or _is_worth_it(call, places[0], settings)):
             job = Job(Team(dict(enumerate(places)), len(places)), settings)
 
-    results = _monitored(call, lambda: _by_ourselves(call, job) if job else _by_torch(call, places or []), job)
+    results = _monitored(call, lambda: _by_ourselves(call, job) if job else _batched_by_torch(call, places or []), job)
     if routine.error_name:
         *results, info = results
         torch._linalg_check_errors(info, routine.error_name, is_matrix=info.ndim == 0)
     if out is not None:
-        targets = out if isinstance(out, tuple | list) else (out,)
         results = [
             (x if x.shape == y.shape else x.resize_(y.shape)).copy_(y) for x, y in zip(targets, results, strict=True)
         ]

@@ -20,8 +20,10 @@ class System:
     """Of the matrix, or of its adjoint. Every process has the vectors whole, as the columns of a matrix."""
 
     def __init__(self, team: Team, matrix: Spread, adjoint: bool, settings: Settings) -> None:
-        self._team, self._matrix, self.adjoint, self._settings = team, matrix, adjoint, settings
+        self._team, self._matrix, self.adjoint = team, matrix, adjoint
         self._owned = {part: matrix.dealing.owned(part, device) for part, device in team.devices.items()}
+        dtype, devices = matrix.dtype, {share.device for share in matrix.shares.values()}
+        self._kernels = {d: backends.choose(settings.backend, d).PanelKernels(dtype, d, settings) for d in devices}
 
     def times(self, x: Tensor, multiply: Callable[[Tensor, Tensor], Tensor] = torch.mm) -> Tensor:
         team, shares = self._team, self._matrix.shares
@@ -29,13 +31,9 @@ class System:
             return team.joined(self._matrix.dealing, {p: multiply(s.mH, x.to(s.device)) for p, s in shares.items()})
         return team.total([multiply(share, x.to(share.device)[self._owned[p]]) for p, share in shares.items()])
 
-    def _product_and_bound(self, share: Tensor, x: Tensor) -> Tensor:
-        backend = backends.choose(self._settings.backend, share.device)
-        return backend.PanelKernels(share.dtype, share.device, self._settings).product_and_bound(share, x)
-
     def _residual_and_errors(self, x: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """A column's error is componentwise and backward: the largest |residual| / (|A||x| + |b|) of any row."""
-        product, bound = self.times(x, self._product_and_bound).chunk(2, 1)
+        product, bound = self.times(x, lambda a, x: self._kernels[a.device].product_and_bound(a, x)).chunk(2, 1)
         residual = b - product
         shares = (residual.abs() / (bound.real + b.abs())).masked_fill_(residual == 0, 0)
         return residual, self._team.agreed(shares.nan_to_num_(math.inf, math.inf).amax(0))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Size
 
-from finegemm.linalg import routines
+from finegemm.linalg import gradients, routines
 from finegemm.linalg.routing import Routine
 
 _aten: Any = torch.ops.aten
@@ -31,11 +31,11 @@ LU_FACTOR = Routine(
     torch.linalg.lu_factor,
     _aten.linalg_lu_factor_ex,
     axes={"A": 2},
-    matrix="A",
     method="lu",
     fits=lambda a, pivot: pivot,
     flops=_lu_flops,
     result=_types.linalg_lu_factor,
+    result_dtypes=(None, torch.int32),
     error_name="torch.linalg.lu_factor",
 )
 CHOLESKY = Routine(
@@ -43,7 +43,6 @@ CHOLESKY = Routine(
     torch.linalg.cholesky,
     _aten.linalg_cholesky_ex,
     axes={"A": 2},
-    matrix="A",
     method="cholesky",
     fits=lambda a, upper: a[0] == a[1],
     flops=lambda a, upper: _lu_flops(a) / 2,
@@ -54,41 +53,40 @@ GEQRF = Routine(
     torch.geqrf,
     _aten.geqrf,
     axes={"input": 2},
-    matrix="input",
     method="qr",
     fits=lambda a: True,
     flops=_qr_flops,
     result=_types.geqrf,
+    result_dtypes=(None, None),
 )
 QR = Routine(
     routines.qr,
     torch.linalg.qr,
     _aten.linalg_qr,
     axes={"A": 2},
-    matrix="A",
     method="qr",
     fits=lambda a, mode: mode in ("reduced", "complete", "r"),
     flops=_qr_flops,
     result=_types.linalg_qr,
+    result_dtypes=(None, None),
+    omits_first_result=lambda mode: mode == "r",
 )
 SOLVE = Routine(
     routines.solve,
     torch.linalg.solve,
     _aten.linalg_solve_ex,
     axes={"A": 2, "B": 2},
-    matrix="A",
     method="lu",
     fits=_is_system,
     flops=lambda a, b, left: _lu_flops(a) + 2 * a[0] * b.numel(),
     error_name="torch.linalg.solve",
+    with_gradient=gradients.Solve,
 )
 LU_SOLVE = Routine(
     routines.lu_solve,
     torch.linalg.lu_solve,
     _aten.linalg_lu_solve,
     axes={"LU": 2, "pivots": 1, "B": 2},
-    matrix="LU",
-    method=None,
     fits=lambda lu, pivots, b, **options: _is_system(lu, b, **options) and pivots[0] == lu[0],
     flops=lambda lu, pivots, b, **_: 2 * lu[0] * b.numel(),
 )
@@ -97,8 +95,7 @@ CHOLESKY_SOLVE = Routine(
     torch.cholesky_solve,
     _aten.cholesky_solve,
     axes={"B": 2, "L": 2},
-    matrix="L",
-    method=None,
+    matrix=1,
     fits=lambda b, factor, upper: _is_system(factor, b),
     flops=lambda b, factor, upper: 2 * factor[0] * b.numel(),
 )
@@ -107,8 +104,6 @@ SOLVE_TRIANGULAR = Routine(
     torch.linalg.solve_triangular,
     _aten.linalg_solve_triangular,
     axes={"A": 2, "B": 2},
-    matrix="A",
-    method=None,
     fits=_is_system,
     flops=lambda a, b, **_: a[0] * b.numel(),
 )
@@ -117,8 +112,6 @@ ORMQR = Routine(
     torch.ormqr,
     _aten.ormqr,
     axes={"input": 2, "tau": 1, "other": 2},
-    matrix="input",
-    method=None,
     fits=lambda a, tau, other, left, transpose: other[not left] == a[0] and tau[0] == min(a),
     flops=lambda a, tau, other, left, transpose: (4 * a[0] - 2 * tau[0]) * tau[0] * other[left],
 )

@@ -5,7 +5,8 @@ import struct
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import pyopencl as cl
 import torch
@@ -16,6 +17,7 @@ from finegemm.backends.opencl.plan import Limits
 from finegemm.backends.opencl.programs import Program
 from finegemm.jit.cache import compiling
 
+Result = TypeVar("Result")
 _OPTIONS = struct.Struct("<4i")
 _OUT_OF_MEMORY = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY
 
@@ -31,7 +33,7 @@ class Device:
         # It gets each launch, as a function that repeats the launch and gives its event.
         self.recording: list[Callable[[], Any]] | None = None
         self._kernels: dict[Program, Any] = {}
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def _build(self, program: Program) -> Any:
         unbuilt = cl.Program(self.queue.context, program.source())
@@ -48,14 +50,13 @@ class Device:
 
     def kernel(self, program: Program) -> Any:
         """Only within `run`: a kernel's first launch takes memory too."""
-        with self._lock:
-            if program not in self._kernels:
-                with compiling():
-                    kernel = self._build(program)
-                    if program.items <= self.most_items(kernel):  # some drivers compile most at the first launch
-                        self._enqueue(kernel, program.items, 1, [ABSENT] * (kernel.num_args // 2), ()).wait()
-                self._kernels[program] = kernel
-            return self._kernels[program]
+        if program not in self._kernels:
+            with compiling():
+                kernel = self._build(program)
+                if program.items <= self.most_items(kernel):  # some drivers compile most at the first launch
+                    self._enqueue(kernel, program.items, 1, [ABSENT] * (kernel.num_args // 2), ()).wait()
+            self._kernels[program] = kernel
+        return self._kernels[program]
 
     def _enqueue(
         self, kernel: Any, items: int, groups: int, matrices: Sequence[Argument], options: Sequence[int]
@@ -73,29 +74,29 @@ class Device:
         if self.recording is not None:
             self.recording.append(enqueue)
 
-    def _attempt(self, launches: Callable[..., None], arguments: Sequence[Any]) -> bool:
+    def _attempt(self, launches: Callable[..., Result], arguments: Sequence[Any]) -> Result:
         try:
-            launches(*arguments)
-            return self.memory.deliver()
-        finally:
-            self.memory.end_call()
+            while True:  # again if a kernel has read a stale copy of the weights
+                try:
+                    result = launches(*arguments)
+                    if self.memory.deliver():
+                        return result
+                finally:
+                    self.memory.end_call()
+        except cl.Error as error:
+            if error.code not in _OUT_OF_MEMORY:
+                raise
+            self.memory.release()
+            raise torch.OutOfMemoryError(f"{self.handle.name} is out of memory ({error})") from None
 
-    def run(self, launches: Callable[..., None], *arguments: Any) -> None:
-        """Calls what launches kernels, perhaps more than once, and returns when their results are on the host."""
+    def run(self, launches: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls what launches kernels, perhaps more than once, and gives its result once theirs are on the host."""
         if obstacle := discovery.obstacle():
             raise RuntimeError(obstacle)
         with self._lock:
-            for is_last in False, True:
-                try:
-                    while not self._attempt(launches, arguments):
-                        pass
-                    return
-                except cl.Error as error:
-                    if error.code not in _OUT_OF_MEMORY:
-                        raise
-                    self.memory.release()
-                    if is_last:
-                        raise torch.OutOfMemoryError(f"{self.handle.name} is out of memory ({error})") from None
+            with suppress(torch.OutOfMemoryError):  # the second attempt has the memory that the first released
+                return self._attempt(launches, arguments)
+            return self._attempt(launches, arguments)
 
 
 _opening = threading.Lock()
