@@ -11,8 +11,8 @@ from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix
 from support import FP32, FP64, LAYOUTS, laid_out, routed, same_bits
 
 import finegemm as fg
-from finegemm.linalg import placement, plan
-from finegemm.linalg.spread import Dealing
+from finegemm.linalg import config, placement
+from finegemm.linalg.spread import BlockCyclic
 from finegemm.reference import residuals
 
 ROUTINES = ["lu", "cholesky", "qr"]
@@ -59,7 +59,7 @@ def test_lapacks_matrices(device, name, dtype, kind):
 @pytest.mark.parametrize("name", ROUTINES)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("side", "parts"), [(63, 1), (65, 1), (257, 1), (579, 1), (320, 3)])
-def test_edges_of_leaves_and_blocks_with_emulated_updates(device, name, dtype, side, parts):
+def test_edges_of_subpanels_and_blocks_with_emulated_updates(device, name, dtype, side, parts):
     a = matrix("random", side, side, dtype, device, name == "cholesky")
     row = check(name, a, devices=[device] * parts, emulate="always")
     assert side <= 256 or row.moduli >= (15 if dtype.to_real() == FP64 else 7)
@@ -85,7 +85,7 @@ def test_any_rectangle_on_any_parts(device, name, rows, columns, parts, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "num_sms"), [(700, 0), (700, 4), (700, 2), (2000, 3), (3000, 1)])
 @pytest.mark.memcheck
-def test_panels_too_high_for_the_widest_leaves(device, name, dtype, rows, num_sms):
+def test_panels_too_high_for_the_widest_kernels(device, name, dtype, rows, num_sms):
     check(name, matrix("random", rows, 70, dtype, device), emulate="always", num_sms=num_sms)
 
 
@@ -258,7 +258,7 @@ def test_num_gpus_spreads_only_large_factorizations(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert [gpu.index for gpu in placement.first_gpus(3, torch.device("cuda:2"))] == [2, 3, 0]
     monkeypatch.setattr(placement, "first_gpus", lambda count, start: [start] * count)
-    monkeypatch.setattr(plan, "SMALLEST_SPREAD", 100)
+    monkeypatch.setattr(config, "SMALLEST_SPREAD", 100)
     with fg.settings(num_gpus=3):
         assert check("lu", matrix("random", 100, 100, FP64, "cpu")).kernel.endswith("3 parts")
         assert routed(lambda: fg.linalg.lu_factor(torch.eye(99)))[1][0].kernel == "torch.linalg"
@@ -290,16 +290,16 @@ def test_tf32_and_autocast_change_nothing(device, allow_tf32):
 
 @given(st.integers(0, 300), st.integers(1, 40), st.integers(1, 5), st.integers(1, 50))
 def test_every_column_has_one_owner_and_one_place(columns, block, parts, widest):
-    dealing = Dealing(columns, block, parts)
-    owned = [dealing.owned(part, "cpu").tolist() for part in range(parts)]
+    cyclic = BlockCyclic(columns, block, parts)
+    owned = [cyclic.owned(part, "cpu").tolist() for part in range(parts)]
     assert sorted(column for share in owned for column in share) == list(range(columns))
-    runs = dealing.runs(widest=widest)
-    assert [column for run in runs for column in range(run.first, run.end)] == list(range(columns))
-    for first, end, owner in runs:
-        assert owned[owner][dealing.before(owner, first) : dealing.before(owner, end)] == list(range(first, end))
+    spans = cyclic.spans(widest=widest)
+    assert [column for span in spans for column in range(span.first, span.end)] == list(range(columns))
+    for first, end, owner in spans:
+        assert owned[owner][cyclic.before(owner, first) : cyclic.before(owner, end)] == list(range(first, end))
 
 
 @given(st.sampled_from(ROUTINES), st.integers(64, 200_000), st.integers(2, 8))
 def test_no_part_gets_much_more_than_its_share(method, side, parts):
-    dealing = Dealing(side, plan.block_for(method, side, side, parts), parts)
-    assert dealing.share(0) <= 1.5 * side / parts + 16
+    cyclic = BlockCyclic(side, config.block_for(method, side, side, parts), parts)
+    assert cyclic.share(0) <= 1.5 * side / parts + 16

@@ -8,7 +8,7 @@ from systems import SCALINGS, STRUCTURES, assert_as_accurate_as_torch, assert_we
 import finegemm as fg
 from finegemm import backends
 from finegemm.base import options
-from finegemm.linalg import methods, plan
+from finegemm.linalg import config, methods
 from finegemm.linalg.routines import Solver
 from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
@@ -83,12 +83,12 @@ def test_the_solution_after_a_stall_is_refined(device):
 def test_a_product_and_its_bound_in_any_strides(device, monkeypatch, dtype):
     monkeypatch.setattr("finegemm.backends.plain.panels.MAGNITUDE_BYTES", 4000)
     settings, whole = options.current(), torch.randn(77, 600, dtype=dtype, device=device)
-    leaves = backends.choose(settings.backend, device).PanelKernels(dtype, device, settings)
+    kernels = backends.choose(settings.backend, device).PanelKernels(dtype, device, settings)
     for count, a in enumerate([whole, whole.mH, whole[::2, 1::3], whole[:, :0], whole[:0], torch._neg_view(whole)], 1):
         x = torch.randn(a.shape[1], count, dtype=dtype, device=device).conj()
-        wide_a, wide_x = a.to(torch.complex128), x.to(torch.complex128)
-        bound = wide_a.abs() @ wide_x.abs()
-        errors = leaves.product_and_bound(a, x) - torch.cat([wide_a @ wide_x, bound], 1)
+        exact_a, exact_x = a.to(torch.complex128), x.to(torch.complex128)
+        bound = exact_a.abs() @ exact_x.abs()
+        errors = kernels.product_and_bound(a, x) - torch.cat([exact_a @ exact_x, bound], 1)
         assert (errors.abs() <= 25 * torch.finfo(dtype).eps * bound.repeat(1, 2)).all()
 
 
@@ -119,7 +119,7 @@ def test_with_the_default_settings_at_a_size_that_emulates(hopper, name, structu
 
 @pytest.mark.parametrize(("structure", "scaling"), [("dominant", "columns"), ("poisson", "none"), ("dense M", "none")])
 def test_with_the_default_settings_at_a_size_that_refines(hopper, structure, scaling):
-    assert plan.SMALLEST_REFINED[0] <= 142**2
+    assert config.SMALLEST_REFINED[0] <= 142**2
     row = assert_as_accurate_as_torch("solve", system(structure, scaling, 142**2, FP64, hopper, "solve"))
     assert ("stalled" if structure == "poisson" else "GMRES") in row.kernel
 

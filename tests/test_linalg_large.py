@@ -7,7 +7,7 @@ from support import FP32, FP64, routed, same_bits
 from test_linalg import ROUTINES, check
 
 import finegemm as fg
-from finegemm.linalg import methods, plan
+from finegemm.linalg import config, methods
 from finegemm.reference import residuals
 
 FUNCTIONS = {
@@ -55,7 +55,7 @@ def test_solve(hopper, count):
 @pytest.mark.parametrize("name", ROUTINES)
 @pytest.mark.parametrize("parts", [1, 3])
 @pytest.mark.parametrize("delayed", ["factor", "update", "finish"])
-def test_a_delayed_lane_changes_no_bit(hopper, monkeypatch, name, parts, delayed):
+def test_a_delayed_stream_changes_no_bit(hopper, monkeypatch, name, parts, delayed):
     a, where = matrix("random", 2500, 2500, FP64, hopper, definite=True), {"devices": [hopper] * parts}
     expected = FUNCTIONS[name](a, **where, emulate="always")
     method = {"lu": methods.Lu, "cholesky": methods.Cholesky, "qr": methods.Qr}[name]
@@ -91,5 +91,5 @@ def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     FUNCTIONS[name](a, **where)
-    panel = side * plan.block_for(name, side, side, parts) * a.itemsize
+    panel = side * config.block_for(name, side, side, parts) * a.itemsize
     assert a.nbytes < torch.cuda.max_memory_allocated() - before < a.nbytes + 2 * parts * panel + workspace

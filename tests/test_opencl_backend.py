@@ -325,7 +325,7 @@ sizes = st.one_of(st.integers(1, 600), st.integers(1, 2**17))
     local_bytes=st.sampled_from([32 << 10, 48 << 10, 512 << 10]),
     invariant=st.booleans(),
 )
-def test_a_plan_keeps_within_the_limits(problem, kind, items, local_bytes, invariant):
+def test_a_config_keeps_within_the_limits(problem, kind, items, local_bytes, invariant):
     chosen = plan.plan_for(problem, H100._replace(kind=kind, items=items, local_bytes=local_bytes), invariant)
     assert chosen.variant.items <= items
     assert chosen.variant.local_bytes <= local_bytes

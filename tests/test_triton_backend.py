@@ -1,4 +1,4 @@
-"""What the shared suite cannot see of the "triton" back end: other GPUs, and plans that only large shapes reach."""
+"""What the shared suite cannot see of the "triton" back end: other GPUs, and configs that only large shapes reach."""
 
 import itertools
 import re
@@ -56,7 +56,7 @@ def problem(m, n, k, target=H100, is_fp8=True):
 
 
 SHAPES = list(itertools.product((1, 16, 64, 512, 4096), (576, 2112, 4096, 7168, 32768), (2048, 7168)))
-PLANS = sorted({plan_for(problem(*shape), H100, Settings(overlap=False))._replace(splits=1) for shape in SHAPES})
+CONFIGS = sorted({plan_for(problem(*shape), H100, Settings(overlap=False))._replace(splits=1) for shape in SHAPES})
 
 
 @pytest.fixture(params=["triton", "triton-decoding"][: 1 + torch.cuda.is_available()])
@@ -88,7 +88,7 @@ def test_each_kernel_compiles_within_the_shared_memory_and_uses_the_tensor_cores
 
 
 @given(SIDES, SIDES, SIDES, st.sampled_from([H100, *OTHERS]), st.booleans(), st.booleans(), st.booleans())
-def test_a_plan_asks_only_for_what_there_is(m, n, k, target, is_fp8, is_dense, overlap):
+def test_a_config_asks_only_for_what_there_is(m, n, k, target, is_fp8, is_dense, overlap):
     task = problem(m, n, k, target, is_fp8)._replace(may_split=is_dense, has_boxes=is_dense)
     chosen = plan_for(task, target, Settings(overlap=overlap))
     assert 0 < chosen.stages * chosen.stage_bytes <= target.shared_bytes
@@ -102,8 +102,8 @@ def test_a_plan_asks_only_for_what_there_is(m, n, k, target, is_fp8, is_dense, o
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("chosen", PLANS, ids=lambda chosen: "-".join(str(int(field)) for field in chosen[:-2]))
-def test_each_plan_of_an_h100(place, force, chosen):
+@pytest.mark.parametrize("chosen", CONFIGS, ids=lambda chosen: "-".join(str(int(field)) for field in chosen[:-2]))
+def test_each_config_of_an_h100(place, force, chosen):
     m, n = chosen.rows + 3, chosen.columns + 16
     for kind, splits in ("fp8", 1), ("wgrad", 2):
         force(chosen._replace(splits=splits))

@@ -40,7 +40,7 @@ def pose_as(target):
 
 
 def compile_each_kernel(architecture, shared_bytes):
-    """Prints the matrix instructions of the first FP8 product. Few multiprocessors let small shapes reach each plan."""
+    """Prints the matrix instructions of the first FP8 product. With few SMs, small shapes reach each config."""
     kernels = pose_as(Target(architecture, 4, shared_bytes))
     with fg.settings(backend="triton"):
         fg.matmul(*operands("fp8", 256, 384, 256, CPU))

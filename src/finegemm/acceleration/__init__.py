@@ -1,7 +1,7 @@
 """`accelerate`.
 
-A stand-in takes a torch function's arguments, and gives None to leave the call to torch. So it does for every call
-that torch would refuse, which keeps torch's errors.
+A stand-in takes a torch function's arguments, and gives None to leave the call to torch. It leaves every call
+that torch would refuse, so the errors stay torch's own.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ _STAND_INS: dict[Any, StandIn] = {
 
 
 def _takes(stand_in: StandIn, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
-    """torch has checked the call against its own signatures, which may be more."""
+    """Whether the call fits the stand-in's signature. torch's function may have other overloads."""
     code = stand_in.__code__
     names = code.co_varnames[len(arguments) : code.co_argcount + code.co_kwonlyargcount]
     return len(arguments) <= code.co_argcount and all(name in names for name in keywords)

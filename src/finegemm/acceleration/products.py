@@ -11,7 +11,7 @@ from finegemm.ops.checks import WIDE, are_ordinary, product_shape
 from finegemm.ops.emulation import choice as emulation
 from finegemm.ops.matmul import matmul
 
-SMALLEST_PRODUCT = 1 << 21  # in terms
+SMALLEST_PRODUCT = 1 << 21  # M * N * K
 
 
 def _is_wanted(a: Any, b: Any, *others: Any) -> bool:

@@ -12,7 +12,7 @@ from finegemm.base.integers import round_up
 
 UNIT = 1 << 16
 ALL_ZERO, NOT_FINITE = -(1 << 29), 1 << 29  # the norms of such rows
-WIDEST = 94 * UNIT  # of any operand's integers
+WIDEST = 94 * UNIT  # the most bits of any operand's integers
 PRECISIONS = {torch.float32: 24, torch.float64: 53}
 
 

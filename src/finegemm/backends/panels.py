@@ -1,7 +1,7 @@
-"""The steps of the factorizations that go column by column, which a back end supplies. linalg/ does the rest.
+"""The panel kernels: the steps of LU, Cholesky and QR that go column by column, which a back end supplies to linalg/.
 
-A panel is row-major, and at least as high as wide. A leaf is its columns first:stop from row `first` down, to which all
-updates from the left have been applied.
+A panel is row-major, and at least as high as wide. A subpanel is its columns first:stop from row `first` down, which
+one kernel factors. All updates from the left have been applied to it.
 """
 
 from typing import Literal, Protocol
@@ -12,13 +12,13 @@ Method = Literal["lu", "cholesky", "qr"]
 
 
 class PanelKernels(Protocol):
-    """For one dtype and device. The leaves of one object run one after another."""
+    """For one dtype and device. One object factors one subpanel at a time, so it serves a single stream."""
 
     def width(self, method: Method, rows: int) -> int:
-        """The most columns that a leaf of such a panel may have; 0 if the panel is too high."""
+        """The most columns that a subpanel of such a panel may have; 0 if the panel is too high."""
 
     def lu(self, panel: Tensor, first: int, stop: int, solved: int, pivots: Tensor, order: Tensor) -> None:
-        """Factors a leaf with partial pivoting, and swaps the rows of the whole panel and the entries of `order`.
+        """Factors a subpanel with partial pivoting, and swaps the rows of the whole panel and the entries of `order`.
 
         It also gives the columns stop:solved their rows of U. The int32 pivots count from the panel's top, and from 0.
         """
@@ -27,7 +27,7 @@ class PanelKernels(Protocol):
         """matrix[order[:count]]. Each row below those becomes matrix[order[i]]. `order` comes from `count` pivots."""
 
     def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
-        """In place, in any strides, and for a triangle of a few hundred rows. Unlike leaves, these may overlap."""
+        """In place, in any strides, and for a triangle of a few hundred rows. Several streams may call it at once."""
 
     def product_and_bound(self, a: Tensor, x: Tensor) -> Tensor:
         """a @ x, and right of it |a| @ |x|. They may have any strides, and x has a few columns."""

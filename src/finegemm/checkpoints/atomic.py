@@ -46,7 +46,7 @@ def _switch_by_links(folder: Path, stage: Path, names: list[str]) -> None:
 
 
 def _switch_in_turn(folder: Path, stage: Path, names: list[str]) -> None:
-    """Without links. All old files leave before a new one comes, so no mixture of the two ever loads."""
+    """Without links. All old files leave before a new one comes, so no mix of the two ever loads."""
     moves = [(folder / name, stage / "old" / name) for name in names if os.path.lexists(folder / name)]
     moves += [(file, folder / file.name) for file in sorted((stage / "new").iterdir(), reverse=True)]
     try:

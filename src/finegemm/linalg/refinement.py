@@ -12,14 +12,14 @@ from finegemm.linalg.spread import Spread
 from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
 
-LOWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+LOW_PRECISION = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 FEWEST_ITERATIONS, MOST_ITERATIONS = 5, 30  # between these it gives up if its pace would need twice the most
 # The first residual, in FP32's units of |A||x| and in the 1-norm, is about what an LU in FP64 would leave in its own.
 # Within these ranges, in units of u, it sets where GMRES's own estimate may stop, and the backward error to accept.
 AIMS, ACCEPTED = (0.1, 1.0), (4.0, 16.0)
 EASY = 2.0  # below this an LU may solve the system exactly, so it is refined for as long as that pays
 LARGEST_GROWTH = 2.0**40  # from b to x. Beyond it the matrix may be singular, which FP64 must decide.
-_UNIT, _LOWER_UNIT = 2.0**-53, 2.0**-24
+_UNIT, _FP32_UNIT = 2.0**-53, 2.0**-24
 
 
 def _power_near(x: Tensor) -> Tensor:
@@ -36,12 +36,12 @@ class Refiner:
 
     def __init__(self, team: Team, matrix: Spread, method: type[Lu], settings: Settings) -> None:
         self._team, self._matrix, self._settings, self.iterations = team, matrix, settings, 0
-        self._factors = lower = team.blank(matrix.rows, matrix.dealing, LOWER[matrix.dtype])
+        self._factors = lower = team.blank(matrix.rows, matrix.cyclic, LOW_PRECISION[matrix.dtype])
         self._row_sizes = _power_near(team.total([_norms(share, 1, 1) for share in matrix.shares.values()]))[:, None]
         for part, share in matrix.shares.items():
             torch.div(share, self._row_sizes.to(share.device), out=lower.shares[part])
         sizes = {part: _norms(share, 1)[:, None].double() for part, share in lower.shares.items()}
-        self._column_sizes = _power_near(team.joined(matrix.dealing, sizes))  # LU does not mind them, so they stay in
+        self._column_sizes = _power_near(team.joined(matrix.cyclic, sizes))  # LU is invariant to them, so they stay in
         self.worker = lookahead.factor(team, lower, method, settings)
 
     def _sizes(self, adjoint: bool) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ class Refiner:
 
     def _roughly_solved(self, b: Tensor, adjoint: bool) -> Tensor:
         x = (b * self._column_sizes if adjoint else b).to(self._factors.dtype).contiguous()
-        sweeps.solve_by_lu(self._team, self._factors, self.worker.order, x, self._factors.dealing.block, adjoint)
+        sweeps.solve_by_lu(self._team, self._factors, self.worker.order, x, self._factors.cyclic.block, adjoint)
         return x.to(b.dtype) if adjoint else x * self._column_sizes
 
     def _gmres(self, system: System, residual: Tensor, aims: Tensor) -> Tensor | None:
@@ -68,13 +68,13 @@ class Refiner:
             self.iterations += 1
             directions.append(self._roughly_solved(basis[-1], system.adjoint))
             new, old = self._times(system, directions[-1]), torch.stack(basis)
-            overlaps = old.new_zeros(count, len(aims))
+            projections = old.new_zeros(count, len(aims))
             for _ in range(2):  # once would lose the basis' orthogonality
-                overlaps += (found := (old.conj() * new).sum(1))
+                projections += (found := (old.conj() * new).sum(1))
                 new = new - (old * found[:, None]).sum(0)
             lengths = _norms(new, 2)
             basis.append(new / lengths.where(lengths > 0, 1))
-            hessenberg[:, : count + 1, count - 1] = self._team.agreed(torch.cat([overlaps, lengths[None]])).mT.cpu()
+            hessenberg[:, : count + 1, count - 1] = self._team.agreed(torch.cat([projections, lengths[None]])).mT.cpu()
             small, wanted = hessenberg[:, : count + 1, :count], goal[:, : count + 1]
             if not small.isfinite().all():
                 return None
@@ -95,7 +95,7 @@ class Refiner:
         b, self.iterations = b / sizes, 0
         rough = self._roughly_solved(b / rows, adjoint)
         residual = b - system.times(x := rough / columns)
-        first = (_norms(residual / rows, 1) / (_LOWER_UNIT * _norms(rough, 1))).nan_to_num()
+        first = (_norms(residual / rows, 1) / (_FP32_UNIT * _norms(rough, 1))).nan_to_num()
         aims = (first / 10).clamp(*AIMS) * _UNIT / len(b) ** 0.5
 
         def correction(residual: Tensor, x: Tensor) -> Tensor | None:

@@ -10,11 +10,11 @@ from finegemm import backends
 from finegemm.backends.panels import Method
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
-from finegemm.linalg import lookahead, plan, sweeps
+from finegemm.linalg import config, lookahead, sweeps
 from finegemm.linalg.lookahead import Chosen
 from finegemm.linalg.methods import Cholesky, EmulatedLu, Lu, Qr
-from finegemm.linalg.refinement import LOWER, Refiner
-from finegemm.linalg.spread import Dealing, Spread
+from finegemm.linalg.refinement import LOW_PRECISION, Refiner
+from finegemm.linalg.spread import BlockCyclic, Spread
 from finegemm.linalg.sweeps import Sides
 from finegemm.linalg.system import System
 from finegemm.linalg.teams import Team
@@ -29,27 +29,27 @@ def _first(failures: Tensor) -> Tensor:
 
 
 class Job:
-    """One call. It keeps what the monitor is told."""
+    """One call's team and settings, and the route that the monitor is told of."""
 
     def __init__(self, team: Team, settings: Settings) -> None:
         self.team, self.settings, self.route, self.moduli = team, settings, "panel by panel", 0
 
     def block(self, method: Method, a: Tensor) -> int:
-        return plan.block_for(method, a.shape[0], a.shape[1], self.team.size)
+        return config.block_for(method, a.shape[0], a.shape[1], self.team.size)
 
     def factor(self, a: Tensor, method: type[Chosen], adjoint: bool = False) -> Chosen:
         matrix = self.team.spread(a, self.block(method.METHOD, a), adjoint, method.READS_ABOVE_THE_DIAGONAL)
         return self.noted(lookahead.factor(self.team, matrix, method, self.settings))
 
     def noted(self, worker: Chosen, how: str = "") -> Chosen:
-        self.route, self.moduli = f"blocks of {worker.matrix.dealing.block}{how}", worker.updates.moduli
+        self.route, self.moduli = f"blocks of {worker.matrix.cyclic.block}{how}", worker.updates.moduli
         self.route += ", with updates refused by the guard" * worker.updates.was_refused
         return worker
 
     def on_sides(self, b: Tensor, left: bool, act: Callable[[Sides], None]) -> Tensor:
         """Acts on the columns of a copy of b, or for `left=False` of its adjoint."""
         team, count = self.team, b.shape[left]
-        if count > plan.FEW_COLUMNS and not team.is_whole(b):
+        if count > config.FEW_COLUMNS and not team.is_whole(b):
             act(sides := team.spread(b, ceil_div(count, team.size), adjoint=not left))
             return team.collect(sides, b, adjoint=not left)
         x = team.whole(b)
@@ -74,29 +74,29 @@ def geqrf(job: Job, a: Tensor) -> tuple[Tensor, ...]:
     return job.team.collect(worker.matrix, a), job.team.replicated(worker.tau, a)
 
 
-def _identity(team: Team, rows: int, dealing: Dealing, dtype: torch.dtype) -> Spread:
-    eye = team.blank(rows, dealing, dtype)
+def _identity(team: Team, rows: int, cyclic: BlockCyclic, dtype: torch.dtype) -> Spread:
+    eye = team.blank(rows, cyclic, dtype)
     for part, share in eye.shares.items():
-        share.zero_().scatter_(0, dealing.owned(part, share.device)[None], 1)
+        share.zero_().scatter_(0, cyclic.owned(part, share.device)[None], 1)
     return eye
 
 
 def qr(job: Job, a: Tensor, mode: str) -> tuple[Tensor, ...]:
     team, worker = job.team, job.factor(a, Qr)
     packed, (rows, columns) = worker.matrix, a.shape
-    inner, dealing = rows if mode == "complete" else min(rows, columns), packed.dealing
+    inner, cyclic = rows if mode == "complete" else min(rows, columns), packed.cyclic
     if mode == "r":
         q = team.replicated(torch.empty(0, dtype=a.dtype, device=team.home), a)
     else:
-        eye = _identity(team, rows, dealing._replace(columns=inner), a.dtype)
-        sweeps.reflect(team, packed, worker.tau, eye, dealing.block, False, job.settings, eye=True)
+        eye = _identity(team, rows, cyclic._replace(columns=inner), a.dtype)
+        sweeps.reflect(team, packed, worker.tau, eye, cyclic.block, False, job.settings, eye=True)
         q = team.collect(eye, a)
     r = packed._replace(
         rows=inner, shares={p: x[:inner].clone() if inner < rows else x for p, x in packed.shares.items()}
     )
-    for run in dealing.runs():
-        if run.owner in r.shares:
-            r.view(run).triu_(-run.first)
+    for span in cyclic.spans():
+        if span.owner in r.shares:
+            r.view(span).triu_(-span.first)
     return q, team.collect(r, a)
 
 
@@ -152,8 +152,8 @@ class Solver:
     def _method_to_refine(self, count: int) -> type[Lu] | None:
         """How to factor in FP32, if that is faster. A smaller FP64 factorization is bound by its panels."""
         a, team, settings = self._a, self.job.team, self.job.settings
-        fits = 0 < count <= plan.FEW_COLUMNS and len(a) > plan.NEVER_REFINED
-        if self._full or a.dtype not in LOWER or settings.emulate == "never" or not fits:
+        fits = 0 < count <= config.FEW_COLUMNS and len(a) > config.NEVER_REFINED
+        if self._full or a.dtype not in LOW_PRECISION or settings.emulate == "never" or not fits:
             return None
         backend = backends.choose(settings.backend, team.home)
         if team.size > 1 or settings.emulate == "always" or not backend.TUNED:
@@ -161,7 +161,7 @@ class Solver:
         rates = devices.rates_of(backend.NAME, team.home)
         if rates.fp32_flops > 4 * rates.fp64_flops:
             return Lu
-        return EmulatedLu if len(a) >= plan.SMALLEST_REFINED[count > 1] else None
+        return EmulatedLu if len(a) >= config.SMALLEST_REFINED[count > 1] else None
 
     def _lent(self) -> Spread:
         return self.job.team.lend(self._a, self.job.block("lu", self._a))
@@ -187,7 +187,7 @@ class Solver:
             self._full = self.job.factor(self._a, Lu)
             self.info = _first(lookahead.diagonal_of(self.job.team, self._full.matrix) == 0)
         factors = self._full.matrix
-        sweeps.solve_by_lu(self.job.team, factors, self._full.order, sides, factors.dealing.block, adjoint)
+        sweeps.solve_by_lu(self.job.team, factors, self._full.order, sides, factors.cyclic.block, adjoint)
 
     def _solve_a_hard_system(self, b: Tensor, adjoint: bool) -> float:
         """In place, in full precision and refined. Gives the backward error."""

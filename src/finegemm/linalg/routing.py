@@ -18,7 +18,7 @@ from finegemm.base.options import Settings
 from finegemm.base.precision import full_precision
 from finegemm.base.shielding import shielded
 from finegemm.jit.cache import seconds_compiling
-from finegemm.linalg import gradients, placement, plan
+from finegemm.linalg import config, gradients, placement
 from finegemm.linalg.placement import Devices
 from finegemm.linalg.routines import Job
 from finegemm.linalg.teams import Team, is_dtensor
@@ -95,7 +95,7 @@ def _is_worth_it(call: Call, device: torch.device, settings: Settings) -> bool:
     method = call.routine.method
     return (
         method is not None
-        and min(call.matrix.shape) >= plan.SMALLEST[method]
+        and min(call.matrix.shape) >= config.SMALLEST[method]
         and device.type == "cuda"
         and backends.choose(settings.backend, device).TUNED
     )
@@ -108,7 +108,7 @@ def places_for(call: Call, devices: Devices | None, settings: Settings) -> list[
         return None
     if places is None and settings.num_gpus > 1:
         gpus = placement.first_gpus(settings.num_gpus, matrix.device)
-        if call.routine.method and matrix.ndim == 2 and min(matrix.shape) >= plan.SMALLEST_SPREAD:
+        if call.routine.method and matrix.ndim == 2 and min(matrix.shape) >= config.SMALLEST_SPREAD:
             places = gpus
     if places in (None, [matrix.device]) and not (matrix.ndim == 2 and _is_worth_it(call, matrix.device, settings)):
         return None

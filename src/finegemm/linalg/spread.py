@@ -1,4 +1,4 @@
-"""A matrix whose blocks of columns are dealt to the parts of a team in turn."""
+"""A matrix in ScaLAPACK's block-cyclic distribution: its blocks of columns go to the parts of a team in turn."""
 
 from typing import NamedTuple, cast
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Neighbouring columns that one part owns."""
 
     first: int
@@ -18,7 +18,7 @@ class Run(NamedTuple):
         return self.end - self.first
 
 
-class Dealing(NamedTuple):
+class BlockCyclic(NamedTuple):
     """Who owns which of `columns` columns. torch's Shard(1) is the case of one block for each part."""
 
     columns: int
@@ -40,11 +40,11 @@ class Dealing(NamedTuple):
     def owned(self, part: int, device: torch.device) -> Tensor:
         return cast(Tensor, self.column_of(part, torch.arange(self.share(part), device=device)))
 
-    def runs(self, end: int | None = None, widest: int | None = None) -> list[Run]:
+    def spans(self, end: int | None = None, widest: int | None = None) -> list[Span]:
         """Of the columns before `end`."""
         end, step = self.columns if end is None else end, min(widest or self.block, self.block)
         return [
-            Run(first, min(first + step, start + self.block, end), start // self.block % self.parts)
+            Span(first, min(first + step, start + self.block, end), start // self.block % self.parts)
             for start in range(0, end, self.block)
             for first in range(start, min(start + self.block, end), step)
         ]
@@ -52,13 +52,13 @@ class Dealing(NamedTuple):
 
 class Spread(NamedTuple):
     rows: int
-    dealing: Dealing
+    cyclic: BlockCyclic
     dtype: torch.dtype
-    shares: dict[int, Tensor]  # of the parts in this process
+    shares: dict[int, Tensor]  # each part's own columns, side by side; only for the parts in this process
 
     def columns(self, part: int, first: int, end: int) -> Tensor:
         """Those of the columns first:end that the part owns."""
-        return self.shares[part][:, self.dealing.before(part, first) : self.dealing.before(part, end)]
+        return self.shares[part][:, self.cyclic.before(part, first) : self.cyclic.before(part, end)]
 
-    def view(self, run: Run) -> Tensor:
-        return self.columns(run.owner, run.first, run.end)
+    def view(self, span: Span) -> Tensor:
+        return self.columns(span.owner, span.first, span.end)

@@ -21,14 +21,14 @@ class System:
 
     def __init__(self, team: Team, matrix: Spread, adjoint: bool, settings: Settings) -> None:
         self._team, self._matrix, self.adjoint = team, matrix, adjoint
-        self._owned = {part: matrix.dealing.owned(part, device) for part, device in team.devices.items()}
+        self._owned = {part: matrix.cyclic.owned(part, device) for part, device in team.devices.items()}
         dtype, devices = matrix.dtype, {share.device for share in matrix.shares.values()}
         self._kernels = {d: backends.choose(settings.backend, d).PanelKernels(dtype, d, settings) for d in devices}
 
     def times(self, x: Tensor, multiply: Callable[[Tensor, Tensor], Tensor] = torch.mm) -> Tensor:
         team, shares = self._team, self._matrix.shares
         if self.adjoint:
-            return team.joined(self._matrix.dealing, {p: multiply(s.mH, x.to(s.device)) for p, s in shares.items()})
+            return team.joined(self._matrix.cyclic, {p: multiply(s.mH, x.to(s.device)) for p, s in shares.items()})
         return team.total([multiply(share, x.to(share.device)[self._owned[p]]) for p, share in shares.items()])
 
     def _residual_and_errors(self, x: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

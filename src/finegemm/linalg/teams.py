@@ -1,4 +1,7 @@
-"""The parts that work on one problem, and the two ways in which they talk: by copies, or by torch.distributed."""
+"""The parts that work on one problem, and the two ways in which they talk: by copies, or by torch.distributed.
+
+A part is an entry of `devices`, or a rank. The home device is that of the first part in this process.
+"""
 
 from typing import Any
 
@@ -6,8 +9,8 @@ import torch
 from torch import Tensor
 
 from finegemm.base.integers import ceil_div
-from finegemm.linalg.lanes import Lane, current_lane
-from finegemm.linalg.spread import Dealing, Run, Spread
+from finegemm.linalg.spread import BlockCyclic, Span, Spread
+from finegemm.linalg.streams import Stream, current_stream
 
 MOVED_COLUMNS = 512  # at a time, between processes
 
@@ -19,54 +22,54 @@ class Team:
         self.devices, self.size = devices, size  # of the parts here; the number of all
         self.home = next(iter(devices.values()))
 
-    def sharers(self, device: torch.device) -> int:
-        """How many of the parts here are on it."""
+    def colocated(self, device: torch.device) -> int:
+        """How many of this process's parts are on that device."""
         return list(self.devices.values()).count(device)
 
-    def broadcast(self, owner: int, buffers: dict[int, Tensor], lanes: dict[int, Lane] | None = None) -> None:
-        """Fills each part's contiguous buffer from the owner's, in the order of its lane or current stream."""
-        lanes = lanes or {part: current_lane(device) for part, device in self.devices.items()}
+    def broadcast(self, owner: int, buffers: dict[int, Tensor], streams: dict[int, Stream] | None = None) -> None:
+        """Fills each part's contiguous buffer from the owner's, in its stream, by default the current one."""
+        streams = streams or {part: current_stream(device) for part, device in self.devices.items()}
         for part, buffer in buffers.items():
             if part != owner:
-                lanes[owner].follow(lanes[part])
-                with lanes[part].active(), lanes[owner].active():
+                streams[owner].wait_for(streams[part])
+                with streams[part].active(), streams[owner].active():
                     buffer.copy_(buffers[owner])
-                lanes[part].follow(lanes[owner])
+                streams[part].wait_for(streams[owner])
 
     def total(self, terms: list[Tensor]) -> Tensor:
         """The sum over all parts, on the home device. It may take over the first term's memory."""
         return sum((term.to(self.home) for term in terms[1:]), terms[0])
 
-    def joined(self, dealing: Dealing, rows: dict[int, Tensor]) -> Tensor:
+    def joined(self, cyclic: BlockCyclic, rows: dict[int, Tensor]) -> Tensor:
         """A row for each column of a matrix, from the parts' rows for their own. On the home device."""
         if self.size == 1:
             return rows[0]
-        blanks = {part: x.new_zeros(dealing.columns, *x.shape[1:]) for part, x in rows.items()}
-        return self.total([blanks[part].index_put_((dealing.owned(part, x.device),), x) for part, x in rows.items()])
+        blanks = {part: x.new_zeros(cyclic.columns, *x.shape[1:]) for part, x in rows.items()}
+        return self.total([blanks[part].index_put_((cyclic.owned(part, x.device),), x) for part, x in rows.items()])
 
     def agreed(self, value: Tensor) -> Tensor:
         """The first process's value, so that all go the same way."""
         return value
 
-    def blank(self, rows: int, dealing: Dealing, dtype: torch.dtype) -> Spread:
-        shares = {p: torch.empty(rows, dealing.share(p), dtype=dtype, device=d) for p, d in self.devices.items()}
-        return Spread(rows, dealing, dtype, shares)
+    def blank(self, rows: int, cyclic: BlockCyclic, dtype: torch.dtype) -> Spread:
+        shares = {p: torch.empty(rows, cyclic.share(p), dtype=dtype, device=d) for p, d in self.devices.items()}
+        return Spread(rows, cyclic, dtype, shares)
 
     def spread(self, x: Tensor, block: int, adjoint: bool = False, upper: bool = True) -> Spread:
         """A row-major copy of x or of x.mH. Without `upper`, it may hold anything above the diagonal."""
         x = x.mH if adjoint else x
-        result = self.blank(len(x), Dealing(x.shape[1], block, self.size), x.dtype)
+        result = self.blank(len(x), BlockCyclic(x.shape[1], block, self.size), x.dtype)
         # A lone part takes few copies, since each costs host time before the first panel.
-        alone = Dealing(x.shape[1], max(ceil_div(x.shape[1], 1 if upper else 3), 1), 1)
-        for run in (result.dealing if self.size > 1 else alone).runs():
-            top = 0 if upper else run.first
-            result.view(run)[top:] = x[top:, run.first : run.end]
+        alone = BlockCyclic(x.shape[1], max(ceil_div(x.shape[1], 1 if upper else 3), 1), 1)
+        for span in (result.cyclic if self.size > 1 else alone).spans():
+            top = 0 if upper else span.first
+            result.view(span)[top:] = x[top:, span.first : span.end]
         return result
 
     def lend(self, x: Tensor, block: int) -> Spread:
         """x, only to be read, and in any strides. It is copied only if it must be."""
         if self.size == 1 and x.device == self.home:
-            return Spread(len(x), Dealing(x.shape[1], block, 1), x.dtype, {0: x})
+            return Spread(len(x), BlockCyclic(x.shape[1], block, 1), x.dtype, {0: x})
         return self.spread(x, block)
 
     def collect(self, matrix: Spread, like: Tensor, adjoint: bool = False) -> Tensor:
@@ -74,9 +77,9 @@ class Team:
         if self.size == 1:
             result = matrix.shares[0].to(like.device)
         else:
-            result = like.new_empty(matrix.rows, matrix.dealing.columns)
-            for run in matrix.dealing.runs():
-                result[:, run.first : run.end] = matrix.view(run)
+            result = like.new_empty(matrix.rows, matrix.cyclic.columns)
+            for span in matrix.cyclic.spans():
+                result[:, span.first : span.end] = matrix.view(span)
         return result.conj_physical_().mT if adjoint else result
 
     def whole(self, x: Tensor) -> Tensor:
@@ -91,9 +94,9 @@ class Team:
         """Whether every process has all of x anyway."""
         return False
 
-    def fetched(self, matrix: Spread, run: Run, rows: slice = slice(None)) -> dict[int, Tensor]:
-        """Some rows of a run, for each part to read."""
-        return {part: matrix.view(run)[rows].to(device) for part, device in self.devices.items()}
+    def fetched(self, matrix: Spread, span: Span, rows: slice = slice(None)) -> dict[int, Tensor]:
+        """Some rows of a span, for each part to read."""
+        return {part: matrix.view(span)[rows].to(device) for part, device in self.devices.items()}
 
 
 class ProcessTeam(Team):
@@ -103,9 +106,9 @@ class ProcessTeam(Team):
         super().__init__({torch.distributed.get_rank(group): device}, torch.distributed.get_world_size(group))
         self.group, self.mesh, (self.rank,) = group, mesh, self.devices
 
-    def broadcast(self, owner: int, buffers: dict[int, Tensor], lanes: dict[int, Lane] | None = None) -> None:
+    def broadcast(self, owner: int, buffers: dict[int, Tensor], streams: dict[int, Stream] | None = None) -> None:
         if buffers[self.rank].numel():
-            with (lanes[self.rank] if lanes else Lane(None)).active():
+            with (streams[self.rank] if streams else Stream(None)).active():
                 torch.distributed.broadcast(buffers[self.rank], group=self.group, group_src=owner)
 
     def total(self, terms: list[Tensor]) -> Tensor:
@@ -118,38 +121,38 @@ class ProcessTeam(Team):
         self.broadcast(0, {self.rank: (value := value.to(self.home).contiguous())})
         return value
 
-    def _sharding(self, columns: int) -> Dealing:
-        return Dealing(columns, max(ceil_div(columns, self.size), 1), self.size)
+    def _sharding(self, columns: int) -> BlockCyclic:
+        return BlockCyclic(columns, max(ceil_div(columns, self.size), 1), self.size)
 
-    def _dealt_anew(self, source: Spread, dealing: Dealing, adjoint: bool) -> Spread:
-        result = self.blank(source.dealing.columns if adjoint else source.rows, dealing, source.dtype)
-        owned, share = dealing.owned(self.rank, self.home), result.shares[self.rank]
-        for run in source.dealing.runs(widest=MOVED_COLUMNS):
-            columns = self.fetched(source, run)[self.rank]
+    def _redistributed(self, source: Spread, cyclic: BlockCyclic, adjoint: bool) -> Spread:
+        result = self.blank(source.cyclic.columns if adjoint else source.rows, cyclic, source.dtype)
+        owned, share = cyclic.owned(self.rank, self.home), result.shares[self.rank]
+        for span in source.cyclic.spans(widest=MOVED_COLUMNS):
+            columns = self.fetched(source, span)[self.rank]
             if adjoint:
-                share[run.first : run.end] = columns[owned].mH
+                share[span.first : span.end] = columns[owned].mH
             else:
-                here = slice(dealing.before(self.rank, run.first), dealing.before(self.rank, run.end))
-                share[:, here] = columns[:, owned[here] - run.first]
+                here = slice(cyclic.before(self.rank, span.first), cyclic.before(self.rank, span.end))
+                share[:, here] = columns[:, owned[here] - span.first]
         return result
 
     def spread(self, x: Tensor, block: int, adjoint: bool = False, upper: bool = True) -> Spread:
-        return self._dealt_anew(self.lend(x, block), Dealing(x.shape[not adjoint], block, self.size), adjoint)
+        return self._redistributed(self.lend(x, block), BlockCyclic(x.shape[not adjoint], block, self.size), adjoint)
 
     def lend(self, x: Any, block: int) -> Spread:
         return Spread(x.shape[0], self._sharding(x.shape[1]), x.dtype, {self.rank: x.to_local()})
 
     def collect(self, matrix: Spread, like: Tensor, adjoint: bool = False) -> Tensor:
-        shape = (matrix.rows, matrix.dealing.columns)[:: -1 if adjoint else 1]
-        if adjoint or matrix.dealing != self._sharding(shape[1]):
-            matrix = self._dealt_anew(matrix, self._sharding(shape[1]), adjoint)
+        shape = (matrix.rows, matrix.cyclic.columns)[:: -1 if adjoint else 1]
+        if adjoint or matrix.cyclic != self._sharding(shape[1]):
+            matrix = self._redistributed(matrix, self._sharding(shape[1]), adjoint)
         return self._wrapped(matrix.shares[self.rank], shape, sharded=True)
 
     def whole(self, x: Any) -> Tensor:
         if self.is_whole(x):
             return x.to_local() if is_dtensor(x) else x
         source, result = self.lend(x, 0), torch.zeros(x.shape, dtype=x.dtype, device=self.home)
-        result[:, source.dealing.owned(self.rank, self.home)] = source.shares[self.rank]
+        result[:, source.cyclic.owned(self.rank, self.home)] = source.shares[self.rank]
         return self.total([result])
 
     def replicated(self, x: Tensor, like: Tensor) -> Tensor:
@@ -162,11 +165,11 @@ class ProcessTeam(Team):
     def is_whole(self, x: Any) -> bool:
         return not is_dtensor(x) or x.placements[0].is_replicate()
 
-    def fetched(self, matrix: Spread, run: Run, rows: slice = slice(None)) -> dict[int, Tensor]:
-        buffer = torch.empty(len(range(matrix.rows)[rows]), run.width, dtype=matrix.dtype, device=self.home)
-        if run.owner == self.rank:
-            buffer.copy_(matrix.view(run)[rows])
-        self.broadcast(run.owner, {self.rank: buffer})
+    def fetched(self, matrix: Spread, span: Span, rows: slice = slice(None)) -> dict[int, Tensor]:
+        buffer = torch.empty(len(range(matrix.rows)[rows]), span.width, dtype=matrix.dtype, device=self.home)
+        if span.owner == self.rank:
+            buffer.copy_(matrix.view(span)[rows])
+        self.broadcast(span.owner, {self.rank: buffer})
         return {self.rank: buffer}
 
     def _wrapped(self, local: Tensor, shape: tuple[int, ...], sharded: bool) -> Tensor:

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.base.options import Settings
-from finegemm.linalg import plan
+from finegemm.linalg import config
 from finegemm.ops.emulation import choice, cost, devices, product
 from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 from finegemm.ops.emulation.product import Refusal
 
 MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
 FEWEST_COLUMNS = 128  # of a temporary, however small the workspace is
-FEWEST_TERMS = 1 << 26
+FEWEST_TERMS = 1 << 26  # M * N * K, below which emulation never pays
 HOST_SECONDS = 200e-6  # an emulated product's launches, and the wait for its guard
 LARGEST_TRIANGLE = 256  # that the back end solves with at once
 
@@ -35,7 +35,7 @@ def pieces_for(shape: Shape, moduli: int, room: int, rates: Rates | None, widest
 
 
 class Updates:
-    """For one part. `sharers` parts have its device, and divide the workspace, of which `taken` bytes are in use.
+    """For one part. `colocated` parts divide its device's workspace, and `taken` bytes of its share are in use.
 
     If it `needs_emulation`, it raises Refusal when the guard refuses a product larger than all emulated ones together.
     """
@@ -45,18 +45,18 @@ class Updates:
         dtype: torch.dtype,
         device: torch.device,
         settings: Settings,
-        sharers: int = 1,
+        colocated: int = 1,
         taken: int = 0,
         needs_emulation: bool = False,
     ) -> None:
         backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
-        self._steps, self._dtype, self._needs_emulation = backend.Emulator(device, settings), dtype, needs_emulation
-        lane = max(devices.workspace_of(device, settings) // sharers - taken, 0) // 2  # a part has two
-        self._room, self._temporary_elements = lane * 3 // 4, lane // 4 // dtype.itemsize  # for residues, and the rest
+        self._emulator, self._dtype, self._needs_emulation = backend.Emulator(device, settings), dtype, needs_emulation
+        room = max(devices.workspace_of(device, settings) // colocated - taken, 0) // 2  # for each of its streams
+        self._room, self._temporary_elements = room * 3 // 4, room // 4 // dtype.itemsize  # for residues, and the rest
         self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.EMULATES)
         self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
         self._emulated_terms = 0
-        self.leaves = backend.PanelKernels(dtype, device, settings)
+        self.kernels = backend.PanelKernels(dtype, device, settings)
         self.moduli, self.was_refused = 0, False  # the most of any product; whether the guard sent any to torch
 
     def _pieces(self, m: int, n: int, k: int, widest: int = MOST_COLUMNS, moduli: int = 0) -> Pieces | None:
@@ -70,17 +70,17 @@ class Updates:
         self, out: Tensor, a: Tensor, b: Tensor, subtracts: bool, first_row: Callable[[int], int] | None = None
     ) -> bool:
         (m, n), k, parts = out.shape, a.shape[1], 1 + out.is_complex()
-        widest = plan.STAIR if first_row else MOST_COLUMNS
+        widest = config.STAIR if first_row else MOST_COLUMNS
         if not self._pieces(m, n, k, widest) or (parts > 1 and out.stride(1) != 1):
             return False
         try:
             if parts > 1:
                 (a, b), out = choice.as_real(a, b), torch.view_as_real(out).flatten(1)
-            operands = product.guarded(self._steps, a, b.mT, choice.tolerance_for(k, self._dtype), may_balance=True)
+            operands = product.guarded(self._emulator, a, b.mT, choice.tolerance_for(k, self._dtype), may_balance=True)
             if not (pieces := self._pieces(m, n, k, widest, operands.moduli)):
                 raise Refusal(f"faster than {operands.moduli} moduli")
             stairs = (lambda column: first_row(column // parts)) if first_row else (lambda column: 0)
-            product.multiply(self._steps, operands, pieces, out, out if subtracts else None, subtracts, stairs)
+            product.multiply(self._emulator, operands, pieces, out, out if subtracts else None, subtracts, stairs)
         except torch.OutOfMemoryError:
             return False
         except Refusal:
@@ -114,7 +114,7 @@ class Updates:
     def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
         """In place."""
         if triangle.shape[0] <= LARGEST_TRIANGLE:
-            self.leaves.solve_unit_lower(triangle, b)
+            self.kernels.solve_unit_lower(triangle, b)
             return
         half = triangle.shape[0] // 2
         self.solve_unit_lower(triangle[:half, :half], b[:half])

@@ -220,7 +220,7 @@ def default_float_mode(family: str) -> Iterator[None]:
 
 
 def _joined(values: Iterable[Value], source: Any) -> list[Value]:
-    """Nodes at the head of the current block, which have these values if it is reached from `source`."""
+    """Nodes at the head of the current basic block, which have these values if it is reached from `source`."""
     nodes = []
     for value in values:
         nodes.append(Value(_builder.get().phi(value.type)))
@@ -277,7 +277,7 @@ def written(name: str, body: Callable[..., None], words: int) -> str:
     builder = ir.IRBuilder(function.append_basic_block())
     token = _builder.set(builder)
     try:
-        builder.branch(first := function.append_basic_block())  # the entry block is left to `on_stack`
+        builder.branch(first := function.append_basic_block())  # the entry basic block is left to `on_stack`
         builder.position_at_end(first)
         body(*map(Value, function.args))
         builder.ret_void()

@@ -35,11 +35,11 @@ class Planner(NamedTuple):
     def in_tasks(self, parts: list[Part], kernel: int, threads: int) -> list[Part]:
         """The parts, which have the same columns, with their heights and widths."""
         heights = [kernel or round_up(_even_share(part.rows, tiles.MOST_HEIGHT), self.tile[0]) for part in parts]
-        bands = sum(part.matrices * ceil_div(part.rows, height) for part, height in zip(parts, heights, strict=True))
+        down = sum(part.matrices * ceil_div(part.rows, height) for part, height in zip(parts, heights, strict=True))
         columns, most = parts[0].columns, tiles.MOST_WIDTH
         if kernel != TILES:
             most = strips.MOST_WIDTH if self.job.b.data.is_row_major else strips.MOST_STRIDED_WIDTH
-        turns = min(1 + bands * columns * parts[0].depth // (threads * LEAST_TASK_BYTES), TASKS_PER_THREAD)
-        across = max(ceil_div(columns, most), ceil_div(turns * threads, bands) if threads > 1 else 1)
+        turns = min(1 + down * columns * parts[0].depth // (threads * LEAST_TASK_BYTES), TASKS_PER_THREAD)
+        across = max(ceil_div(columns, most), ceil_div(turns * threads, down) if threads > 1 else 1)
         width = round_up(ceil_div(columns, across), self.tile[1])
         return [part._replace(height=height, width=width) for part, height in zip(parts, heights, strict=True)]

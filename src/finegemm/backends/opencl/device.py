@@ -30,7 +30,7 @@ class Device:
         self.queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
         in_place = self.limits.kind == "CPU" and works_in_place(self.queue)
         self.memory = Memory(self.queue, self.limits.buffer_bytes, self.limits.memory_bytes * 3 // 4, in_place)
-        # It gets each launch, as a function that repeats the launch and gives its event.
+        # For the benchmark. If it is a list, it gets each launch, as a function that repeats it and gives its event.
         self.recording: list[Callable[[], Any]] | None = None
         self._kernels: dict[Program, Any] = {}
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Which kernel multiplies, and in what tiles: a pure function of the shape and the device's limits."""
+"""A product's config, which is its kernel and tiles: a pure function of the shape and the device's limits."""
 
 import functools
 from typing import NamedTuple
@@ -32,29 +32,29 @@ class Variant(NamedTuple):
 
     kernel: str
     items: int
-    depth: int
+    block_k: int
     item_rows: int
     item_columns: int
-    rows: int = 0
-    columns: int = 0
+    block_m: int = 0
+    block_n: int = 0
     padding: int = 0
 
     @property
     def local_bytes(self) -> int:
         if self.kernel.endswith("rows"):
             return 4 * self.items * self.item_rows * self.item_columns
-        return 4 * (self.depth * (self.rows + self.columns + 2 * self.padding) + self.rows + self.columns)
+        return 4 * (self.block_k * (self.block_m + self.block_n + 2 * self.padding) + self.block_m + self.block_n)
 
     def fits(self, limits: Limits) -> bool:
         return self.items <= limits.items and self.local_bytes <= limits.local_bytes
 
     def __str__(self) -> str:
-        return f"{self.kernel}_{self.rows or self.item_rows}x{self.columns or self.item_columns}"
+        return f"{self.kernel}_{self.block_m or self.item_rows}x{self.block_n or self.item_columns}"
 
 
-def shared_tiles(rows: int, columns: int, item_rows: int, item_columns: int, depth: int = 32) -> Variant:
-    items = rows // item_rows * (columns // item_columns)
-    return Variant("shared_tiles", items, depth, item_rows, item_columns, rows, columns, padding=4)
+def shared_tiles(block_m: int, block_n: int, item_rows: int, item_columns: int, block_k: int = 32) -> Variant:
+    items = block_m // item_rows * (block_n // item_columns)
+    return Variant("shared_tiles", items, block_k, item_rows, item_columns, block_m, block_n, padding=4)
 
 
 # Each list has the best first, and the first that fits the device is taken.
@@ -87,13 +87,13 @@ class Plan(NamedTuple):
         if v.kernel == "shared_rows":
             rows, columns, copies = v.item_rows, v.items // self.parts * v.item_columns, 1
         else:
-            rows, columns, copies = v.rows or v.item_rows, v.columns, self.parts
+            rows, columns, copies = v.block_m or v.item_rows, v.block_n, self.parts
         return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * copies
 
 
 def _few_rows(problem: Problem, limits: Limits) -> Plan:
     if limits.kind == "CPU":
-        return Plan(Variant("own_rows", 1, 4096, 1 if problem.m == 1 else 4, 4 if problem.m == 1 else 2, columns=64))
+        return Plan(Variant("own_rows", 1, 4096, 1 if problem.m == 1 else 4, 4 if problem.m == 1 else 2, block_n=64))
     variant = Variant("shared_rows", 1 << min(limits.items, 128).bit_length() - 1, 16, 1 if problem.m == 1 else 4, 4)
     teams = problem.batch * ceil_div(problem.m, variant.item_rows) * ceil_div(problem.n, variant.item_columns)
     members = min(8, variant.items)  # they read a cache line between them
@@ -117,21 +117,21 @@ def _parts(variant: Variant, problem: Problem, limits: Limits) -> int:
     """As many as fill the device soonest, while their totals stay small."""
     if variant.kernel != "shared_tiles":
         return 1
-    tiles, blocks = Plan(variant).groups(problem), ceil_div(problem.k, 128)
-    at_once = limits.units * max(16384 // (variant.rows * variant.columns), 1)
-    room = min(limits.buffer_bytes, 32 << 20) // (4 * tiles * variant.rows * variant.columns)
+    tiles, scale_blocks = Plan(variant).groups(problem), ceil_div(problem.k, 128)
+    at_once = limits.units * max(16384 // (variant.block_m * variant.block_n), 1)
+    room = min(limits.buffer_bytes, 32 << 20) // (4 * tiles * variant.block_m * variant.block_n)
 
     def time(parts: int) -> int:
-        return ceil_div(tiles * parts, at_once) * (128 * ceil_div(blocks, parts) + TILE_OVERHEAD) + 8 * parts
+        return ceil_div(tiles * parts, at_once) * (128 * ceil_div(scale_blocks, parts) + TILE_OVERHEAD) + 8 * parts
 
-    return min(range(1, max(min(MOST_PARTS, blocks, room), 1) + 1), key=time)
+    return min(range(1, max(min(MOST_PARTS, scale_blocks, room), 1) + 1), key=time)
 
 
 @functools.lru_cache(4096)
 def plan_for(problem: Problem, limits: Limits, batch_invariant: bool = False) -> Plan:
     """Tiles that do not split K all sum in one order, whatever their size."""
     streams = problem.m <= 8 and problem.b_is_k_major and problem.dtype != torch.int8
-    if streams and not batch_invariant and (plan := _few_rows(problem, limits)).variant.fits(limits):
-        return plan
+    if streams and not batch_invariant and (config := _few_rows(problem, limits)).variant.fits(limits):
+        return config
     variant = _tiles(problem.m, limits)
     return Plan(variant, 1 if batch_invariant else _parts(variant, problem, limits))

@@ -14,17 +14,17 @@ _DTYPES = "float8_e4m3fn", "bfloat16", "float16", "float32", "float64", "int8", 
 TYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_DTYPES, 1)}
 WORDS = period(MOST_MODULI).bit_length() // 32 + 1  # of an emulated product's integers
 
-# With the files that come before their own. Those are joined, since drivers differ in how they find and cache headers.
+# Each kernel's headers. They are pasted before it, since drivers differ in how they find and cache an #include.
 KERNELS = {
     "shared_rows": ("chunks", "product"),
     "own_rows": ("chunks", "product"),
-    "shared_tiles": ("chunks", "product", "panels"),
-    "own_tiles": ("chunks", "product", "panels"),
+    "shared_tiles": ("chunks", "product", "stages"),
+    "own_tiles": ("chunks", "product", "stages"),
     "add_parts": ("product",),
     "quantize": ("chunks",),
-    "survey": ("wide_floats",),
-    "split": ("wide_floats",),
-    "recombine": ("wide_floats",),
+    "survey": ("high_precision",),
+    "split": ("high_precision",),
+    "recombine": ("high_precision",),
 }
 _CONSTANTS = {
     **{name.upper(): code for code, name in enumerate(_DTYPES, 1)},
@@ -41,7 +41,7 @@ class Program(NamedTuple):
     constants: tuple[tuple[str, int], ...] = ()
 
     def source(self) -> str:
-        constants = {**_CONSTANTS, "FORMAT": TYPE_CODES[self.dtype], "ITEMS": self.items, **dict(self.constants)}
+        constants = {**_CONSTANTS, "DTYPE": TYPE_CODES[self.dtype], "ITEMS": self.items, **dict(self.constants)}
         folder = resources.files(__package__) / "kernels"
         files = (f"{name}.cl" for name in ("matrices", *KERNELS[self.kernel], self.kernel))
         return "".join(

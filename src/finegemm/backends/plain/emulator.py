@@ -15,7 +15,7 @@ from finegemm.base.options import Settings
 _K_STEP, DIGIT_BITS = 1024, 16
 
 
-def _runs(length: int, width: int) -> Iterator[slice]:
+def _row_slices(length: int, width: int) -> Iterator[slice]:
     """Of rows that are `width` long."""
     step = max(PIECE_ELEMENTS // width, 1)
     return (slice(first, first + step) for first in range(0, length, step))
@@ -98,7 +98,7 @@ class Emulator:
         pass
 
     def survey(self, values: Tensor, balance: Tensor | None, largest: Tensor | None = None) -> Tensor:
-        table = torch.cat([_survey(values[rows], balance) for rows in _runs(*values.shape)], 1)
+        table = torch.cat([_survey(values[rows], balance) for rows in _row_slices(*values.shape)], 1)
         if largest is not None:
             largest.clamp_(min=table.amax(1))
         return table[0]
@@ -107,7 +107,7 @@ class Emulator:
         factors = moduli.inverses(count) if inverted else [1] * count
         powers = [[(factor << i) % p for i in range(96)] for factor, p in zip(factors, MODULI, strict=False)]
         tables = torch.tensor(powers, device=residues.device)
-        for rows in _runs(*operand.values.shape):
+        for rows in _row_slices(*operand.values.shape):
             piece = operand.piece(rows.start, rows.stop)
             mantissas, exponents = _decoded(piece.values, piece.balance)
             exponents += _shifts(piece)[:, None]
@@ -126,15 +126,15 @@ class Emulator:
         for left, right, product, modulus in zip(
             *matrices, _matrices(products, count, m - skipped, n), MODULI, strict=False
         ):
-            for rows in _runs(m - skipped, _K_STEP):
-                for columns in _runs(n, _K_STEP):
+            for rows in _row_slices(m - skipped, _K_STEP):
+                for columns in _row_slices(n, _K_STEP):
                     pairs = zip(left[rows].split(_K_STEP, 1), right[columns].split(_K_STEP, 1), strict=True)
                     product[rows, columns] = sum(x.double() @ y.double().mT for x, y in pairs) % modulus  # all exact
 
     def recombine(
         self, products: Tensor, count: int, a: Integers, b: Integers, out: Tensor, addend: Tensor | None, negated: bool
     ) -> None:
-        for rows in _runs(len(out), count * out.shape[1]):
+        for rows in _row_slices(len(out), count * out.shape[1]):
             digits, negative = _recovered(_matrices(products, count, *out.shape)[:, rows])
             magnitudes = _rounded(digits, -_shifts(a)[rows, None] - _shifts(b), out.dtype)
             result = torch.where(negative != negated, -magnitudes, magnitudes)

@@ -1,4 +1,4 @@
-"""The leaves of the factorizations, by torch's own."""
+"""The panel kernels, by torch's own factorizations."""
 
 import math
 
@@ -20,16 +20,16 @@ class PanelKernels:
         return WIDTH
 
     def lu(self, panel: Tensor, first: int, stop: int, solved: int, pivots: Tensor, order: Tensor) -> None:
-        leaf = panel[first:, first:stop]
-        factors, found, _ = torch.linalg.lu_factor_ex(leaf.nan_to_num(0, math.inf, -math.inf))
-        factors.masked_fill_(leaf.isnan().any(), math.nan)  # on a GPU, torch can turn NaN into a pivot of zero
+        subpanel = panel[first:, first:stop]
+        factors, found, _ = torch.linalg.lu_factor_ex(subpanel.nan_to_num(0, math.inf, -math.inf))
+        factors.masked_fill_(subpanel.isnan().any(), math.nan)  # on a GPU, torch can turn NaN into a pivot of zero
         pivots[first:stop] = found + (first - 1)
         sources: dict[int, int] = {}
         for row, pivot in enumerate(pivots[first:stop].tolist(), first):
             sources[row], sources[pivot] = sources.get(pivot, pivot), sources.get(row, row)
         targets, origins = torch.tensor([*zip(*sources.items(), strict=True)], device=panel.device)
         panel[targets], order[targets] = panel[origins], order[origins]
-        leaf.copy_(factors)
+        subpanel.copy_(factors)
         self.solve_unit_lower(factors[: stop - first], panel[first:stop, stop:solved])
 
     def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:

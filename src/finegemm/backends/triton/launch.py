@@ -26,7 +26,7 @@ _interpreter = threading.Lock()  # it patches Triton's language while it runs
 
 @dataclass(frozen=True)
 class Pointer:
-    """The launch's address number `index`."""
+    """The address that each launch passes at `index`."""
 
     index: int
     dtype: torch.dtype
@@ -38,7 +38,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Boxes:
-    """Aligned matrices that the copy engine reads in boxes."""
+    """Aligned matrices that TMA reads in boxes."""
 
     pointer: Pointer
     layout: Layout
@@ -51,46 +51,46 @@ class Boxes:
 
 
 class Given(int):
-    """The launch's number of that index, in place of an address."""
+    """An integer that each launch passes among its addresses, at this index."""
 
 
 class Size(int):
-    """Vectors need to know whether it is a multiple of 16."""
+    """An integer that the kernel is specialised on, for vector loads: whether it is a multiple of 16."""
 
 
 class Stride(Size):
-    """Or whether it is 1."""
+    """As a Size, and also whether it is 1."""
 
 
-class Wide(int):
-    """It may need 64 bits."""
+class Int64(int):
+    """An integer that may need 64 bits."""
 
 
 def matrices(index: int, layout: Layout | None, dtype: torch.dtype | None = None, vectors: bool = True) -> Any:
-    """As the kernels take them. Without `vectors`, one kernel serves all strides and addresses."""
+    """An address and its strides. Without `vectors`, one kernel serves all strides and addresses."""
     if layout is None:
         return None
     pointer = Pointer(index, dtype or layout.dtype, layout.misalignment if vectors else 1)
-    return pointer, *map(Stride if vectors else Wide, layout.strides)
+    return pointer, *map(Stride if vectors else Int64, layout.strides)
 
 
 def divisor(value: int) -> tuple[int, int, int]:
     """As kernels/indexing.py divides by it."""
     shift = 31 + (value - 1).bit_length()
-    return value, Wide(ceil_div(1 << shift, value)), shift
+    return value, Int64(ceil_div(1 << shift, value)), shift
 
 
-def tiling(layers: int, down: int, across: int, band: int = 1) -> tuple[int, tuple[Any, ...]]:
-    """The number of programs, and their `tiles`. The last band may reach below the last tile."""
-    bands = ceil_div(down, band)
-    height = ceil_div(down, bands)
-    return layers * bands * height * across, tuple(map(divisor, (height, across, bands)))
+def tiling(layers: int, down: int, across: int, swizzle: int = 1) -> tuple[int, tuple[Any, ...]]:
+    """The number of programs, and their `tiles`. A swizzle group is up to `swizzle` tiles high, and may overhang."""
+    groups = ceil_div(down, swizzle)
+    height = ceil_div(down, groups)
+    return layers * groups * height * across, tuple(map(divisor, (height, across, groups)))
 
 
 def group_arguments(index: int, groups: Groups | None) -> dict[str, Any]:
     if groups is None:
         return {"groups": None, "FORM": None, "ALIGNMENT": 1, "ROOM": 0}
-    entries, stride = Pointer(index, groups.entries.dtype, 1), Wide(groups.entries.strides[2])
+    entries, stride = Pointer(index, groups.entries.dtype, 1), Int64(groups.entries.strides[2])
     room = max(2 ** groups.number.bit_length(), 64) if groups.form in ("ends", "sizes") else 0
     return {
         "groups": (entries, stride, groups.number, groups.length),
@@ -108,7 +108,7 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, Size):
         return 16 + (value % 16 != 0)
     if isinstance(value, int):
-        return (1 << 40 if isinstance(value, Wide) else 16) + 1
+        return (1 << 40 if isinstance(value, Int64) else 16) + 1
     return value
 
 
@@ -151,7 +151,7 @@ class Launcher:
                 return _tensor_at(addresses[value.index], value.dtype) if INTERPRETED else addresses[value.index]
             if isinstance(value, Given):
                 return addresses[value]
-            return int(value) if isinstance(value, Size | Wide) else value
+            return int(value) if isinstance(value, Size | Int64) else value
 
         return _mapped(fill, self._template)
 
@@ -162,7 +162,7 @@ class Launcher:
             with forks.delayed(_interpreter), numpy.errstate(all="ignore"):
                 self._start(*self._filled(addresses))
         elif self._has_boxes and not driver.has_context(self._device.index):
-            with driver.on_device(self._device.index):  # Triton encodes the boxes before it sees to a context
+            with driver.on_device(self._device.index):  # Triton encodes its TMA descriptors before it sets a context
                 self(*addresses)
         elif torch.cuda.current_device() == self._device.index:
             self._start(*self._arguments(addresses), stream=driver.current_stream(self._device.index))

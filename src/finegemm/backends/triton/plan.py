@@ -1,4 +1,4 @@
-"""How a product is cut into programs: a pure function of its shape and the GPU.
+"""The config of a product's kernel: a pure function of its shape and the GPU.
 
 The choices were measured on an H100. Other GPUs get the same, less what only Hopper has, within their shared memory.
 """
@@ -20,26 +20,26 @@ class Problem(NamedTuple):
     is_fp8: bool
     decoding: Decoding
     may_split: bool
-    has_boxes: bool  # the copy engine can read both operands
+    has_boxes: bool  # TMA can read both operands
 
     @property
     def depth(self) -> int:
-        return 128 if self.is_fp8 else 64
+        return 128 if self.is_fp8 else 64  # BLOCK_K
 
 
 class Plan(NamedTuple):
-    rows: int
-    columns: int
+    rows: int  # BLOCK_M
+    columns: int  # BLOCK_N
     warps: int
     stages: int
-    parts: int = 1  # of the rows
-    ways: int = 1  # K blocks that are summed side by side
+    parts: int = 1  # of the rows, which are multiplied one after another
+    ways: int = 1  # K steps that are summed side by side, a warp each
     splits: int = 1  # programs that share a tile's K
-    boxes: bool = False
+    boxes: bool = False  # the operands are loaded by TMA
     swapped: bool = False  # b takes the tensor cores' long side
     unroll: int = 1
-    early: bool = False  # it is launched before the kernel before it has ended
-    next_may_start: bool = False  # while it still works
+    early: bool = False  # PDL: it may start before the kernel before it has ended
+    next_may_start: bool = False  # PDL: the next kernel may start while this one works
 
     @property
     def name(self) -> str:
@@ -53,11 +53,11 @@ class Plan(NamedTuple):
         return problem.batch * ceil_div(problem.m, self.rows) * ceil_div(problem.n, self.columns)
 
 
-def _split(plan: Plan, problem: Problem, programs: int) -> Plan:
-    """Into at most that many programs, each with two steps or more."""
-    steps = ceil_div(problem.k, problem.depth * plan.ways)
-    most = min(programs // plan.tiles(problem), steps // 2, MOST_SPLITS) if problem.may_split else 1
-    return plan._replace(splits=ceil_div(steps, ceil_div(steps, most))) if most > 1 else plan
+def _split(config: Plan, problem: Problem, programs: int) -> Plan:
+    """Into at most that many programs, each with two K steps or more."""
+    steps = ceil_div(problem.k, problem.depth * config.ways)
+    most = min(programs // config.tiles(problem), steps // 2, MOST_SPLITS) if problem.may_split else 1
+    return config._replace(splits=ceil_div(steps, ceil_div(steps, most))) if most > 1 else config
 
 
 def _few_rows(problem: Problem, target: Target) -> Plan:
@@ -96,9 +96,9 @@ def plan_for(problem: Problem, target: Target, settings: Settings) -> Plan:
         rows, columns = (min(1 << (side - 1).bit_length(), 512) for side in (max(problem.m, 16), max(problem.n, 16)))
         return Plan(256 if settings.batch_invariant else rows, columns, 4, 1)
     choose = _few_rows if problem.m <= 16 else _many_rows
-    plan = Plan(64, 128, 4, 3) if settings.batch_invariant else choose(problem, target)
-    while plan.stages * plan.stage_bytes > target.shared_bytes:
-        plan = plan._replace(stages=plan.stages - 1)
-    early = settings.overlap and target.capability >= 90
+    config = Plan(64, 128, 4, 3) if settings.batch_invariant else choose(problem, target)
+    while config.stages * config.stage_bytes > target.shared_bytes:
+        config = config._replace(stages=config.stages - 1)
+    pdl = settings.overlap and target.capability >= 90
     # Beside a product that is not split, a kernel that waits costs more than it gains.
-    return plan._replace(early=early, next_may_start=early and plan.splits > 1 and settings.next_may_start)
+    return config._replace(early=pdl, next_may_start=pdl and config.splits > 1 and settings.next_may_start)

@@ -36,7 +36,7 @@ def _ints(index: int, present: bool = True) -> Pointer | None:
 
 
 def _table(rows: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The copy waits for the device, so any stream may read it. It is never freed, since any stream may."""
+    """Any stream may read it: the copy waits for the device, and the callers cache it for good."""
     return torch.tensor(rows, dtype=dtype, device="cpu").to(device)
 
 
@@ -74,8 +74,8 @@ def _surveyor(values: Layout, balanced: bool, reports: bool, device: torch.devic
         norms=_ints(2),
         largest=_ints(3, reports),
         shape=(Size(height), Size(k)),
-        ROWS=rows,
-        COLUMNS=columns,
+        BLOCK_M=rows,
+        BLOCK_K=columns,
         num_warps=8,
     )
 
@@ -94,13 +94,13 @@ def _splitter(values: Layout, balanced: bool, count: int, limbs: int, device: to
         moduli=Pointer(5, torch.float32),
         shape=(Size(height), Size(k)),
         count=count,
-        ROWS=rows,
+        BLOCK_M=rows,
         LIMBS=limbs,
     )
 
 
-def tile_of_residues(target: Target) -> tuple[int, int, int, int]:
-    """Rows, columns, depth and stages."""
+def _config_for(target: Target) -> tuple[int, int, int, int]:
+    """BLOCK_M, BLOCK_N, BLOCK_K and the stages."""
     if target.capability == 90:
         return 128, 256, 128, 4
     return (128, 128, 128, 3) if target.shared_bytes > 1 << 17 else (128, 128, 64, 3)
@@ -108,8 +108,8 @@ def tile_of_residues(target: Target) -> tuple[int, int, int, int]:
 
 @_kept
 def _multiplier(count: int, m: int, n: int, k: int, skipped: int, device: torch.device) -> Launcher:
-    rows, columns, depth, stages = tile_of_residues(target_of(device))
-    programs, tiles = tiling(count, ceil_div(m - skipped, rows), ceil_div(n, columns), band=16)
+    rows, columns, depth, stages = _config_for(target_of(device))
+    programs, tiles = tiling(count, ceil_div(m - skipped, rows), ceil_div(n, columns), swizzle=16)
     return Launcher(
         ozaki.multiply,
         programs,
@@ -121,9 +121,9 @@ def _multiplier(count: int, m: int, n: int, k: int, skipped: int, device: torch.
         shape=(m, n, ceil_div(k, 128)),
         tiles=tiles,
         skipped=skipped,
-        ROWS=rows,
-        COLUMNS=columns,
-        DEPTH=depth,
+        BLOCK_M=rows,
+        BLOCK_N=columns,
+        BLOCK_K=depth,
         IS_LONG=k > SAFE_TERMS,
         num_warps=8,
         num_stages=stages,
@@ -148,7 +148,7 @@ def _recombiner(
         shape=(m, Size(n)),
         count=count,
         negated=int(negated),
-        ROWS=rows,
+        BLOCK_M=rows,
         DIGITS=digits,
     )
 

@@ -17,14 +17,14 @@ from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 from finegemm.ops.emulation.product import USUAL_MODULI, Operands, Refusal
 
 FEWEST_TERMS = 1 << 24  # no device gains on a smaller product
-GUARD_SHARE = 0.05  # of the native product's time: what "auto" may lose by asking in vain
+GUARD_SHARE = 0.05  # of the native product's time: what "auto" may lose on a guard that refuses
 LEAST_GAIN = 1.03
 
 
 class Choice(NamedTuple):
     """All that is known before the values are seen."""
 
-    steps: Emulator
+    emulator: Emulator
     shape: Shape
     tolerance: float
     room: int  # for the residues
@@ -63,14 +63,14 @@ def tolerance_for(k: int, dtype: torch.dtype) -> float:
 
 
 def weigh(
-    steps: Emulator, m: int, n: int, k: int, dtype: torch.dtype, workspace: int, rates: Rates, always: bool
+    emulator: Emulator, m: int, n: int, k: int, dtype: torch.dtype, workspace: int, rates: Rates, always: bool
 ) -> Choice | str:
     """The choice, or the reason to run natively whatever the values are."""
     real, parts = dtype.to_real(), 1 + dtype.is_complex
     shape, copies = real_product(m, n, k, dtype)
     surveys = 4 * 8 * (shape.m + shape.n + 2 * shape.k)  # a few vectors
     room = workspace - copies - surveys
-    choice = Choice(steps, shape, tolerance_for(k, dtype), room, rates, math.inf, may_balance=True)
+    choice = Choice(emulator, shape, tolerance_for(k, dtype), room, rates, math.inf, may_balance=True)
     if choice.room <= 0:
         return "workspace_bytes is too small"
     if always:
@@ -90,11 +90,11 @@ def weigh(
 
 def _choice(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
     backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
-    steps = backend.Emulator(device, settings)
+    emulator = backend.Emulator(device, settings)
     if not (always or backend.EMULATES):
         return f"faster than the {backend.NAME} back end"
     rates = devices.H100 if always else devices.rates_of(backend.NAME, device)  # "always" needs them only to cut pieces
-    return weigh(steps, m, n, k, dtype, devices.workspace_of(device, settings), rates, always)
+    return weigh(emulator, m, n, k, dtype, devices.workspace_of(device, settings), rates, always)
 
 
 def choice_for(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
@@ -124,8 +124,8 @@ def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _emulate_real(choice: Choice, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> Operands:
-    operands = product.guarded(choice.steps, a, b.mT, choice.tolerance, choice.may_balance)
-    product.multiply(choice.steps, operands, choice.pieces(operands.moduli), out, addend)
+    operands = product.guarded(choice.emulator, a, b.mT, choice.tolerance, choice.may_balance)
+    product.multiply(choice.emulator, operands, choice.pieces(operands.moduli), out, addend)
     return operands
 
 

@@ -1,4 +1,4 @@
-"""From the operands' surveys to the number of moduli that keeps every entry's error within the promise."""
+"""The guard: from the operands' surveys to the number of moduli that keeps each entry within the error bound."""
 
 import bisect
 import math
@@ -20,14 +20,14 @@ class Recipe(NamedTuple):
 def _needed_width(own: Survey, other: Survey, k: int, tolerance: float) -> int:
     """Either no bit is lost, or rounding this operand takes at most 0.49 of the tolerance.
 
-    Every entry has at least `overlap` nonzero terms. A mean is at least the geometric mean, so |A||B| is at least
-    overlap * g(a) * g(b), where log g = log top - sag * k / overlap. Rounding costs half a step times b's 1-norm.
+    At least `terms` of each entry's K terms are nonzero. A mean is at least the geometric mean, so |A||B| is at least
+    terms * g(a) * g(b), where log g = log top - sag * k / terms. Rounding costs half a step times b's 1-norm.
     """
-    overlap = k - own.zeros - other.zeros
-    if overlap <= 0:
+    terms = k - own.zeros - other.zeros
+    if terms <= 0:
         return own.exact
-    spread = own.two_norm + other.one_norm + (own.sag + other.sag) * (k / overlap - 1)
-    rounding = spread + (1 - math.log2(0.98 * tolerance * overlap)) * UNIT  # 1: a shift is rounded down to whole bits
+    spread = own.two_norm + other.one_norm + (own.sag + other.sag) * (k / terms - 1)
+    rounding = spread + (1 - math.log2(0.98 * tolerance * terms)) * UNIT  # 1: a shift is rounded down to whole bits
     return min(own.exact, math.ceil(max(rounding, (math.log2(k) / 2 + 8) * UNIT)))
 
 

@@ -1,4 +1,4 @@
-"""The algorithm, over the steps that a back end supplies. Both operands are real, and [rows, K]."""
+"""The algorithm, over the four steps of a back end's Emulator. Both operands are real, and [rows, K]."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from finegemm.backends.emulator import ALL_ZERO, NOT_FINITE, UNIT, Emulator, Int
 from finegemm.ops.emulation import guard
 from finegemm.ops.emulation.cost import Pieces
 
-# With more moduli than these, it is worth a try whether the summed axis is badly scaled.
+# If a product needs more moduli than these, K may be badly scaled, and balancing is worth a try.
 USUAL_MODULI = {torch.float32: range(7, 10), torch.float64: range(15, 17)}
 _thread = threading.local()
 
@@ -36,10 +36,10 @@ def _read(largest: Tensor) -> list[list[int]]:
     return _thread.pinned.copy_(largest).tolist()
 
 
-def _guarded(steps: Emulator, a: Tensor, b: Tensor, balance: Tensor | None, tolerance: float) -> Operands | None:
+def _guarded(emulator: Emulator, a: Tensor, b: Tensor, balance: Tensor | None, tolerance: float) -> Operands | None:
     balances = balance, None if balance is None else -balance
     largest = torch.full((2, len(Survey._fields)), ALL_ZERO, dtype=torch.int32, device=a.device)
-    norms = steps.survey(a, balances[0], largest[0]), steps.survey(b, balances[1], largest[1])
+    norms = emulator.survey(a, balances[0], largest[0]), emulator.survey(b, balances[1], largest[1])
     left, right = map(Survey._make, _read(largest))
     if NOT_FINITE in (left.norm, right.norm):
         if balance is None:
@@ -53,24 +53,24 @@ def _guarded(steps: Emulator, a: Tensor, b: Tensor, balance: Tensor | None, tole
     )
 
 
-def _balance(steps: Emulator, a: Tensor, b: Tensor) -> Tensor:
+def _balance(emulator: Emulator, a: Tensor, b: Tensor) -> Tensor:
     """The powers of two that, put on a's columns and taken off b's, make their norms alike."""
-    left, right = steps.survey(a.mT, None), steps.survey(b.mT, None)
+    left, right = emulator.survey(a.mT, None), emulator.survey(b.mT, None)
     return ((right - left + UNIT) // (2 * UNIT)).masked_fill_(torch.minimum(left, right) == ALL_ZERO, 0)
 
 
-def guarded(steps: Emulator, a: Tensor, b: Tensor, tolerance: float, may_balance: bool) -> Operands:
+def guarded(emulator: Emulator, a: Tensor, b: Tensor, tolerance: float, may_balance: bool) -> Operands:
     """The operands as integers that are wide enough for the tolerance."""
-    tries = [_guarded(steps, a, b, None, tolerance)]
+    tries = [_guarded(emulator, a, b, None, tolerance)]
     if may_balance and (tries[0] is None or tries[0].moduli > USUAL_MODULI[a.dtype][-1]):
-        tries.append(_guarded(steps, a, b, _balance(steps, a, b), tolerance))
+        tries.append(_guarded(emulator, a, b, _balance(emulator, a, b), tolerance))
     if not any(tries):
         raise Refusal("the operands' magnitudes vary too much")
     return min(filter(None, tries), key=lambda operands: operands.moduli)
 
 
 def multiply(
-    steps: Emulator,
+    emulator: Emulator,
     operands: Operands,
     pieces: Pieces,
     out: Tensor,
@@ -86,14 +86,14 @@ def multiply(
     left, right, products = (torch.empty(size, dtype=torch.uint8, device=out.device) for size in pieces.room(k, moduli))
     for row in range(0, m, pieces.rows):
         end = min(row + pieces.rows, m)
-        steps.split(a.piece(row, end), moduli, True, left)
+        emulator.split(a.piece(row, end), moduli, True, left)
         for column in range(0, n, pieces.columns):
             b_piece, start = b.piece(column, column + pieces.columns), max(first_row(column), row)
             if row == 0 or pieces.columns < n:
-                steps.split(b_piece, moduli, False, right)
+                emulator.split(b_piece, moduli, False, right)
             if start >= end:
                 break
-            steps.multiply(left, right, moduli, (end - row, b_piece.norms.shape[0], k), products, start - row)
+            emulator.multiply(left, right, moduli, (end - row, b_piece.norms.shape[0], k), products, start - row)
             part = slice(start, end), slice(column, column + pieces.columns)
             added = None if addend is None else addend[part]
-            steps.recombine(products, moduli, a.piece(start, end), b_piece, out[part], added, negated)
+            emulator.recombine(products, moduli, a.piece(start, end), b_piece, out[part], added, negated)

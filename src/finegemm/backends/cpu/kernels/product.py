@@ -10,7 +10,7 @@ from finegemm.backends.cpu.kernels.numbers import bits_of, narrowed, widened
 from finegemm.backends.cpu.target import Target
 from finegemm.backends.cpu.tasks import Matrices, Task, Word, arguments
 
-BLOCK = 128
+BLOCK_K = 128  # a K step, which is one scale block long
 
 
 class Constants(NamedTuple):
@@ -50,10 +50,10 @@ class Operand(NamedTuple):
     def scales_of(self, row: Number) -> Value:
         """The address of the row's first scale."""
         scale_row = self.first_row + row >> self.scale_shift
-        return self.all_scales.at(self.task.matrix, scale_row, self.task.part.place // BLOCK)
+        return self.all_scales.at(self.task.matrix, scale_row, self.task.part.place // BLOCK_K)
 
     def scale(self, scales: Value, k: Value) -> Value:
-        return load(F32, scales + k // BLOCK * self.all_scales.column_stride)
+        return load(F32, scales + k // BLOCK_K * self.all_scales.column_stride)
 
 
 class Arguments:

@@ -32,7 +32,7 @@ SIDE = 128
 class Constants(NamedTuple):
     smallest_amax: Word  # FP32's bits
     power_of_two: Word
-    least_length: Word  # of a block, in the result; zeros fill it up
+    least_length: Word  # of a scale block, in the result; zeros fill it up
     copy_bytes: Word  # the kernel's address
 
 

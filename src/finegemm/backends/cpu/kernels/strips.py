@@ -33,7 +33,7 @@ from finegemm.backends.cpu.kernels.numbers import (
     decoded_quickly,
     shuffled_order,
 )
-from finegemm.backends.cpu.kernels.product import BLOCK, Arguments, Operand
+from finegemm.backends.cpu.kernels.product import BLOCK_K, Arguments, Operand
 from finegemm.backends.cpu.target import Target
 from finegemm.backends.cpu.tasks import own_tasks
 
@@ -60,7 +60,7 @@ def _weight_factors(e4m3: Value, target: Target) -> list[Value]:
 
 
 def _decode_rows(a: Operand, values: Value, scales: Value, target: Target, height: int) -> None:
-    """Values become [K / step, height, step], shuffled as the weights will be; scales [K / BLOCK, height]."""
+    """Values become [K / step, height, step], shuffled as the weights will be; scales [K / BLOCK_K, height]."""
     depth, step, size = a.task.part.depth, 4 * target.lanes, 4 // target.per_lane
     for i in steps(0, height):
         row = least(i, a.task.rows - 1)
@@ -68,8 +68,8 @@ def _decode_rows(a: Operand, values: Value, scales: Value, target: Target, heigh
             for j, factor in enumerate(_row_factors(load_some(I8, a.at(row, k), a.step, depth - k, step), target)):
                 store(factor, values + (k * height + i * step) * size + j * step)
         own_scales = a.scales_of(row)
-        for k in steps(0, depth, BLOCK):
-            store(a.scale(own_scales, k), scales + (k // BLOCK * height + i) * 4)
+        for k in steps(0, depth, BLOCK_K):
+            store(a.scale(own_scales, k), scales + (k // BLOCK_K * height + i) * 4)
 
 
 def _restore_nan(weights: Value, depth: Value, totals: list[Value]) -> None:
@@ -99,20 +99,20 @@ def _sums(b: Operand, columns: list[Value], values: Value, scales: Value, target
                     sums[j * height + i] = multiply_add(value, factor, sums[j * height + i], target.per_lane)
 
     def add_scaled(sums: list[Value], k: Value) -> None:
-        a_scales = [as_value(load(F32, scales + (k // BLOCK * height + i) * 4), register) for i in range(height)]
+        a_scales = [as_value(load(F32, scales + (k // BLOCK_K * height + i) * 4), register) for i in range(height)]
         factors = [a_scale * b_scale for b_scale in [b.scale(own, k) for own in b_scales] for a_scale in a_scales]
-        for block_sum, factor, total in zip(sums, factors, totals, strict=True):
-            store(multiply_add(block_sum, factor, load(register, total)), total)
+        for step_sum, factor, total in zip(sums, factors, totals, strict=True):
+            store(multiply_add(step_sum, factor, load(register, total)), total)
 
     for zero, total in zip(zeros, totals, strict=True):
         store(zero, total)
     whole = depth & -step
-    for start in steps(0, whole, BLOCK, largest):
+    for start in steps(0, whole, BLOCK_K, largest):
         for stream in weights:
-            for line in range(0, BLOCK, 64):
+            for line in range(0, BLOCK_K, 64):
                 prefetch(stream + start + (AHEAD + line))
         sums = list(zeros)
-        for k in steps(start, least(start + BLOCK, whole), step, sums, largest):
+        for k in steps(start, least(start + BLOCK_K, whole), step, sums, largest):
             add_products(sums, k, [load(vector(I8, step), stream + k) for stream in weights])
         add_scaled(sums, start)
     with when(whole < depth, largest):
@@ -128,16 +128,16 @@ def _sums(b: Operand, columns: list[Value], values: Value, scales: Value, target
 
 def strips(record: Value, *, target: Target, height: int) -> None:
     given, streams = Arguments(record), _streams(target, height)
-    own, depth = given.constants, given.constants.most_depth + BLOCK
-    sizes = depth * height * 4, depth // BLOCK * height * 4, own.b_is_strided * MOST_STRIDED_WIDTH * depth
+    own, depth = given.constants, given.constants.most_depth + BLOCK_K
+    sizes = depth * height * 4, depth // BLOCK_K * height * 4, own.b_is_strided * MOST_STRIDED_WIDTH * depth
     with default_float_mode(target.family), on_heap(*sizes, MOST_WIDTH * height * 4) as (values, scales, e4m3, totals):
-        decoded_band = [as_value(-1)]
-        for task in own_tasks(record, decoded_band):
+        decoded_strip = [as_value(-1)]
+        for task in own_tasks(record, decoded_strip):
             a, b = given.operands(task)
             b = b.contiguous(own.b_is_strided > 0, own.copy_bytes, e4m3, task.columns, 0, task.part.depth)
-            with when(task.band.differs(decoded_band[0])):
+            with when(task.band.differs(decoded_strip[0])):
                 _decode_rows(a, values, scales, target, height)
-            decoded_band[0] = task.band
+            decoded_strip[0] = task.band
 
             # Each stream has a run of columns, which is one run in memory if b is contiguous.
             run = (task.columns + streams - 1) // streams

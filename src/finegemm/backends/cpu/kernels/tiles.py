@@ -1,4 +1,4 @@
-"""A product of many rows. Both operands are decoded into the cache, a K block at a time, and multiplied in tiles
+"""A product of many rows. Both operands are decoded into the cache, a K step at a time, and multiplied in tiles
 whose sums stay in the registers. Each sum runs through K in order.
 
 Ragged tiles are filled with any values, and their spare sums are dropped.
@@ -25,7 +25,7 @@ from finegemm.backends.cpu.code import (
 )
 from finegemm.backends.cpu.kernels.memory import load_some
 from finegemm.backends.cpu.kernels.numbers import DECODED_SCALE, decoded, paired
-from finegemm.backends.cpu.kernels.product import BLOCK, Arguments, Operand
+from finegemm.backends.cpu.kernels.product import BLOCK_K, Arguments, Operand
 from finegemm.backends.cpu.target import Target
 from finegemm.backends.cpu.tasks import own_tasks
 
@@ -46,7 +46,7 @@ def _decode_rows(a: Operand, rows: Value, depth: Value, values: Value, target: T
             some = decoded(load_some(I8, e4m3 + k, 1, depth - k), target) * DECODED_SCALE**-2  # undoes b's too
             if target.per_lane == 2:
                 some = paired(some.pick(range(0, LANES, 2)), some.pick(range(1, LANES, 2)))
-            store(some, values + (row * BLOCK + k) * (4 // target.per_lane))
+            store(some, values + (row * BLOCK_K + k) * (4 // target.per_lane))
 
 
 def _decode_columns(e4m3: Value, depth: Value, values: Value, target: Target) -> None:
@@ -59,9 +59,9 @@ def _decode_columns(e4m3: Value, depth: Value, values: Value, target: Target) ->
             store(paired(*some) if some[1:] else some[0], values + (k // target.per_lane * width + i) * 4)
 
 
-def _prefetch_block(x: Operand, first: Number, rows: Number, k: Value) -> None:
+def _prefetch_step(x: Operand, first: Number, rows: Number, k: Value) -> None:
     for row in steps(first, as_value(first) + rows):
-        for line in range(0, BLOCK, 64):
+        for line in range(0, BLOCK_K, 64):
             prefetch(x.at(row, k + line))
 
 
@@ -74,7 +74,7 @@ def _add_tile(
     a: Value, a_scales: Value, b: Value, b_scales: Value, depth: Value, totals: Value, target: Target
 ) -> None:
     """In lanes, a is [height, pitch], b [pitch, width] and the totals [height, width]."""
-    pitch, depth = BLOCK // target.per_lane, (depth + target.per_lane - 1) // target.per_lane
+    pitch, depth = BLOCK_K // target.per_lane, (depth + target.per_lane - 1) // target.per_lane
     (height, width), register = tile_of(target), vector(F32, target.lanes)
     pieces = range(0, width * 4, target.lanes * 4)
     sums = [as_value(0.0, register)] * (height * len(pieces))
@@ -104,7 +104,7 @@ def _add_tile(
 def tiles(record: Value, *, target: Target) -> None:
     given, (height, width) = Arguments(record), tile_of(target)
     copy_bytes = given.constants.copy_bytes
-    sizes = MOST_HEIGHT * BLOCK, MOST_HEIGHT * BLOCK * 4, MOST_HEIGHT * 4, BLOCK * width * 4, width * 4
+    sizes = MOST_HEIGHT * BLOCK_K, MOST_HEIGHT * BLOCK_K * 4, MOST_HEIGHT * 4, BLOCK_K * width * 4, width * 4
     with (
         default_float_mode(target.family),
         on_heap(*sizes, MOST_HEIGHT * MOST_WIDTH * 4) as (e4m3, a_values, a_scales, b_values, b_scales, totals),
@@ -116,21 +116,21 @@ def tiles(record: Value, *, target: Target) -> None:
             for i in steps(0, rows * columns, LANES):
                 store(as_value(0.0, vector(F32)), totals + i * 4)
 
-            for k in steps(0, task.part.depth, BLOCK):
-                depth = least(task.part.depth - k, BLOCK)
-                block = a.contiguous(a.step.differs(1), copy_bytes, e4m3, task.rows, k, depth)
-                _decode_rows(block, rows, depth, a_values, target)
+            for k in steps(0, task.part.depth, BLOCK_K):
+                depth = least(task.part.depth - k, BLOCK_K)
+                a_step = a.contiguous(a.step.differs(1), copy_bytes, e4m3, task.rows, k, depth)
+                _decode_rows(a_step, rows, depth, a_values, target)
                 _copy_scales(a, 0, task.rows, rows, k, a_scales)
                 for column in steps(0, columns, width):
                     count = least(task.columns - column, width)
                     call(copy_bytes, e4m3, width, 1, b.at(column, k), b.step, b.pitch, depth, count)
                     is_last = column + width >= columns
-                    _prefetch_block(b, where(is_last, 0, column + width), width, where(is_last, k + BLOCK, k))
+                    _prefetch_step(b, where(is_last, 0, column + width), width, where(is_last, k + BLOCK_K, k))
                     _decode_columns(e4m3, depth, b_values, target)
                     _copy_scales(b, column, count, width, k, b_scales)
                     for row in steps(0, rows, height):
                         tile = totals + (column * rows + row * width) * 4
-                        left = a_values + row * (BLOCK * 4 // target.per_lane)
+                        left = a_values + row * (BLOCK_K * 4 // target.per_lane)
                         _add_tile(left, a_scales + row * 4, b_values, b_scales, depth, tile, target)
 
             for column in steps(0, columns, width):

@@ -1,10 +1,10 @@
-// Loads and decodes chunks: 16 elements of the type FORMAT.
+// Loads and decodes chunks: 16 elements of the type DTYPE.
 
-#if FORMAT == FLOAT32
+#if DTYPE == FLOAT32
 typedef uint Element;
 typedef uint16 Chunk;
 #define JOINED(v) (Chunk)(v[0], v[1], v[2], v[3])
-#elif FORMAT == BFLOAT16 || FORMAT == FLOAT16
+#elif DTYPE == BFLOAT16 || DTYPE == FLOAT16
 typedef ushort Element;
 typedef uint8 Chunk;
 #define JOINED(v) (Chunk)(v[0], v[1])
@@ -50,24 +50,24 @@ INLINE Chunk chunk_of_row(Matrix x, int row, int column, bool is_aligned) {
 
 INLINE float16 from_fp16(ushort16 bits) { return vload_half16(0, (const private half*)&bits); }
 
-// `moved` gives a chunk's values over GAIN. In FP8 it only moves bits, so it misses NaN.
-#if FORMAT == FLOAT8_E4M3FN && KEEPS_SUBNORMALS
+// `moved` gives a chunk's values divided by GAIN. In FP8 it only moves bits, so it misses NaN.
+#if DTYPE == FLOAT8_E4M3FN && KEEPS_SUBNORMALS
 #define GAIN 0x1p120f
 INLINE float4 moved_word(uint word) {
   return as_float4(as_uint4(as_int4((uint4)(word << 24, word << 16, word << 8, word)) >> 4) & 0x87f00000u);
 }
 INLINE float16 moved(Chunk x) { return (float16)(moved_word(x.x), moved_word(x.y), moved_word(x.z), moved_word(x.w)); }
-#elif FORMAT == FLOAT8_E4M3FN
+#elif DTYPE == FLOAT8_E4M3FN
 #define GAIN 0x1p8f  // by way of FP16, whose subnormals no device may flush
 INLINE float16 moved(Chunk x) { return from_fp16(as_ushort16(convert_short16(as_char16(x))) << 7 & (ushort16)(0xbf80)); }
 #else
 #define GAIN 1.0f
 INLINE float16 moved(Chunk x) {
-#if FORMAT == FLOAT32
+#if DTYPE == FLOAT32
   return as_float16(x);
-#elif FORMAT == BFLOAT16
+#elif DTYPE == BFLOAT16
   return as_float16(convert_uint16(as_ushort16(x)) << 16);
-#elif FORMAT == FLOAT16
+#elif DTYPE == FLOAT16
   return from_fp16(as_ushort16(x));
 #else
   return convert_float16(as_char16(x));
@@ -76,7 +76,7 @@ INLINE float16 moved(Chunk x) {
 #endif
 
 // Marks of the NaN that `moved` misses, which may be merged by `|`. Only a NaN carries into its byte's top bit.
-#if FORMAT == FLOAT8_E4M3FN
+#if DTYPE == FLOAT8_E4M3FN
 INLINE uint4 nan_marks(Chunk x) { return (x & 0x7f7f7f7fu) + 0x01010101u; }
 #else
 INLINE uint4 nan_marks(Chunk x) { return (uint4)(0); }

@@ -30,7 +30,7 @@ INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int size, int step) { return (size + step - 1) / step; }
 
-// Takes the fastest of the coordinates that `place` holds.
+// Splits the fastest-moving coordinate, which is below `count`, off the flat index `place`.
 INLINE int take(uint* place, int count) {
   const uint divisor = most(count, 1), coordinate = *place % divisor;
   *place /= divisor;

@@ -1,8 +1,8 @@
-// For CPUs and few rows of a, where reading b takes the time. A single item has ITEM_ROWS x COLUMNS results to itself.
-// It decodes DEPTH of a's rows, and streams b's past them, ITEM_COLUMNS at a time.
+// For CPUs and few rows of a, where reading b takes the time. A single item has ITEM_ROWS x BLOCK_N results to itself.
+// It decodes BLOCK_K of a's rows, and streams b's past them, ITEM_COLUMNS at a time.
 
-// Adds one K block. b's values stay over GAIN until they are summed, which loses no bit.
-INLINE void sum_block(float8 sums[ITEM_ROWS][ITEM_COLUMNS], uint4* marks, const float16* left, Matrix b, int column, int k,
+// Adds one scale block. b's values stay divided by GAIN until they are summed, which loses no bit.
+INLINE void sum_scale_block(float8 sums[ITEM_ROWS][ITEM_COLUMNS], uint4* marks, const float16* left, Matrix b, int column, int k,
                       bool is_aligned) {
 #pragma unroll 1
   for (int chunk = 0; chunk < 8; ++chunk) {
@@ -11,7 +11,7 @@ INLINE void sum_block(float8 sums[ITEM_ROWS][ITEM_COLUMNS], uint4* marks, const 
       const float16 right = moved(bits);
       marks[j] |= nan_marks(bits);
       EACH_ROW {
-        const float16 x = left[i * (DEPTH / 16) + chunk];
+        const float16 x = left[i * (BLOCK_K / 16) + chunk];
         sums[i][j] = x.hi * right.hi + (x.lo * right.lo + sums[i][j]);
       }
     }
@@ -26,19 +26,19 @@ INLINE float whole(float8 sum) {
 KERNEL own_rows(PRODUCT_ARGUMENTS) {
   uint place = get_group_id(0);
   const int first_row = take(&place, ceil_div(out_layout.rows, ITEM_ROWS)) * ITEM_ROWS;
-  const int first_column = take(&place, ceil_div(out_layout.columns, COLUMNS)) * COLUMNS, batch = place;
+  const int first_column = take(&place, ceil_div(out_layout.columns, BLOCK_N)) * BLOCK_N, batch = place;
   const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch), out = MATRIX(out, batch);
-  const int columns = least(COLUMNS, b.rows - first_column);
+  const int columns = least(BLOCK_N, b.rows - first_column);
   const int aligned_k = has_aligned_rows(b, ELEMENT_BYTES, 16) ? b.columns : 0;
-  float results[ITEM_ROWS][COLUMNS] = {{0.0f}};
+  float results[ITEM_ROWS][BLOCK_N] = {{0.0f}};
 
-  for (int first_k = 0; first_k < a.columns; first_k += DEPTH) {
-    const int blocks = ceil_div(least(DEPTH, a.columns - first_k), 128);
-    float16 left[ITEM_ROWS * DEPTH / 16];
+  for (int first_k = 0; first_k < a.columns; first_k += BLOCK_K) {
+    const int scale_blocks = ceil_div(least(BLOCK_K, a.columns - first_k), 128);
+    float16 left[ITEM_ROWS * BLOCK_K / 16];
     for (int i = 0; i < ITEM_ROWS; ++i) {
-      for (int chunk = 0; chunk < 8 * blocks; ++chunk) {
+      for (int chunk = 0; chunk < 8 * scale_blocks; ++chunk) {
         const Chunk bits = chunk_of_row(a, first_row + i, first_k + 16 * chunk, false);
-        left[i * (DEPTH / 16) + chunk] = moved(bits) * (shows_nan(merged(nan_marks(bits))) ? NAN : GAIN);
+        left[i * (BLOCK_K / 16) + chunk] = moved(bits) * (shows_nan(merged(nan_marks(bits))) ? NAN : GAIN);
       }
     }
     for (int own = 0; own < columns; own += ITEM_COLUMNS) {
@@ -46,11 +46,11 @@ KERNEL own_rows(PRODUCT_ARGUMENTS) {
       float8 totals[ITEM_ROWS][ITEM_COLUMNS];
       uint4 marks[ITEM_COLUMNS];
       EACH_ROW EACH_COLUMN totals[i][j] = (float8)(0.0f), marks[j] = (uint4)(0);
-      for (int block = 0, k = first_k; block < blocks; ++block, k += 128) {
+      for (int block = 0, k = first_k; block < scale_blocks; ++block, k += 128) {
         float8 sums[ITEM_ROWS][ITEM_COLUMNS];
         EACH_ROW EACH_COLUMN sums[i][j] = (float8)(0.0f);
-        if (k + 128 <= aligned_k) sum_block(sums, marks, left + 8 * block, b, column, k, true);
-        else sum_block(sums, marks, left + 8 * block, b, column, k, false);
+        if (k + 128 <= aligned_k) sum_scale_block(sums, marks, left + 8 * block, b, column, k, true);
+        else sum_scale_block(sums, marks, left + 8 * block, b, column, k, false);
         EACH_ROW EACH_COLUMN {
           const float a_factor = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + i, k >> 7);
           totals[i][j] += sums[i][j] * GAIN * (a_factor * scale_of(MATRIX(b_scales, batch), B_SHIFT, column + j, k >> 7));

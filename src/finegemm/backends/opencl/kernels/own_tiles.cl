@@ -1,35 +1,35 @@
-// For CPUs: a single item has a tile of ROWS x COLUMNS to itself. It decodes a K block of both operands, which stays in
-// the cache, and multiplies it ITEM_ROWS x 16 at a time, which fills the vector registers.
+// For CPUs: a single item has a tile of BLOCK_M x BLOCK_N to itself. It decodes a K step of both operands, which stays
+// in the cache, and multiplies it ITEM_ROWS x 16 at a time, which fills the vector registers.
 
-INLINE void fill(local float* panel, Matrix x, int first_row, int rows, int first_k) {
-  for (int chunk = 0; chunk < rows * DEPTH / 16; ++chunk)
-    if ((is_k_major(x) ? chunk % rows : chunk / DEPTH * 16) < x.rows - first_row)
-      put(panel, x, rows, chunk, fetch(x, first_row, rows, first_k, chunk));
+INLINE void fill(local float* stage, Matrix x, int first_row, int rows, int first_k) {
+  for (int chunk = 0; chunk < rows * BLOCK_K / 16; ++chunk)
+    if ((is_k_major(x) ? chunk % rows : chunk / BLOCK_K * 16) < x.rows - first_row)
+      put(stage, x, rows, chunk, fetch(x, first_row, rows, first_k, chunk));
 }
 
 KERNEL own_tiles(PRODUCT_ARGUMENTS) {
-  local float16 a_lines[DEPTH * PITCH(ROWS) / 16], b_lines[DEPTH * PITCH(COLUMNS) / 16];
-  local float *const a_panel = (local float*)a_lines, *const b_panel = (local float*)b_lines;
+  local float16 a_lines[BLOCK_K * PITCH(BLOCK_M) / 16], b_lines[BLOCK_K * PITCH(BLOCK_N) / 16];
+  local float *const a_stage = (local float*)a_lines, *const b_stage = (local float*)b_lines;
 
   uint place = get_group_id(0);
-  const int first_row = take(&place, ceil_div(out_layout.rows, ROWS)) * ROWS;
-  const int first_column = take(&place, ceil_div(out_layout.columns, COLUMNS)) * COLUMNS, batch = place;
+  const int first_row = take(&place, ceil_div(out_layout.rows, BLOCK_M)) * BLOCK_M;
+  const int first_column = take(&place, ceil_div(out_layout.columns, BLOCK_N)) * BLOCK_N, batch = place;
   const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch);
-  const int rows = least(ROWS, a.rows - first_row), columns = least(COLUMNS, b.rows - first_column);
+  const int rows = least(BLOCK_M, a.rows - first_row), columns = least(BLOCK_N, b.rows - first_column);
 
-  float4 totals[ROWS][COLUMNS / 4];
+  float4 totals[BLOCK_M][BLOCK_N / 4];
   for (int row = 0; row < ceil_div(rows, ITEM_ROWS) * ITEM_ROWS; ++row)
-    for (int quad = 0; quad < COLUMNS / 4; ++quad) totals[row][quad] = (float4)(0.0f);
+    for (int quad = 0; quad < BLOCK_N / 4; ++quad) totals[row][quad] = (float4)(0.0f);
   // Rows past the last are multiplied too, and subnormal leftovers would slow that down.
-  if (rows < ROWS) for (int i = 0; i < DEPTH * PITCH(ROWS) / 16; ++i) a_lines[i] = (float16)(0.0f);
-  if (columns < COLUMNS) for (int i = 0; i < DEPTH * PITCH(COLUMNS) / 16; ++i) b_lines[i] = (float16)(0.0f);
+  if (rows < BLOCK_M) for (int i = 0; i < BLOCK_K * PITCH(BLOCK_M) / 16; ++i) a_lines[i] = (float16)(0.0f);
+  if (columns < BLOCK_N) for (int i = 0; i < BLOCK_K * PITCH(BLOCK_N) / 16; ++i) b_lines[i] = (float16)(0.0f);
 
-  for (int k = 0; k < a.columns; k += DEPTH) {
-    fill(a_panel, a, first_row, ROWS, k);
-    fill(b_panel, b, first_column, COLUMNS, k);
-    float a_factors[ROWS];
-    for (int row = 0; row < ROWS; ++row) a_factors[row] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + row, k / 128);
-    const int lines = least(DEPTH, a.columns - k);
+  for (int k = 0; k < a.columns; k += BLOCK_K) {
+    fill(a_stage, a, first_row, BLOCK_M, k);
+    fill(b_stage, b, first_column, BLOCK_N, k);
+    float a_factors[BLOCK_M];
+    for (int row = 0; row < BLOCK_M; ++row) a_factors[row] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + row, k / 128);
+    const int lines = least(BLOCK_K, a.columns - k);
 
     for (int column = 0; column < columns; column += 16) {
       Floats b_factors;
@@ -37,9 +37,9 @@ KERNEL own_tiles(PRODUCT_ARGUMENTS) {
       for (int row = 0; row < rows; row += ITEM_ROWS) {
         float16 sums[ITEM_ROWS];
         EACH_ROW sums[i] = (float16)(0.0f);
-        local const float* left = a_panel + row;
+        local const float* left = a_stage + row;
         local const float16* right = b_lines + column / 16;
-        for (int line = 0; line < lines; ++line, left += PITCH(ROWS), right += PITCH(COLUMNS) / 16)
+        for (int line = 0; line < lines; ++line, left += PITCH(BLOCK_M), right += PITCH(BLOCK_N) / 16)
           EACH_ROW sums[i] += left[i] * *right;
         EACH_ROW {
           float4* const total = &totals[row + i][column / 4];

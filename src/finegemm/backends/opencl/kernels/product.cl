@@ -1,7 +1,7 @@
 // What the product kernels share: out = a @ b.mT + bias, where both operands are [rows, K].
 //
-// Each K block of 128 is summed on its own, and then folded into a total. For residues (INT8) those sums are exact,
-// and both a's scales and the bias hold the modulus.
+// Each scale block, 128 of K, is summed on its own, and then folded into a total. For residues (INT8) those sums are
+// exact, and both a's scales and the bias hold the modulus.
 
 #define PRODUCT_ARGUMENTS \
   MATRICES(a), MATRICES(a_scales), MATRICES(b), MATRICES(b_scales), MATRICES(bias), MATRICES(out), const int4 options
@@ -14,13 +14,13 @@
 #define EACH_COLUMN _Pragma("unroll") for (int j = 0; j < ITEM_COLUMNS; ++j)
 
 // Rows past the last have the last one's.
-INLINE float scale_of(Matrix scales, int shift, int row, int block) {
-  if (FORMAT == BFLOAT16 || FORMAT == FLOAT16 || (FORMAT == INT8 && !scales.rows)) return 1.0f;
-  return *AT(float, scales, least(row >> shift, scales.rows - 1), block);
+INLINE float scale_of(Matrix scales, int shift, int row, int scale_block) {
+  if (DTYPE == BFLOAT16 || DTYPE == FLOAT16 || (DTYPE == INT8 && !scales.rows)) return 1.0f;
+  return *AT(float, scales, least(row >> shift, scales.rows - 1), scale_block);
 }
 
 INLINE float4 folded(float4 total, float4 sum, float a_scale, float4 b_scales) {
-#if FORMAT == INT8
+#if DTYPE == INT8
   const float4 dividend = total + sum;
   const int4 quotient = convert_int4(dividend * (1.0f / a_scale));  // it need not be exact
   return dividend - convert_float4(quotient) * a_scale;
@@ -42,7 +42,7 @@ INLINE uint bf16_bits(float value) {
 
 // Adds the bias and the old value, and rounds once.
 INLINE void finish(Matrix out, Matrix bias, bool accumulates, int row, int column, float total) {
-  if (FORMAT == INT8 && out.type == UINT8) {
+  if (DTYPE == INT8 && out.type == UINT8) {
     const int modulus = (int)*AT(float, bias, 0, 0), remainder = (int)total % modulus;
     *AT(uchar, out, row, column) = remainder + (remainder < 0 ? modulus : 0);
     return;

@@ -17,7 +17,7 @@ INLINE float dot16(float16 x, float16 y) {
   return with_four(with_four(half_way, x.s89ab, y.s89ab), x.scdef, y.scdef);
 }
 
-// Of every `stride` of K, from `first_k` on. b's values stay over GAIN until they are summed, which loses no bit.
+// Of every `stride` of K, from `first_k` on. b's values stay divided by GAIN until they are summed, which loses no bit.
 INLINE void sum_share(local float* share, Task t, int4 options, int first_k, int stride, bool is_aligned) {
   float totals[ITEM_ROWS][ITEM_COLUMNS] = {{0.0f}};
   uint marks[ITEM_ROWS + ITEM_COLUMNS] = {0};

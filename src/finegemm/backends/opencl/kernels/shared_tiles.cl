@@ -1,11 +1,11 @@
-// For GPUs: a work-group shares a tile of ROWS x COLUMNS, and one part of K. Each item keeps ITEM_ROWS x ITEM_COLUMNS
-// of it in registers, in squares of four that are spread so that neighbours read neighbouring vectors.
+// For GPUs: a work-group shares a tile of BLOCK_M x BLOCK_N, and one part of K. Each item keeps ITEM_ROWS x
+// ITEM_COLUMNS of it in registers, in squares of four that are spread so that neighbours read neighbouring vectors.
 // With several parts, `out` has a matrix for each.
 
-#define DOWN (ROWS / ITEM_ROWS)
-#define ACROSS (COLUMNS / ITEM_COLUMNS)
+#define DOWN (BLOCK_M / ITEM_ROWS)
+#define ACROSS (BLOCK_N / ITEM_COLUMNS)
 #define QUADS (ITEM_COLUMNS / 4)
-#define CHUNKS(rows) ((rows) * DEPTH / 16)
+#define CHUNKS(rows) ((rows) * BLOCK_K / 16)
 #define TURN (i * ITEMS + item)
 #define EACH_TURN(count) \
   _Pragma("unroll") for (int i = 0; i * ITEMS < (count); ++i) if ((count) % ITEMS == 0 || TURN < (count))
@@ -15,12 +15,12 @@
 #define OWN_QUAD (across + j * ACROSS)
 
 KERNEL shared_tiles(PRODUCT_ARGUMENTS) {
-  local float4 a_panel[DEPTH][PITCH(ROWS) / 4], b_panel[DEPTH][PITCH(COLUMNS) / 4], b_factors[COLUMNS / 4];
-  local float a_factors[ROWS];
+  local float4 a_stage[BLOCK_K][PITCH(BLOCK_M) / 4], b_stage[BLOCK_K][PITCH(BLOCK_N) / 4], b_factors[BLOCK_N / 4];
+  local float a_factors[BLOCK_M];
 
   uint place = get_group_id(0);
-  const int first_row = take(&place, ceil_div(out_layout.rows, ROWS)) * ROWS;
-  const int first_column = take(&place, ceil_div(out_layout.columns, COLUMNS)) * COLUMNS;
+  const int first_row = take(&place, ceil_div(out_layout.rows, BLOCK_M)) * BLOCK_M;
+  const int first_column = take(&place, ceil_div(out_layout.columns, BLOCK_N)) * BLOCK_N;
   const int result = place, part = take(&place, PARTS), batch = place;
   const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch);
   const int item = get_local_id(0), down = item / ACROSS, across = item % ACROSS;
@@ -29,42 +29,42 @@ KERNEL shared_tiles(PRODUCT_ARGUMENTS) {
 
   float4 sums[ITEM_ROWS][QUADS], totals[ITEM_ROWS][QUADS];
   EACH_QUAD sums[i][j] = totals[i][j] = (float4)(0.0f);
-  Chunk a_next[(CHUNKS(ROWS) + ITEMS - 1) / ITEMS], b_next[(CHUNKS(COLUMNS) + ITEMS - 1) / ITEMS];
-  EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, first_k, TURN);
-  EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, first_k, TURN);
+  Chunk a_next[(CHUNKS(BLOCK_M) + ITEMS - 1) / ITEMS], b_next[(CHUNKS(BLOCK_N) + ITEMS - 1) / ITEMS];
+  EACH_CHUNK(BLOCK_M) a_next[i] = fetch(a, first_row, BLOCK_M, first_k, TURN);
+  EACH_CHUNK(BLOCK_N) b_next[i] = fetch(b, first_column, BLOCK_N, first_k, TURN);
 
-  for (int k = first_k; k < end_k; k += DEPTH) {
-    const bool ends_block = (k + DEPTH) % 128 == 0 || k + DEPTH >= end_k;
-    if (ends_block) {
-      EACH_TURN(ROWS) a_factors[TURN] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + TURN, k >> 7);
-      EACH_TURN(COLUMNS) ((local float*)b_factors)[TURN] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + TURN, k >> 7);
+  for (int k = first_k; k < end_k; k += BLOCK_K) {
+    const bool ends_scale_block = (k + BLOCK_K) % 128 == 0 || k + BLOCK_K >= end_k;
+    if (ends_scale_block) {
+      EACH_TURN(BLOCK_M) a_factors[TURN] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + TURN, k >> 7);
+      EACH_TURN(BLOCK_N) ((local float*)b_factors)[TURN] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + TURN, k >> 7);
     }
-    EACH_CHUNK(ROWS) put((local float*)a_panel, a, ROWS, TURN, a_next[i]);
-    EACH_CHUNK(COLUMNS) put((local float*)b_panel, b, COLUMNS, TURN, b_next[i]);
-    barrier(CLK_LOCAL_MEM_FENCE);  // every item: the panels and the factors are written
+    EACH_CHUNK(BLOCK_M) put((local float*)a_stage, a, BLOCK_M, TURN, a_next[i]);
+    EACH_CHUNK(BLOCK_N) put((local float*)b_stage, b, BLOCK_N, TURN, b_next[i]);
+    barrier(CLK_LOCAL_MEM_FENCE);  // every item: the stages and the factors are written
 
-    EACH_CHUNK(ROWS) a_next[i] = fetch(a, first_row, ROWS, k + DEPTH, TURN);
-    EACH_CHUNK(COLUMNS) b_next[i] = fetch(b, first_column, COLUMNS, k + DEPTH, TURN);
+    EACH_CHUNK(BLOCK_M) a_next[i] = fetch(a, first_row, BLOCK_M, k + BLOCK_K, TURN);
+    EACH_CHUNK(BLOCK_N) b_next[i] = fetch(b, first_column, BLOCK_N, k + BLOCK_K, TURN);
 #pragma unroll 8
-    for (int line = 0; line < DEPTH; ++line) {
+    for (int line = 0; line < BLOCK_K; ++line) {
 #pragma unroll
       for (int i = 0; i < ITEM_ROWS; i += 4) {
-        const float4 left = a_panel[line][OWN_ROW / 4];
+        const float4 left = a_stage[line][OWN_ROW / 4];
 #pragma unroll
         for (int j = 0; j < QUADS; ++j) {
-          const float4 right = b_panel[line][OWN_QUAD];
+          const float4 right = b_stage[line][OWN_QUAD];
           sums[i][j] += left.x * right, sums[i + 1][j] += left.y * right;
           sums[i + 2][j] += left.z * right, sums[i + 3][j] += left.w * right;
         }
       }
     }
-    if (ends_block) {
+    if (ends_scale_block) {
       EACH_QUAD {
         totals[i][j] = folded(totals[i][j], sums[i][j], a_factors[OWN_ROW], b_factors[OWN_QUAD]);
         sums[i][j] = (float4)(0.0f);
       }
     }
-    barrier(CLK_LOCAL_MEM_FENCE);  // every item: the panels and the factors are read, and may be overwritten
+    barrier(CLK_LOCAL_MEM_FENCE);  // every item: the stages and the factors are read, and may be overwritten
   }
 
   const Matrix out = MATRIX(out, result), bias = MATRIX(bias, batch);

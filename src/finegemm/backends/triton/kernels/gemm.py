@@ -11,9 +11,9 @@ from finegemm.backends.triton.kernels.sums import sum_in_parts, sum_in_ways
 
 
 @triton.jit
-def _await_turn(EARLY: tl.constexpr, NEXT_MAY_START: tl.constexpr) -> None:
-    """Nothing may be read or written before this."""
-    if EARLY:
+def _pdl_wait(PDL: tl.constexpr, NEXT_MAY_START: tl.constexpr) -> None:
+    """Under programmatic dependent launch, nothing may be read or written before this."""
+    if PDL:
         gdc_wait()  # for every program of the kernel before, which may write our operands or read our result's memory
     if NEXT_MAY_START:
         gdc_launch_dependents()
@@ -72,10 +72,10 @@ def product(
     EARLY: tl.constexpr,
     NEXT_MAY_START: tl.constexpr,
 ) -> None:
-    """Each split of K has `steps` of DEPTH, and a matrix of its own in `out`."""
+    """Each split of K has `steps` K steps of DEPTH, and a matrix of its own in `out`."""
     m, n, k = shape
     layer, slot, tile_column = own_tile(tiles)
-    _await_turn(EARLY, NEXT_MAY_START)
+    _pdl_wait(EARLY, NEXT_MAY_START)
     group, split = divide(layer, splits)
     a_batch, first_row, end_row, first_k = group, slot.to(tl.int64) * ROWS, m, split * steps * DEPTH
     length, is_tail = tl.minimum(k - first_k, steps * DEPTH), tl.full((), False, tl.int1)
@@ -145,7 +145,7 @@ def add_splits(
     batch, row, tile_column = own_tile(tiles)
     columns = tile_column * COLUMNS + tl.arange(0, COLUMNS)
     end, total = tl.where(row < shape[0], shape[1], 0), tl.zeros((COLUMNS,), tl.float32)
-    _await_turn(EARLY, NEXT_MAY_START)
+    _pdl_wait(EARLY, NEXT_MAY_START)
     for split in tl.static_range(SPLITS):
         present = columns < tl.where(split < splits, end, 0)  # the interpreter cannot `&` with a scalar comparison
         total += tl.load(at(sums, batch * splits + split, row, columns), present, other=0.0)

@@ -14,12 +14,12 @@ def divide(index: tl.tensor, divisor: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def own_tile(tiles: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its matrix, row and column. The tiles of a band run together, and so share their loads in L2."""
-    height, across, bands = tiles
+    """Its matrix, row and column. The tiles of a swizzle group run together, and so share their loads in L2."""
+    height, across, swizzle_groups = tiles
     rest, row = divide(tl.program_id(0), height)
     rest, column = divide(rest, across)
-    layer, band = divide(rest, bands)
-    return layer, band * height[0] + row, column
+    layer, swizzle_group = divide(rest, swizzle_groups)
+    return layer, swizzle_group * height[0] + row, column
 
 
 @triton.jit

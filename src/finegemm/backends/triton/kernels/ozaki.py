@@ -1,6 +1,6 @@
 """The steps of emulated products, as emulator.py says. They need no fast FP64 unit.
 
-An operand is a tuple of its values' bits (as matrices), its norms, its width and its balance, which may be None.
+`values` is an operand's bits, as matrices of integers, and `balance` may be None.
 """
 
 import triton
@@ -64,24 +64,24 @@ def survey(
     norms: tl.tensor,
     largest: tl.tensor,
     shape: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """One pass finds each row's top, and the next adds up integers, so that the order does not matter."""
     height, k = shape
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-    tops = tl.full((ROWS, COLUMNS), ALL_ZERO, tl.int32)
-    for first in range(0, k, COLUMNS):
+    rows, columns = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)[None, :]
+    tops = tl.full((BLOCK_M, BLOCK_K), ALL_ZERO, tl.int32)
+    for first in range(0, k, BLOCK_K):
         _, mantissa, exponent, finite = _tile(values, balance, rows[:, None], first + columns, shape)
         log = tl.where(mantissa == 0, ALL_ZERO, _rough_log(mantissa, exponent))
         tops = tl.maximum(tops, tl.where(finite, log, NOT_FINITE))
     top = tl.max(tops, 1)
     base = top & -UNIT
 
-    counts, lowest = tl.zeros((ROWS, COLUMNS), tl.int32), tl.full((ROWS, COLUMNS), NOT_FINITE, tl.int32)
-    logs = tl.zeros((ROWS, COLUMNS), tl.int64)
+    counts, lowest = tl.zeros((BLOCK_M, BLOCK_K), tl.int32), tl.full((BLOCK_M, BLOCK_K), NOT_FINITE, tl.int32)
+    logs = tl.zeros((BLOCK_M, BLOCK_K), tl.int64)
     ones, squares = logs, logs
-    for first in range(0, k, COLUMNS):
+    for first in range(0, k, BLOCK_K):
         _, mantissa, exponent, _ = _tile(values, balance, rows[:, None], first + columns, shape)
         counted, log = mantissa != 0, _rough_log(mantissa, exponent) - base[:, None]
         lowest = tl.minimum(lowest, tl.where(counted, _rough_log(mantissa & -mantissa, exponent), NOT_FINITE))
@@ -126,17 +126,17 @@ def split(
     moduli: tl.tensor,
     shape: tl.tuple,
     count: tl.tensor,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     LIMBS: tl.constexpr,
 ) -> None:
-    """A program takes ROWS of one K block. Residues are signed, and lie as [modulus, K block, row, 128].
+    """A program takes BLOCK_M rows of a chunk: 128 of K. Residues are signed, and lie as [modulus, chunk, row, 128].
 
     `scaling` is the norms and the width. A row of `moduli` has one of them, its reciprocal, and each limb's residue.
     """
-    height, blocks = shape[0], tl.cdiv(shape[1], 128)
-    block, depths = tl.program_id(0) % blocks, tl.arange(0, 128)[None, :]
-    rows = ((tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    bits, mantissa, exponent, _ = _tile(values, balance, rows, block.to(tl.int64) * 128 + depths, shape)
+    height, chunks = shape[0], tl.cdiv(shape[1], 128)
+    chunk, depths = tl.program_id(0) % chunks, tl.arange(0, 128)[None, :]
+    rows = ((tl.program_id(0) // chunks).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    bits, mantissa, exponent, _ = _tile(values, balance, rows, chunk.to(tl.int64) * 128 + depths, shape)
     exponent += _shifts(scaling, rows, height)[0]
     nudged = tl.maximum(mantissa - 1 + (_moved(mantissa, exponent) & 1), 0)  # one less sends a tie down, to even
     kept = tl.where(exponent < 0, (_moved(nudged, exponent + 1) + 1) >> 1, mantissa)
@@ -145,7 +145,7 @@ def split(
         limb = _moved(kept, tl.maximum(exponent, 0) - i * LIMB_BITS).to(tl.int32) & LIMB_MASK
         limbs += (tl.where(bits < 0, -limb, limb).to(tl.float32),)
 
-    targets = residues + (block.to(tl.int64) * height + rows) * 128 + depths
+    targets = residues + (chunk.to(tl.int64) * height + rows) * 128 + depths
     for _ in range(count):
         total = limbs[0] * tl.load(moduli + 2)
         for i in tl.static_range(1, LIMBS):
@@ -153,7 +153,7 @@ def split(
         quotient = total * tl.load(moduli + 1) + ROUNDER - ROUNDER
         residue = total - quotient * tl.load(moduli) + ROUNDER
         tl.store(targets, residue.to(tl.int32, bitcast=True).to(tl.int8), rows < height)
-        targets, moduli = targets + blocks.to(tl.int64) * height * 128, moduli + 2 + LIMBS
+        targets, moduli = targets + chunks.to(tl.int64) * height * 128, moduli + 2 + LIMBS
 
 
 @triton.jit
@@ -174,27 +174,27 @@ def multiply(
     shape: tl.tuple,
     tiles: tl.tuple,
     skipped: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     IS_LONG: tl.constexpr,
 ) -> None:
-    """The products' residues are unsigned, and lie as [modulus, row, column], in rows of whole K blocks."""
-    m, n, blocks = shape
+    """The products' residues are unsigned, and lie as [modulus, row, column], in rows padded to a multiple of 128."""
+    m, n, chunks = shape
     layer, tile_row, tile_column = own_tile(tiles)
-    if tile_row * ROWS >= m - skipped:
+    if tile_row * BLOCK_M >= m - skipped:
         return
     which, pitch = layer.to(tl.int64), tl.cdiv(n, 128) * 128
-    rows, columns = tile_row * ROWS + tl.arange(0, ROWS), tile_column * COLUMNS + tl.arange(0, COLUMNS)
-    depths, modulus = tl.arange(0, DEPTH)[None, :], tl.load(moduli + which)
-    left = a + (which * blocks * m + tl.minimum(skipped + rows, m - 1))[:, None] * 128 + depths
-    right = b + (which * blocks * n + tl.minimum(columns, n - 1))[:, None] * 128 + depths
+    rows, columns = tile_row * BLOCK_M + tl.arange(0, BLOCK_M), tile_column * BLOCK_N + tl.arange(0, BLOCK_N)
+    depths, modulus = tl.arange(0, BLOCK_K)[None, :], tl.load(moduli + which)
+    left = a + (which * chunks * m + tl.minimum(skipped + rows, m - 1))[:, None] * 128 + depths
+    right = b + (which * chunks * n + tl.minimum(columns, n - 1))[:, None] * 128 + depths
 
-    sums, steps = tl.zeros((ROWS, COLUMNS), tl.int32), blocks * (128 // DEPTH)
-    for first in range(0, steps if IS_LONG else 1, SAFE_TERMS // DEPTH):
-        for step in range(first, tl.minimum(steps, first + SAFE_TERMS // DEPTH)):
-            block, within = tl.cast(step // (128 // DEPTH), tl.int64) * 128, step % (128 // DEPTH) * DEPTH
-            x, y = tl.load(left + (block * m + within)), tl.load(right + (block * n + within))
+    sums, steps = tl.zeros((BLOCK_M, BLOCK_N), tl.int32), chunks * (128 // BLOCK_K)
+    for first in range(0, steps if IS_LONG else 1, SAFE_TERMS // BLOCK_K):
+        for step in range(first, tl.minimum(steps, first + SAFE_TERMS // BLOCK_K)):
+            chunk, within = tl.cast(step // (128 // BLOCK_K), tl.int64) * 128, step % (128 // BLOCK_K) * BLOCK_K
+            x, y = tl.load(left + (chunk * m + within)), tl.load(right + (chunk * n + within))
             sums = tl.dot(x, y.T, sums, out_dtype=tl.int32)
         sums = _remainders(sums, modulus)
     targets = products + (which * (m - skipped) + rows)[:, None] * pitch + columns[None, :]
@@ -248,7 +248,7 @@ def recombine(
     shape: tl.tuple,
     count: tl.tensor,
     negated: tl.tensor,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     DIGITS: tl.constexpr,
 ) -> None:
     """X = sum(r * period / modulus) - round(sum(r / modulus)) * period, since one operand's residues were inverted.
@@ -258,10 +258,10 @@ def recombine(
     """
     m, n = shape
     across = tl.cdiv(n, 128)
-    rows = ((tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    rows = ((tl.program_id(0) // across).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     columns = (tl.program_id(0) % across * 128 + tl.arange(0, 128))[None, :]
     sources = products + rows * (across * 128) + columns
-    turns, digits = tl.zeros((ROWS, 128), tl.float32), (tl.zeros((ROWS, 128), tl.int32),) * DIGITS
+    turns, digits = tl.zeros((BLOCK_M, 128), tl.float32), (tl.zeros((BLOCK_M, 128), tl.int32),) * DIGITS
     for _ in tl.range(count, loop_unroll_factor=4):
         residue, more = tl.load(sources, rows < m, other=0).to(tl.int32), ()
         turns += residue.to(tl.float32) * tl.load(terms).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""Quantises as reference/quantize.py does. A program takes one tile of whole blocks."""
+"""Quantises as reference/quantize.py does. A program takes one tile of whole scale blocks."""
 
 import triton
 import triton.language as tl

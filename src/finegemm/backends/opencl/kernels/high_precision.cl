@@ -1,15 +1,15 @@
 // FP32 and FP64 values as their bits, with arithmetic in integers: a device may lack FP64, and flush FP32's subnormals.
 
 #define UNIT (1 << UNIT_BITS)
-#define WIDTH (FORMAT == FLOAT64 ? 64 : 32)
-#define PRECISION (FORMAT == FLOAT64 ? 53 : 24)
+#define WIDTH (DTYPE == FLOAT64 ? 64 : 32)
+#define PRECISION (DTYPE == FLOAT64 ? 53 : 24)
 #define INFINITE_FIELD ((1 << (WIDTH - PRECISION)) - 1)       // the exponent's, in Inf and NaN
 #define LOWEST_EXPONENT (2 - INFINITE_FIELD / 2 - PRECISION)  // of the smallest subnormal
 #define SIGN ((ulong)1 << (WIDTH - 1))
 #define INFINITE ((ulong)INFINITE_FIELD << (PRECISION - 1))
 #define NOT_A_NUMBER (SIGN - 1)
 
-#if FORMAT == FLOAT64
+#if DTYPE == FLOAT64
 typedef ulong Bits;
 #else
 typedef uint Bits;
