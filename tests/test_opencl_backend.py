@@ -50,7 +50,7 @@ from finegemm.backends import opencl  # noqa: E402
 from finegemm.backends.opencl import device as devices  # noqa: E402
 from finegemm.backends.opencl import discovery, plan, programs  # noqa: E402
 from finegemm.backends.opencl.plan import Limits, Problem  # noqa: E402
-from finegemm.bench import opencl as bench  # noqa: E402
+from finegemm.bench.cases import opencl as bench  # noqa: E402
 from finegemm.bench.results import OURS, WHOLE_CALL  # noqa: E402
 from finegemm.bench.suites import Case  # noqa: E402
 

@@ -10,9 +10,9 @@ import finegemm as fg
 from finegemm import backends
 from finegemm.backends.emulator import Integers
 from finegemm.base.options import Settings
+from finegemm.bench.cases.high_precision import Workload
 from finegemm.bench.suites import Case
 from finegemm.bench.timing import sustained_seconds
-from finegemm.bench.wide import WideWorkload
 from finegemm.ops.emulation import guard, product
 from finegemm.ops.emulation.cost import Pieces
 
@@ -35,7 +35,7 @@ def point(work, label, call):
 
 def measure(kind):
     """The points by their count of moduli, the guard's count, and torch's point."""
-    work = WideWorkload(Case("", kind, (SIDE, SIDE, SIDE)), DEVICE)
+    work = Workload(Case("", kind, (SIDE, SIDE, SIDE)), DEVICE)
     with fg.monitor() as report:
         fg.matmul(work.a, work.b, emulate="always")
     fixed = {count: point(work, f"{count} moduli", partial(with_moduli, work, count)) for count in COUNTS[kind]}

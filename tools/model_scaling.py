@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import finegemm as fg
-from finegemm.bench.factorizations import FactorizationWorkload
+from finegemm.bench.cases.linalg import Workload
 from finegemm.bench.suites import Case
 from finegemm.linalg import methods
 
@@ -62,7 +62,7 @@ def modelled_seconds(steps, parts):
 
 if __name__ == "__main__":
     for name, method in ("lu", methods.Lu), ("cholesky", methods.Cholesky), ("qr", methods.Qr):
-        work, times = FactorizationWorkload(Case("", f"{name} fp64", (SIDE, 1)), DEVICE), {}
+        work, times = Workload(Case("", f"{name} fp64", (SIDE, 1)), DEVICE), {}
         for parts in 1, 2, 4, 8:
             torch.cuda.empty_cache()
             steps = timed_steps(method, lambda: work.run(fg.linalg, devices=[DEVICE] * parts))  # noqa: B023

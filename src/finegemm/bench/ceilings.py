@@ -3,14 +3,32 @@
 import functools
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from finegemm.bench import timing
-from finegemm.bench.workloads import H100, Ceilings
 
 MOST_BYTES = 1 << 28
 SAMPLE_SECONDS = 0.05
+
+
+class Ceilings(NamedTuple):
+    """Per second."""
+
+    bytes: float
+    half_flops: float
+    fp8_flops: float
+    emulates: bool = False  # FP32 and FP64 are sure to be slower than their products of bytes
+
+    def floor(self, kind: str, flops: int, traffic: int) -> float:
+        """The least time, in seconds."""
+        if self.emulates:  # products of bytes, which run as fast as FP8
+            flops *= 7 if "fp32" in kind else 15 if "fp64" in kind else 1
+        return max(traffic / self.bytes, flops / (self.half_flops if "bf16" in kind else self.fp8_flops))
+
+
+H100 = Ceilings(3.0e12, 800e12, 1600e12, emulates=True)
 
 
 def _least_seconds(call: Callable[[], object]) -> float:

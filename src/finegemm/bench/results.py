@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from finegemm.bench.suites import Case
 
-FORMAT = 1
+VERSION = 1  # of the file format
 OURS = "finegemm"
 DROP_IN = "finegemm.compat"  # ours, called as DeepGEMM is
 PARTIAL_PEER = "DeepGEMM GEMMs only"
@@ -53,7 +53,7 @@ class Run:
 
     def save(self, path: Path) -> None:
         """One result to a line, so that two files diff well."""
-        head = json.dumps({"format": FORMAT, "device": self.device, "date": self.date, "versions": self.versions})
+        head = json.dumps({"format": VERSION, "device": self.device, "date": self.date, "versions": self.versions})
         lines = ",\n".join(json.dumps(dataclasses.asdict(result)) for result in self.results)
         path.write_text(f'{head[:-1]}, "results": [\n{lines}\n]}}\n', encoding="utf-8")
 
@@ -69,7 +69,7 @@ def load(path: Path) -> Run:
     try:
         content = json.loads(path.read_bytes())
         version = int(content["format"])
-        if version == FORMAT:
+        if version == VERSION:
             run = Run(
                 content["device"], content["date"], content["versions"], [Result(**r) for r in content["results"]]
             )
@@ -80,7 +80,7 @@ def load(path: Path) -> Run:
         raise ValueError(
             f"{path} is not a file that `finegemm bench --json` wrote ({type(error).__name__}: {error})"
         ) from None
-    raise ValueError(f"{path} has format {version!r}, and this finegemm reads format {FORMAT}; upgrade finegemm")
+    raise ValueError(f"{path} has format {version!r}, and this finegemm reads format {VERSION}; upgrade finegemm")
 
 
 def peers(results: Iterable[Result]) -> list[tuple[str, str]]:

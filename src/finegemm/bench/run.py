@@ -13,12 +13,24 @@ import torch
 
 import finegemm as fg
 from finegemm.base import options
-from finegemm.bench import contenders, factorizations, grouped, layers, mixture, model, specials, timing, wide
+from finegemm.bench import contenders, timing
+from finegemm.bench.cases import (
+    grouped_mm,
+    high_precision,
+    host,
+    linalg,
+    matmul,
+    model,
+    moe,
+    quantize,
+    specials,
+    training,
+)
 from finegemm.bench.ceilings import ceilings
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import DROP_IN, OURS, Result, Run
-from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, PRODUCT_KINDS, WIDE_KINDS, Case
-from finegemm.bench.workloads import GRAPH_SECONDS, MOST_COPIES, ProductWorkload, QuantizeWorkload
+from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, HIGH_PRECISION_KINDS, PRODUCT_KINDS, Case
+from finegemm.bench.workloads import GRAPH_SECONDS, MOST_COPIES, ProductWorkload
 
 HOST_CALLS = 300  # fewer than the launch queue holds, so the host never waits
 
@@ -42,9 +54,9 @@ def _fault(contender: Contender) -> str | None:
 
 
 def _deepgemm_call(work: Any, peer: Any) -> timing.Call:
-    if isinstance(work, grouped.GroupedWorkload):
-        return grouped.deepgemm(work, peer)[0]
-    return (specials if isinstance(work, specials.SpecialWorkload) else contenders).deepgemm(work, peer)
+    if isinstance(work, grouped_mm.Workload):
+        return grouped_mm.deepgemm(work, peer)[0]
+    return (specials if isinstance(work, specials.Workload) else matmul).deepgemm(work, peer)
 
 
 def _through_the_interface(work: Any, entrants: list[Contender], device: torch.device) -> list[Contender]:
@@ -64,22 +76,22 @@ def _workload(case: Case, device: torch.device, seconds: float) -> tuple[Any, Ca
         work, make_entrants = _workload(case._replace(kind=case.kind.removeprefix("host ")), device, 0)
         return work, lambda work: _through_the_interface(work, make_entrants(work), device)
     if case.kind in specials.KINDS:
-        return specials.SpecialWorkload(case, device, seconds), specials.contenders
-    if case.kind in WIDE_KINDS:
-        return wide.WideWorkload(case, device), wide.contenders
+        return specials.Workload(case, device, seconds), specials.contenders
+    if case.kind in HIGH_PRECISION_KINDS:
+        return high_precision.Workload(case, device), high_precision.contenders
     if case.kind in FACTORIZATION_KINDS:
-        return factorizations.FactorizationWorkload(case, device), factorizations.contenders
+        return linalg.Workload(case, device), linalg.contenders
     if case.kind.startswith("train"):
-        return layers.LayerWorkload(case, device), layers.contenders
+        return training.Workload(case, device), training.contenders
     if case.kind == "qwen3-8b":
-        return model.ModelWorkload(case, device), model.contenders
+        return model.Workload(case, device), model.contenders
     if case.kind.startswith("quantize"):
-        return QuantizeWorkload(case, device, seconds), contenders.for_quantize
+        return quantize.Workload(case, device, seconds), quantize.contenders
     if case.kind in GROUPED_KINDS:
-        return grouped.GroupedWorkload(case, device, seconds), grouped.contenders
+        return grouped_mm.Workload(case, device, seconds), grouped_mm.contenders
     if case.kind == "moe":
-        return mixture.MixtureWorkload(case, device, seconds), mixture.contenders
-    entrants = contenders.for_host_time if case.kind == "host" else contenders.for_product
+        return moe.Workload(case, device, seconds), moe.contenders
+    entrants = host.contenders if case.kind == "host" else matmul.contenders
     return ProductWorkload(case, device, seconds), entrants
 
 
@@ -87,7 +99,7 @@ def _compile_deepgemm(case: Case, device: torch.device) -> None:
     with torch.cuda.device(device), contextlib.suppress(RuntimeError):  # the benchmark meets a refusal again
         work, _ = _workload(case, device, seconds=0)
         if case.kind == "moe":
-            mixture.Pipeline(work).whole(0)
+            moe.Pipeline(work).whole(0)
         else:
             _deepgemm_call(work, contenders.interfaces(device)["DeepGEMM"])(0)
     torch.cuda.empty_cache()
@@ -104,7 +116,7 @@ def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> 
 
 def measure(case: Case, device: torch.device) -> Result:
     if case.kind == "opencl":
-        from finegemm.bench import opencl  # its library is optional
+        from finegemm.bench.cases import opencl  # its library is optional
 
         return opencl.measure(case)
     work, make_entrants = _workload(case, device, GRAPH_SECONDS)
@@ -115,7 +127,7 @@ def measure(case: Case, device: torch.device) -> Result:
     left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
     calls = {(entrant.name, entrant.mode): entrant.call for entrant in entrants if entrant.name not in left_out}
     floor = ceilings(device, work.bytes * work.copies).floor(case.kind, work.flops, work.bytes)
-    if case.kind in WIDE_KINDS + FACTORIZATION_KINDS:  # in a CUDA graph all of these are torch's own
+    if case.kind in HIGH_PRECISION_KINDS + FACTORIZATION_KINDS:  # in a CUDA graph all of these are torch's own
         seconds = {key: timing.sustained_seconds(call, device) for key, call in calls.items()}
     elif case.kind.startswith("host"):
         seconds = timing.host_seconds(calls, HOST_CALLS, device)
@@ -131,7 +143,7 @@ def measure(case: Case, device: torch.device) -> Result:
 
 
 def opencl_name() -> str:
-    from finegemm.bench import opencl
+    from finegemm.bench.cases import opencl
 
     return opencl.device_name()
 

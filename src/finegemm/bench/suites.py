@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 PRODUCT_KINDS = ("fp8", "bf16", "wgrad")
-WIDE_KINDS = ("fp32", "fp64", "fp32 scaled", "fp64 scaled", "fp32 scattered", "fp64 scattered")
+HIGH_PRECISION_KINDS = ("fp32", "fp64", "fp32 scaled", "fp64 scaled", "fp32 scattered", "fp64 scattered")
 FACTORIZATION_KINDS = tuple(
     f"{name} {data}" for data in ("fp64", "fp32", "fp64 coupled") for name in ("lu", "cholesky", "qr", "solve")
 )
@@ -16,9 +16,9 @@ GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16
 class Case(NamedTuple):
     """A `kind` with its shape.
 
-    One of PRODUCT_KINDS or WIDE_KINDS, or "host": M, N, K. "quantize RxC": rows, columns.
+    One of PRODUCT_KINDS or HIGH_PRECISION_KINDS, or "host": M, N, K. "quantize RxC": rows, columns.
     "moe": tokens, top_k, experts, H, I. One of GROUPED_KINDS: groups, their mean size, and the other two sides.
-    The other kinds have theirs in specials.py, layers.py, model.py and factorizations.py.
+    The other kinds have theirs in their modules of cases/.
     "host KIND" is the host's time for that kind of call through DeepGEMM's interface.
     """
 

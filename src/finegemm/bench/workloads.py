@@ -1,37 +1,19 @@
 """The operands of a case, the same for every contender."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 import finegemm as fg
 from finegemm.base.integers import ceil_div
-from finegemm.base.quantized import Block
+from finegemm.bench.ceilings import H100
 from finegemm.bench.suites import Case
 
 GRAPH_SECONDS, LAUNCH_SECONDS = 0.002, 3e-6
 COLD_BYTES = 200e6  # the copies of the weights add up to at least this, several times any L2
 MOST_COPIES = 500
 LEAST_COLD_CPU_BYTES, MOST_CPU_FLOPS = 2e6, 4e9
-
-
-class Ceilings(NamedTuple):
-    """Per second."""
-
-    bytes: float
-    half_flops: float
-    fp8_flops: float
-    emulates: bool = False  # FP32 and FP64 are sure to be slower than their products of bytes
-
-    def floor(self, kind: str, flops: int, traffic: int) -> float:
-        """The least time, in seconds."""
-        if self.emulates:  # products of bytes, which run as fast as FP8
-            flops *= 7 if "fp32" in kind else 15 if "fp64" in kind else 1
-        return max(traffic / self.bytes, flops / (self.half_flops if "bf16" in kind else self.fp8_flops))
-
-
-H100 = Ceilings(3.0e12, 800e12, 1600e12, emulates=True)
 
 
 def copies_for(kind: str, flops: int, traffic: int, size: int, seconds: float, device: torch.device) -> int:
@@ -95,16 +77,3 @@ class ProductWorkload:
         if device.type == "cpu" and seconds:
             self.copies = cpu_copies_for(self.flops, weight_bytes)
         self.weights = [new_weights() for _ in range(self.copies)]
-
-
-class QuantizeWorkload:
-    """Any x of `inputs`, which are equal, into `out`."""
-
-    def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
-        rows, columns = case.kind.split()[1].split("x")
-        self.block: Block = int(rows), int(columns)
-        x = normal(case.shape, device, 0)
-        self.out = fg.quantize(x, self.block)
-        self.flops, self.bytes = 0, x.nbytes + bytes_of(self.out)
-        self.copies = copies_for(case.kind, 0, self.bytes, x.nbytes, seconds, device)
-        self.inputs = [x.clone() for _ in range(self.copies)]

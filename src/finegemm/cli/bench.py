@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.progress import track
 
 from finegemm.bench import plot, report, results, run
-from finegemm.bench.suites import PRODUCT_KINDS, SUITES, WIDE_KINDS, Case, short_suite
+from finegemm.bench.suites import HIGH_PRECISION_KINDS, PRODUCT_KINDS, SUITES, Case, short_suite
 from finegemm.cli.console import Backend, Device, check_backend, fail, running_on, show
 from finegemm.jit.cache import usable_cores
 
 _SUITE_NAMES = ", ".join(["short", *SUITES, "all"])
-_KINDS = *PRODUCT_KINDS, *WIDE_KINDS, "opencl"
+_KINDS = *PRODUCT_KINDS, *HIGH_PRECISION_KINDS, "opencl"
 
 
 def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device) -> list[Case]:

@@ -171,7 +171,7 @@ KINDS = {
 }
 
 
-class SpecialWorkload:
+class Workload:
     def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
         self.setup = setup = KINDS[case.kind](case, device)
         size = sum(x.nbytes for x in setup.inputs)
@@ -180,12 +180,12 @@ class SpecialWorkload:
         self.inputs = [setup.inputs, *([x.clone() for x in setup.inputs] for _ in range(self.copies - 1))]
 
 
-def deepgemm(work: SpecialWorkload, peer: Any) -> Call:
+def deepgemm(work: Workload, peer: Any) -> Call:
     function = work.setup.bind(peer)
     return lambda i: function(*work.inputs[i % work.copies])
 
 
-def contenders(work: SpecialWorkload) -> list[Contender]:
+def contenders(work: Workload) -> list[Contender]:
     def contender(name: str, mode: str, peer: Any) -> Contender:
         call = in_mode(deepgemm(work, peer), mode, peer)
         return Contender(OURS if name == DROP_IN else name, mode, call, lambda: work.setup.error(lambda: call(0)))

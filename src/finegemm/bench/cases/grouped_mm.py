@@ -35,7 +35,7 @@ def group_sizes(case: Case) -> list[int]:
     return chance.sample(sizes, count)
 
 
-class GroupedWorkload:
+class Workload:
     """out = grouped_mm(a, b) for any b of `rights`, which are equal. The kind "k_grouped" adds to `out`."""
 
     def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
@@ -70,12 +70,12 @@ class GroupedWorkload:
         return lambda: self.counted(out) if self.kind == "masked" else out
 
 
-def _ours(work: GroupedWorkload, overlap: bool) -> Entry:
+def _ours(work: Workload, overlap: bool) -> Entry:
     options = {**work.groups, "out": work.out, "accumulate": work.accumulates, "overlap": overlap}
     return lambda i: fg.grouped_mm(work.a, work.rights[i % work.copies], **options), work.out, work.result_in(work.out)
 
 
-def _torch(work: GroupedWorkload) -> Entry:
+def _torch(work: Workload) -> Entry:
     def call(i: int) -> Tensor:
         return torch._grouped_mm(work.a, work.rights[i % work.copies], offs=work.groups["offs"])
 
@@ -92,7 +92,7 @@ def _padded_layout(sizes: list[int], device: torch.device) -> tuple[Tensor, Tens
     return places.to(device), groups.to(device)
 
 
-def _deepgemm_contiguous(work: GroupedWorkload, peer: Any) -> Entry:
+def _deepgemm_contiguous(work: Workload, peer: Any) -> Entry:
     places, groups = _padded_layout(work.sizes, work.out.device)
 
     def padded(x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def _deepgemm_contiguous(work: GroupedWorkload, peer: Any) -> Entry:
     return lambda i: function(pair, rights[i % work.copies], out, groups, **options), out, lambda: out[places]
 
 
-def _deepgemm_masked(work: GroupedWorkload, peer: Any) -> Entry:
+def _deepgemm_masked(work: Workload, peer: Any) -> Entry:
     a, rights = (work.a.data, pitched(work.a.scales, True)), [(b.mT.data, b.mT.scales) for b in work.rights]
 
     def call(i: int) -> None:
@@ -119,7 +119,7 @@ def _deepgemm_masked(work: GroupedWorkload, peer: Any) -> Entry:
     return call, work.out, work.result_in(work.out)
 
 
-def _deepgemm_k_grouped(work: GroupedWorkload, peer: Any) -> Entry:
+def _deepgemm_k_grouped(work: Workload, peer: Any) -> Entry:
     groups = spans(work.groups["offs"], sum(work.sizes))
     starts, padded = (groups.starts + groups.shifts).tolist(), [round_up(size, PADDING) for size in work.sizes]
 
@@ -138,12 +138,12 @@ def _deepgemm_k_grouped(work: GroupedWorkload, peer: Any) -> Entry:
     return call, work.out, lambda: work.out
 
 
-def deepgemm(work: GroupedWorkload, peer: Any) -> Entry:
+def deepgemm(work: Workload, peer: Any) -> Entry:
     layout = {"masked": _deepgemm_masked, "k_grouped": _deepgemm_k_grouped}.get(work.kind, _deepgemm_contiguous)
     return layout(work, peer)
 
 
-def contenders(work: GroupedWorkload) -> list[Contender]:
+def contenders(work: Workload) -> list[Contender]:
     device = work.out.device
     entries = {(OURS, mode): _ours(work, mode == "overlapped") for mode in modes(device)}
     for name, peer in interfaces(device).items():

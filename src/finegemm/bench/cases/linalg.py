@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 import finegemm as fg
+from finegemm.bench.cases.high_precision import DTYPES
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
-from finegemm.bench.wide import DTYPES
 from finegemm.reference.residuals import row_order
 
 PROBES = 4
 REFLECTORS = 4096  # at a time: cuSOLVER's ormqr refuses the largest matrices
 
 
-class FactorizationWorkload:
+class Workload:
     """The shape is the side and the number of parts, which all lie on the one device. "qr" is geqrf.
 
     A "coupled" matrix holds two interleaved systems, with entries 2^-60 as large between them. So does every Schur
@@ -70,7 +70,7 @@ class FactorizationWorkload:
         )
 
 
-def _by_torch(work: FactorizationWorkload, library: str) -> Callable[[int], Any]:
+def _by_torch(work: Workload, library: str) -> Callable[[int], Any]:
     def call(i: int) -> Any:
         before = torch.backends.cuda.preferred_linalg_library()
         torch.backends.cuda.preferred_linalg_library(library)
@@ -82,7 +82,7 @@ def _by_torch(work: FactorizationWorkload, library: str) -> Callable[[int], Any]
     return call
 
 
-def contenders(work: FactorizationWorkload) -> list[Contender]:
+def contenders(work: Workload) -> list[Contender]:
     """Each may have three times the residual of torch's default."""
     allowed = 3 * max(work.residual(work.run(torch.linalg)), 1)
     calls: dict[str, Callable[[int], Any]] = {OURS: lambda i: work.run(fg.linalg, **work.where)}

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 import finegemm as fg
+from finegemm.bench.cases.training import BF16, relative_error
 from finegemm.bench.contenders import Contender, in_mode, modes
-from finegemm.bench.layers import BF16, relative_error
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
 
@@ -67,7 +67,7 @@ class Model(nn.Module):
         return self.head(self.norm(x[:, -1]))
 
 
-class ModelWorkload:
+class Workload:
     """Sequences, their new tokens, and the tokens in their caches before those."""
 
     copies = 1
@@ -93,7 +93,7 @@ class ModelWorkload:
         self.bytes = sum(x.nbytes for x in converted.buffers())
 
 
-def contenders(work: ModelWorkload) -> list[Contender]:
+def contenders(work: Workload) -> list[Contender]:
     expected = work.models[BF16](*work.inputs)
 
     def contender(name: str, mode: str) -> Contender:

@@ -11,8 +11,8 @@ import finegemm as fg
 from finegemm import reference
 from finegemm.base.integers import round_up
 from finegemm.base.quantized import FP8
+from finegemm.bench.cases.grouped_mm import PADDING
 from finegemm.bench.contenders import Contender, in_mode, interfaces, modes
-from finegemm.bench.grouped import PADDING
 from finegemm.bench.results import OURS, PARTIAL_PEER
 from finegemm.bench.suites import Case
 from finegemm.bench.timing import Call
@@ -23,7 +23,7 @@ Pair = tuple[Tensor, Tensor]
 MASKED_TOKENS = 512  # up to here, padding each group to 128 rows would be much of DeepGEMM's traffic
 
 
-class MixtureWorkload:
+class Workload:
     """A BF16 x through any of `layers`, which are equal. Each token has top_k different experts, drawn evenly."""
 
     def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
@@ -99,7 +99,7 @@ def _compiled(glue: Any) -> Any:
 class Pipeline:
     """DeepGEMM's two products, with glue from torch.compile. Like `moe`, it never reads the routing on the host."""
 
-    def __init__(self, work: MixtureWorkload) -> None:
+    def __init__(self, work: Workload) -> None:
         self.work, self.peer = work, importlib.import_module("deep_gemm")
         (tokens, top_k), (self.experts, hidden, inner) = work.ids.shape, work.layers[0][1].shape
         self.masked = tokens <= MASKED_TOKENS
@@ -145,7 +145,7 @@ class Pipeline:
         return self.combine(self.results, self.places, self.work.weights)
 
 
-def contenders(work: MixtureWorkload) -> list[Contender]:
+def contenders(work: Workload) -> list[Contender]:
     gate_up, down = work.layers[0]
     halves = gate_up[:, : down.shape[2]], gate_up[:, down.shape[2] :]
     expected = reference.moe(reference.quantize(work.x), *halves, down, work.ids, work.weights)

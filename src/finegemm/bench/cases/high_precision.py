@@ -14,7 +14,7 @@ SAMPLED = 8  # rows and columns, whose crossings are checked exactly
 CHECKED_ROWS = 4096  # at a time
 
 
-class WideWorkload:
+class Workload:
     """a @ b of normal entries. "scaled" spreads the summed axis over 2^±30, and "scattered" each entry over 2^±50."""
 
     copies = 1
@@ -51,7 +51,7 @@ class WideWorkload:
         return max(shares)
 
 
-def contenders(work: WideWorkload) -> list[Contender]:
+def contenders(work: Workload) -> list[Contender]:
     """torch promises only K roundings."""
     return [
         Contender(OURS, "plain", lambda i: fg.matmul(work.a, work.b), work.error),

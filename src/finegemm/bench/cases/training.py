@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import finegemm as fg
+from finegemm.bench.cases.grouped_mm import group_sizes
 from finegemm.bench.contenders import Contender, in_mode, modes
-from finegemm.bench.grouped import group_sizes
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
 from finegemm.bench.workloads import normal
@@ -31,7 +31,7 @@ def _swiglu(inner: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-class LayerWorkload:
+class Workload:
     """The shape is tokens, N and K; or experts, their mean rows, H and I."""
 
     copies = 1
@@ -65,7 +65,7 @@ class LayerWorkload:
         return result.detach(), *torch.autograd.grad(result, self.inputs, self.gradient)
 
 
-def contenders(work: LayerWorkload) -> list[Contender]:
+def contenders(work: Workload) -> list[Contender]:
     expected = work.step(work.peers[BF16])
 
     def contender(name: str, mode: str, forward: Callable[[], Tensor]) -> Contender:

@@ -1,0 +1,1 @@
+"""A module for each operation, with its operands and its contenders."""

@@ -1,0 +1,100 @@
+"""Dense products in FP8 and BF16."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import finegemm as fg
+from finegemm import reference
+from finegemm.bench.contenders import Contender, backend_on, in_mode, interfaces, modes, pitched
+from finegemm.bench.results import OURS
+from finegemm.bench.timing import Call
+from finegemm.bench.workloads import ProductWorkload
+
+
+def _faces_linear(work: ProductWorkload) -> bool:
+    """On a CPU, torch has no FP8 product to compare with."""
+    return work.kind == "fp8" and work.out.is_cpu
+
+
+def _ours(work: ProductWorkload, overlap: bool) -> Call:
+    x = work.float_x if _faces_linear(work) else work.x  # then it pays for quantising, as a layer does
+    return lambda i: fg.matmul(
+        x, work.weights[i % work.copies].mT, out=work.out, accumulate=work.accumulates, overlap=overlap
+    )
+
+
+def deepgemm(work: ProductWorkload, peer: Any) -> Call:
+    out = work.out
+    function, x, weights = peer.bf16_gemm_nt, work.x, work.weights
+    keywords: dict[str, Any] = {"compiled_dims": "nk"}
+    if work.kind != "bf16":
+        function, x = peer.fp8_gemm_nt, (x.data, pitched(x.scales, column_major=True))
+        weights = [(w.data, pitched(w.scales, column_major=True) if work.accumulates else w.scales) for w in weights]
+    if work.accumulates:
+        keywords = {"c": out, "recipe": (1, 1, 128), "compiled_dims": "mn"}
+    return lambda i: function(x, weights[i % work.copies], out, **keywords)
+
+
+def _block_scaled(work: ProductWorkload) -> Call:
+    x_scales = pitched(work.x.scales, column_major=True)
+    weights = [(w.data.mT, x_scales, pitched(w.scales, column_major=False).mT) for w in work.weights]
+    return lambda i: torch._scaled_mm(work.x.data, *weights[i % work.copies], out_dtype=work.out.dtype, out=work.out)
+
+
+def _unscaled(work: ProductWorkload) -> Contender:
+    """One scale for each tensor, and no promotion to FP32. It does less than the others: a mark to aim at."""
+    one = torch.ones((), device=work.out.device)
+
+    def call(i: int) -> None:
+        w = work.weights[i % work.copies].data
+        torch._scaled_mm(work.x.data, w.mT, one, one, out_dtype=work.out.dtype, use_fast_accum=True, out=work.out)
+
+    def error() -> float:
+        exact, slack = reference.matmul(work.x.data, work.weights[0].data.mT)
+        return _error(work, call, reference.Expected(exact, slack * 2**9))  # its whole sum keeps only 13 bits
+
+    return Contender("cuBLASLt unscaled", "plain", call, error)
+
+
+def _linear(work: ProductWorkload, name: str, dtype: torch.dtype) -> Contender:
+    """On as many copies of the weights, and into a result that exists."""
+    x, w, out = work.float_x.to(dtype), work.weights[0].dequantize(dtype), torch.empty_like(work.out, dtype=dtype)
+    weights = [w, *(w.clone() for _ in range(work.copies - 1))]
+
+    def call(i: int) -> Tensor:
+        return torch.nn.functional.linear(x, weights[i % work.copies], out=out)  # type: ignore[call-arg]
+
+    return Contender(f"linear {name}", "plain", call, lambda: reference.matmul(x, w.mT).worst_error(call(0)))
+
+
+def _error(work: ProductWorkload, call: Call, expected: reference.Expected) -> float:
+    work.out.fill_(1.0 if work.accumulates else torch.nan)
+    call(0)
+    return expected.worst_error(work.out)
+
+
+def contenders(work: ProductWorkload) -> list[Contender]:
+    device = work.out.device
+    calls = {(OURS, mode): _ours(work, mode == "overlapped") for mode in modes(device)}
+    for name, peer in interfaces(device).items():
+        calls |= {(name, mode): in_mode(deepgemm(work, peer), mode, peer) for mode in modes(device)}
+    if work.kind == "bf16":
+        name = "cuBLAS" if device.type == "cuda" else "torch.mm"
+        calls[name, "plain"] = lambda i: torch.mm(work.x, work.weights[i % work.copies].mT, out=work.out)
+    has_cublaslt = work.kind == "fp8" and device.type == "cuda"
+    if has_cublaslt and len(work.out) % 4 == 0:
+        calls["cuBLASLt block", "plain"] = _block_scaled(work)
+
+    expected = reference.matmul(work.x, work.weights[0].mT, *[work.out.new_ones(())] * work.accumulates)
+
+    def contender(name: str, mode: str, call: Call) -> Contender:
+        return Contender(name, mode, call, lambda: _error(work, call, expected))
+
+    entrants = [contender(*key, call) for key, call in calls.items()]
+    if _faces_linear(work):
+        entrants += _linear(work, "BF16", torch.bfloat16), _linear(work, "FP32", torch.float32)
+    elif work.kind == "fp8" and backend_on(device) != "hopper":  # many such GPUs have no FP8 peer
+        entrants.append(_linear(work, "BF16", torch.bfloat16))
+    return entrants + ([_unscaled(work)] if has_cublaslt else [])
