@@ -9,7 +9,7 @@ import finegemm as fg
 from finegemm import backends
 from finegemm.backends import plain
 from finegemm.bench import ceilings, results, run, timing, workloads
-from finegemm.bench.cases import grouped_mm, model
+from finegemm.bench.cases import grouped, host, model
 from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, HIGH_PRECISION_KINDS, SUITES, Case
 from finegemm.cli import app
 from finegemm.linalg.updates import Updates
@@ -130,8 +130,8 @@ def test_a_cpus_floor_has_the_rate_of_the_caches_that_the_case_fits(monkeypatch)
 
 @pytest.mark.parametrize("case", SUITES["drop_in_host"], ids=str)
 def test_bench_checks_and_times_each_kind_of_deepgemm_call(device, case, monkeypatch):
-    monkeypatch.setattr(workloads, "MOST_COPIES", 2), monkeypatch.setattr(run, "HOST_CALLS", 1)
-    monkeypatch.setattr(grouped_mm, "MASKED_ROOM", 64)
+    monkeypatch.setattr(workloads, "MOST_COPIES", 2), monkeypatch.setattr(host, "CALLS", 1)
+    monkeypatch.setattr(grouped, "MASKED_ROOM", 64)
     for kind in case.kind, case.kind.removeprefix("host "):
         result = run.measure(case._replace(kind=kind), device)
         assert result.ours() > 0
@@ -150,7 +150,7 @@ def test_bench_checks_and_times_layers_and_a_model(device, kind, shape, monkeypa
 
 
 def test_the_skewed_suite_has_half_its_groups_empty():
-    sizes = sorted(grouped_mm.group_sizes(Case("", "skewed", (32, 256, 8, 8))), reverse=True)
+    sizes = sorted(grouped.group_sizes(Case("", "skewed", (32, 256, 8, 8))), reverse=True)
     assert sizes.count(0) == 16
     assert (sum(sizes), sizes[0] / sizes[3]) == pytest.approx((32 * 256, 4), rel=0.01)
 

@@ -1,4 +1,4 @@
-"""finegemm and its peers, each called the way that it likes best."""
+"""What finegemm and its peers share: how they are called in each mode, and how their results are checked."""
 
 import importlib
 import importlib.util
@@ -16,12 +16,25 @@ from finegemm.bench.results import DROP_IN, MODES, OURS
 from finegemm.bench.timing import Call
 from finegemm.compat import deep_gemm as drop_in
 
+Check = Callable[[Call], float]  # makes the call, and gives its worst error as a share of what is allowed
+
 
 class Contender(NamedTuple):
     name: str
     mode: str
     call: Call
-    error: Callable[[], float]  # makes one call, and gives its worst error as a share of what is allowed
+    check: Check
+
+
+def check_of_buffer(out: Tensor, worst_error: Callable[[], float], accumulates: bool = False) -> Check:
+    """For a call that writes `out`, which is first filled with NaN, or with ones that it adds to."""
+
+    def check(call: Call) -> float:
+        out.fill_(1.0 if accumulates else torch.nan)
+        call(0)
+        return worst_error()
+
+    return check
 
 
 def pitched(scales: Tensor, column_major: bool) -> Tensor:
@@ -40,7 +53,7 @@ def automatic(entrants: list[Contender], device: torch.device) -> list[Contender
     name = backends.choose("auto", device).NAME
     unset = fg.settings(backend="auto")
     ours = [entrant for entrant in entrants if entrant.name == OURS and name != backend_on(device)]
-    return [Contender(f"{OURS} {name}", mode, unset(call), unset(error)) for _, mode, call, error in ours]
+    return [Contender(f"{OURS} {name}", mode, unset(call), check) for _, mode, call, check in ours]
 
 
 def interfaces(device: torch.device) -> dict[str, Any]:
@@ -54,7 +67,7 @@ def in_mode(call: Call, mode: str, peer: Any = drop_in) -> Call:
             return call(i)
 
     def switching(i: int) -> object:
-        if i == 0:  # DeepGEMM's kind of launch holds for the process, so each graph's first call sets it
+        if i == 0:  # DeepGEMM's PDL switch holds for the process, so each graph's first call sets it
             peer.set_pdl(mode == "overlapped")
         return call(i)
 
@@ -66,4 +79,14 @@ def has_deepgemm(device: torch.device) -> bool:
 
 
 def modes(device: torch.device) -> tuple[str, ...]:
+    """The second is with programmatic dependent launch (PDL)."""
     return MODES if device.type == "cuda" else MODES[:1]
+
+
+def in_each_mode(name: str, call: Call, check: Check, device: torch.device, peer: Any = drop_in) -> list[Contender]:
+    return [Contender(name, mode, in_mode(call, mode, peer), check) for mode in modes(device)]
+
+
+def through_interfaces(bind: Callable[[Any], tuple[Call, Check]], device: torch.device) -> list[Contender]:
+    """The drop-in and DeepGEMM. `bind` takes either's module."""
+    return [x for name, peer in interfaces(device).items() for x in in_each_mode(name, *bind(peer), device, peer)]

@@ -5,7 +5,7 @@ import datetime
 import importlib.metadata
 import multiprocessing
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -13,39 +13,38 @@ import torch
 
 import finegemm as fg
 from finegemm.base import options
-from finegemm.bench import contenders, timing
-from finegemm.bench.cases import (
-    grouped_mm,
-    high_precision,
-    host,
-    linalg,
-    matmul,
-    model,
-    moe,
-    quantize,
-    specials,
-    training,
-)
+from finegemm.bench import contenders, suites, timing
+from finegemm.bench.cases import grouped, high_precision, host, linalg, matmul, model, moe, quantize, specials, training
 from finegemm.bench.ceilings import ceilings
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import DROP_IN, OURS, Result, Run
-from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, HIGH_PRECISION_KINDS, PRODUCT_KINDS, Case
-from finegemm.bench.workloads import GRAPH_SECONDS, MOST_COPIES, ProductWorkload
+from finegemm.bench.suites import Case
+from finegemm.bench.workloads import GRAPH_SECONDS, MOST_COPIES
 
-HOST_CALLS = 300  # fewer than the launch queue holds, so the host never waits
+_KINDS: dict[Any, Iterable[str]] = {
+    matmul: suites.PRODUCT_KINDS,
+    grouped: suites.GROUPED_KINDS,
+    moe: ["moe"],
+    specials: specials.KINDS,
+    quantize: suites.QUANTIZE_KINDS,
+    high_precision: suites.HIGH_PRECISION_KINDS,
+    linalg: suites.FACTORIZATION_KINDS,
+    training: ["train linear", "train experts"],
+    model: ["qwen3-8b"],
+    host: ["host"],
+}
+_MODULES = {kind: module for module, kinds in _KINDS.items() for kind in kinds}
 
 
 def device_name(device: torch.device) -> str:
-    return (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
-    )
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
 
 
 def _fault(contender: Contender) -> str | None:
     try:
-        error = contender.error()
+        error = contender.check(contender.call)
     except (RuntimeError, ValueError, NotImplementedError) as refusal:
         if contender.name in (OURS, DROP_IN):
             raise
@@ -53,62 +52,30 @@ def _fault(contender: Contender) -> str | None:
     return None if error <= 1 else f"wrong: an element is off by {error:.3g} times what is allowed"
 
 
-def _deepgemm_call(work: Any, peer: Any) -> timing.Call:
-    if isinstance(work, grouped_mm.Workload):
-        return grouped_mm.deepgemm(work, peer)[0]
-    return (specials if isinstance(work, specials.Workload) else matmul).deepgemm(work, peer)
+def _on_device(case: Case) -> Case:
+    """For "host KIND", the case of that KIND."""
+    return case if case.kind in _MODULES else case._replace(kind=case.kind.removeprefix("host "))
 
 
-def _through_the_interface(work: Any, entrants: list[Contender], device: torch.device) -> list[Contender]:
-    """For host time: bare calls, all on the same tensors."""
-    errors = {entrant.name: entrant.error for entrant in entrants}
-
-    def contender(name: str, peer: Any) -> Contender:
-        call = _deepgemm_call(work, peer)
-        return Contender(OURS if name == DROP_IN else name, "plain", lambda i: call(0), errors.get(name, errors[OURS]))
-
-    return [contender(name, peer) for name, peer in contenders.interfaces(device).items()]
-
-
-def _workload(case: Case, device: torch.device, seconds: float) -> tuple[Any, Callable[[Any], list[Contender]]]:
-    """And what makes its contenders."""
-    if case.kind.startswith("host "):
-        work, make_entrants = _workload(case._replace(kind=case.kind.removeprefix("host ")), device, 0)
-        return work, lambda work: _through_the_interface(work, make_entrants(work), device)
-    if case.kind in specials.KINDS:
-        return specials.Workload(case, device, seconds), specials.contenders
-    if case.kind in HIGH_PRECISION_KINDS:
-        return high_precision.Workload(case, device), high_precision.contenders
-    if case.kind in FACTORIZATION_KINDS:
-        return linalg.Workload(case, device), linalg.contenders
-    if case.kind.startswith("train"):
-        return training.Workload(case, device), training.contenders
-    if case.kind == "qwen3-8b":
-        return model.Workload(case, device), model.contenders
-    if case.kind.startswith("quantize"):
-        return quantize.Workload(case, device, seconds), quantize.contenders
-    if case.kind in GROUPED_KINDS:
-        return grouped_mm.Workload(case, device, seconds), grouped_mm.contenders
-    if case.kind == "moe":
-        return moe.Workload(case, device, seconds), moe.contenders
-    entrants = host.contenders if case.kind == "host" else matmul.contenders
-    return ProductWorkload(case, device, seconds), entrants
+def _prepared(case: Case, device: torch.device) -> tuple[Any, list[Contender]]:
+    module = _MODULES[(plain := _on_device(case)).kind]
+    work = module.Workload(plain, device, 0 if case.kind.startswith("host") else GRAPH_SECONDS)
+    if case == plain:
+        return work, module.contenders(work)
+    peers = contenders.interfaces(device).items()
+    return work, [host.bare(name, peer, device, *module.deepgemm(work, peer)) for name, peer in peers]
 
 
 def _compile_deepgemm(case: Case, device: torch.device) -> None:
+    module = _MODULES[case.kind]
     with torch.cuda.device(device), contextlib.suppress(RuntimeError):  # the benchmark meets a refusal again
-        work, _ = _workload(case, device, seconds=0)
-        if case.kind == "moe":
-            moe.Pipeline(work).whole(0)
-        else:
-            _deepgemm_call(work, contenders.interfaces(device)["DeepGEMM"])(0)
+        module.deepgemm(module.Workload(case, device, 0), contenders.interfaces(device)["DeepGEMM"])[0](0)
     torch.cuda.empty_cache()
 
 
 def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> None:
     """DeepGEMM takes seconds to compile each shape, so several processes fill its cache side by side."""
-    kinds = *PRODUCT_KINDS, *GROUPED_KINDS, *specials.KINDS, "moe"
-    products = [case for case in reversed(cases) if case.kind.removeprefix("host ") in kinds]
+    products = [case for case in map(_on_device, reversed(cases)) if hasattr(_MODULES.get(case.kind), "deepgemm")]
     if contenders.has_deepgemm(device) and min(jobs, len(products)) > 1:
         with ProcessPoolExecutor(min(jobs, len(products)), multiprocessing.get_context("spawn")) as pool:
             list(pool.map(_compile_deepgemm, products, [device] * len(products)))
@@ -119,18 +86,17 @@ def measure(case: Case, device: torch.device) -> Result:
         from finegemm.bench.cases import opencl  # its library is optional
 
         return opencl.measure(case)
-    work, make_entrants = _workload(case, device, GRAPH_SECONDS)
-    entrants = make_entrants(work)
+    work, entrants = _prepared(case, device)
     entrants += contenders.automatic(entrants, device)
     with fg.monitor() as report:
         entrants[0].call(0)
     left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
     calls = {(entrant.name, entrant.mode): entrant.call for entrant in entrants if entrant.name not in left_out}
     floor = ceilings(device, work.bytes * work.copies).floor(case.kind, work.flops, work.bytes)
-    if case.kind in HIGH_PRECISION_KINDS + FACTORIZATION_KINDS:  # in a CUDA graph all of these are torch's own
+    if _MODULES.get(case.kind) in (high_precision, linalg):  # in a CUDA graph these are torch's own
         seconds = {key: timing.sustained_seconds(call, device) for key, call in calls.items()}
     elif case.kind.startswith("host"):
-        seconds = timing.host_seconds(calls, HOST_CALLS, device)
+        seconds = timing.host_seconds(calls, host.CALLS, device)
     elif device.type == "cuda":
         seconds = timing.device_seconds(calls, work.copies)
     else:  # one short call would time how fast the threads wake

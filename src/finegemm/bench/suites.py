@@ -10,6 +10,7 @@ HIGH_PRECISION_KINDS = ("fp32", "fp64", "fp32 scaled", "fp64 scaled", "fp32 scat
 FACTORIZATION_KINDS = tuple(
     f"{name} {data}" for data in ("fp64", "fp32", "fp64 coupled") for name in ("lu", "cholesky", "qr", "solve")
 )
+QUANTIZE_KINDS = ("quantize 1x128", "quantize 128x128", "quantize 128x1")
 GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16", "contiguous psum")
 
 
@@ -146,7 +147,7 @@ SUITES = {
     "linalg_refused": _factorizations("linalg_refused", FACTORIZATION_KINDS[8:], (16384, 32768)),
     "linalg_small": _factorizations("linalg_small", FACTORIZATION_KINDS[:4], (16, 512, 2048, 4096)),
     "linalg_parts": _factorizations("linalg_parts", FACTORIZATION_KINDS[:3], [32768], parts=4),
-    "quantize": [Case("quantize", f"quantize {block}", (8192, 7168)) for block in ("1x128", "128x128", "128x1")],
+    "quantize": [Case("quantize", kind, (8192, 7168)) for kind in QUANTIZE_KINDS],
     "cpu": _suite("cpu", "fp8", [(m, n, k) for m in (1, 4, 512) for n, k in _WEIGHTS]),
     "opencl": _suite("opencl", "opencl", [(m, n, k) for m in (1, 512) for n, k in _WEIGHTS]),
     "host": _suite("host", "host", [(16, 512, 512)]),

@@ -5,12 +5,12 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 Key = TypeVar("Key", bound=Hashable)
-Call = Callable[[int], object]  # takes the number of the call, which picks a copy of the weights
+Call = Callable[[int], Any]  # takes the number of the call, which picks a copy of the weights
 
 REPLAYS = 7
 REST_SECONDS = 0.01

@@ -1,11 +1,13 @@
-"""The operands of a case, the same for every contender."""
+"""What the cases' operands share: random values, and enough copies of the weights that none stays in a cache."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
 
 import finegemm as fg
+from finegemm import reference
 from finegemm.base.integers import ceil_div
 from finegemm.bench.ceilings import H100
 from finegemm.bench.suites import Case
@@ -21,7 +23,7 @@ def copies_for(kind: str, flops: int, traffic: int, size: int, seconds: float, d
 
     If a graph came back to a copy, prefetched lines would still be in L2.
     """
-    if device.type != "cuda" or kind == "host":
+    if device.type != "cuda":
         return 1
     calls = seconds / (H100.floor(kind, flops, traffic) + LAUNCH_SECONDS)
     room = torch.cuda.get_device_properties(device).total_memory // 8 // size
@@ -58,7 +60,7 @@ def bytes_of(x: torch.Tensor | fg.Quantized) -> int:
 class ProductWorkload:
     """out = x @ w.mT for any w of `weights`, which are equal. The kind "wgrad" adds to `out`."""
 
-    def __init__(self, case: Case, device: torch.device, seconds: float = GRAPH_SECONDS) -> None:
+    def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
         m, n, k = case.shape
         self.kind, self.accumulates = case.kind, case.kind == "wgrad"
         self.float_x = normal((m, k), device, 0)
@@ -77,3 +79,7 @@ class ProductWorkload:
         if device.type == "cpu" and seconds:
             self.copies = cpu_copies_for(self.flops, weight_bytes)
         self.weights = [new_weights() for _ in range(self.copies)]
+
+    @functools.cached_property
+    def expected(self) -> reference.Expected:
+        return reference.matmul(self.x, self.weights[0].mT, *[self.out.new_ones(())] * self.accumulates)

@@ -1,1 +1,6 @@
-"""A module for each operation, with its operands and its contenders."""
+"""A module for each operation. But for `opencl`, which measures on its own, each has:
+
+Workload(case, device, seconds): the operands, their `flops` and `bytes`, and `copies` for a graph that lasts so long.
+contenders(work): finegemm, first, and its peers.
+deepgemm(work, module), if DeepGEMM has the operation: the call through its interface, and the check of that call.
+"""

@@ -8,6 +8,7 @@ from finegemm import reference
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
+from finegemm.bench.timing import Call
 
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 SAMPLED = 8  # rows and columns, whose crossings are checked exactly
@@ -19,7 +20,7 @@ class Workload:
 
     copies = 1
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, seconds: float = 0) -> None:
         (m, n, k), (name, _, data) = case.shape, case.kind.partition(" ")
         generator, dtype = torch.Generator(device).manual_seed(0), DTYPES[name]
         self.a, self.b = (torch.randn(x, dtype=dtype, device=device, generator=generator) for x in ((m, k), (k, n)))
@@ -39,10 +40,10 @@ class Workload:
         rows, columns = (slice(0, None, -(-length // count)) for length in result.shape)
         return reference.roundings(result[rows, columns], self.a[rows], self.b[:, columns])
 
-    def error(self) -> float:
-        """As a share of what is allowed. A sample must keep the promise, and every entry must be near torch's."""
+    def check(self, call: Call) -> float:
+        """A sample must keep within the emulation's error bound, and every entry must be near torch's."""
         with fg.monitor() as report:
-            result = fg.matmul(self.a, self.b)
+            result = call(0)
         allowed, b_sizes = len(self.b) ** 0.5 + 1, self.b.abs()
         shares = [self.sampled_roundings(result) / allowed if report.rows[0].moduli else 0.0]
         for a, ours in zip(self.a.split(CHECKED_ROWS), result.split(CHECKED_ROWS), strict=True):
@@ -53,12 +54,6 @@ class Workload:
 
 def contenders(work: Workload) -> list[Contender]:
     """torch promises only K roundings."""
-    return [
-        Contender(OURS, "plain", lambda i: fg.matmul(work.a, work.b), work.error),
-        Contender(
-            "torch",
-            "plain",
-            lambda i: work.a @ work.b,
-            lambda: work.sampled_roundings(work.a @ work.b, 1) / len(work.b),
-        ),
-    ]
+    a, b = work.a, work.b
+    peer = Contender("torch", "plain", lambda i: a @ b, lambda call: work.sampled_roundings(call(0), 1) / len(b))
+    return [Contender(OURS, "plain", lambda i: fg.matmul(a, b), work.check), peer]

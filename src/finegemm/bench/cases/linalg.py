@@ -1,6 +1,5 @@
 """LU, Cholesky, QR and solve, beside torch's with each of its libraries."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from finegemm.bench.cases.high_precision import DTYPES
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
+from finegemm.bench.timing import Call
 from finegemm.reference.residuals import row_order
 
 PROBES = 4
@@ -26,7 +26,7 @@ class Workload:
 
     copies = 1
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, seconds: float = 0) -> None:
         (self.name, dtype, *data), (side, parts) = case.kind.split(), case.shape
         generator = torch.Generator(device).manual_seed(0)
         self.a, self.x = (
@@ -65,12 +65,11 @@ class Workload:
         else:
             upper, order = result[0].triu() @ x, row_order(result[1], len(a))
             found, expected = result[0].tril(-1) @ upper + upper, expected[order]
-        return (
-            ((found - expected).norm() / expected.norm() / (torch.finfo(a.dtype).eps / 2)).nan_to_num(torch.inf).item()
-        )
+        error = (found - expected).norm() / expected.norm() / (torch.finfo(a.dtype).eps / 2)
+        return error.nan_to_num(torch.inf).item()
 
 
-def _by_torch(work: Workload, library: str) -> Callable[[int], Any]:
+def _by_torch(work: Workload, library: str) -> Call:
     def call(i: int) -> Any:
         before = torch.backends.cuda.preferred_linalg_library()
         torch.backends.cuda.preferred_linalg_library(library)
@@ -85,7 +84,7 @@ def _by_torch(work: Workload, library: str) -> Callable[[int], Any]:
 def contenders(work: Workload) -> list[Contender]:
     """Each may have three times the residual of torch's default."""
     allowed = 3 * max(work.residual(work.run(torch.linalg)), 1)
-    calls: dict[str, Callable[[int], Any]] = {OURS: lambda i: work.run(fg.linalg, **work.where)}
+    calls: dict[str, Call] = {OURS: lambda i: work.run(fg.linalg, **work.where)}
     if work.is_coupled:
         calls["never emulated"] = lambda i: work.run(fg.linalg, **work.where, emulate="never")
     elif work.where:
@@ -94,8 +93,4 @@ def contenders(work: Workload) -> list[Contender]:
         calls |= {name: _by_torch(work, name.lower()) for name in ("cuSOLVER", "MAGMA")}
     else:
         calls["torch"] = lambda i: work.run(torch.linalg)
-
-    def contender(name: str, call: Callable[[int], Any]) -> Contender:
-        return Contender(name, "plain", call, lambda: work.residual(call(0)) / allowed)
-
-    return [contender(*entry) for entry in calls.items()]
+    return [Contender(name, "plain", x, lambda call: work.residual(call(0)) / allowed) for name, x in calls.items()]

@@ -7,58 +7,64 @@ from torch import Tensor
 
 import finegemm as fg
 from finegemm import reference
-from finegemm.bench.contenders import Contender, backend_on, in_mode, interfaces, modes, pitched
+from finegemm.bench.contenders import Check, Contender, backend_on, check_of_buffer, modes, pitched, through_interfaces
 from finegemm.bench.results import OURS
 from finegemm.bench.timing import Call
-from finegemm.bench.workloads import ProductWorkload
+from finegemm.bench.workloads import ProductWorkload as Workload
 
 
-def _faces_linear(work: ProductWorkload) -> bool:
+def _faces_linear(work: Workload) -> bool:
     """On a CPU, torch has no FP8 product to compare with."""
     return work.kind == "fp8" and work.out.is_cpu
 
 
-def _ours(work: ProductWorkload, overlap: bool) -> Call:
+def _check(work: Workload) -> Check:
+    return check_of_buffer(work.out, lambda: work.expected.worst_error(work.out), work.accumulates)
+
+
+def _ours(work: Workload, overlap: bool) -> Call:
     x = work.float_x if _faces_linear(work) else work.x  # then it pays for quantising, as a layer does
-    return lambda i: fg.matmul(
-        x, work.weights[i % work.copies].mT, out=work.out, accumulate=work.accumulates, overlap=overlap
-    )
+    options: dict[str, Any] = {"out": work.out, "accumulate": work.accumulates, "overlap": overlap}
+    return lambda i: fg.matmul(x, work.weights[i % work.copies].mT, **options)
 
 
-def deepgemm(work: ProductWorkload, peer: Any) -> Call:
-    out = work.out
+def deepgemm(work: Workload, peer: Any) -> tuple[Call, Check]:
     function, x, weights = peer.bf16_gemm_nt, work.x, work.weights
     keywords: dict[str, Any] = {"compiled_dims": "nk"}
     if work.kind != "bf16":
         function, x = peer.fp8_gemm_nt, (x.data, pitched(x.scales, column_major=True))
         weights = [(w.data, pitched(w.scales, column_major=True) if work.accumulates else w.scales) for w in weights]
     if work.accumulates:
-        keywords = {"c": out, "recipe": (1, 1, 128), "compiled_dims": "mn"}
-    return lambda i: function(x, weights[i % work.copies], out, **keywords)
+        keywords = {"c": work.out, "recipe": (1, 1, 128), "compiled_dims": "mn"}
+    return lambda i: function(x, weights[i % work.copies], work.out, **keywords), _check(work)
 
 
-def _block_scaled(work: ProductWorkload) -> Call:
+def _torch(work: Workload) -> Call:
+    return lambda i: torch.mm(work.x, work.weights[i % work.copies].mT, out=work.out)
+
+
+def _block_scaled(work: Workload) -> Call:
     x_scales = pitched(work.x.scales, column_major=True)
     weights = [(w.data.mT, x_scales, pitched(w.scales, column_major=False).mT) for w in work.weights]
     return lambda i: torch._scaled_mm(work.x.data, *weights[i % work.copies], out_dtype=work.out.dtype, out=work.out)
 
 
-def _unscaled(work: ProductWorkload) -> Contender:
-    """One scale for each tensor, and no promotion to FP32. It does less than the others: a mark to aim at."""
+def _unscaled(work: Workload) -> Contender:
+    """One scale for each tensor, and no promotion to FP32. It does less than the others: a bound, not a rival."""
     one = torch.ones((), device=work.out.device)
 
     def call(i: int) -> None:
         w = work.weights[i % work.copies].data
         torch._scaled_mm(work.x.data, w.mT, one, one, out_dtype=work.out.dtype, use_fast_accum=True, out=work.out)
 
-    def error() -> float:
+    def worst_error() -> float:
         exact, slack = reference.matmul(work.x.data, work.weights[0].data.mT)
-        return _error(work, call, reference.Expected(exact, slack * 2**9))  # its whole sum keeps only 13 bits
+        return reference.Expected(exact, slack * 2**9).worst_error(work.out)  # its whole sum keeps only 13 bits
 
-    return Contender("cuBLASLt unscaled", "plain", call, error)
+    return Contender("cuBLASLt unscaled", "plain", call, check_of_buffer(work.out, worst_error))
 
 
-def _linear(work: ProductWorkload, name: str, dtype: torch.dtype) -> Contender:
+def _linear(work: Workload, name: str, dtype: torch.dtype) -> Contender:
     """On as many copies of the weights, and into a result that exists."""
     x, w, out = work.float_x.to(dtype), work.weights[0].dequantize(dtype), torch.empty_like(work.out, dtype=dtype)
     weights = [w, *(w.clone() for _ in range(work.copies - 1))]
@@ -66,33 +72,18 @@ def _linear(work: ProductWorkload, name: str, dtype: torch.dtype) -> Contender:
     def call(i: int) -> Tensor:
         return torch.nn.functional.linear(x, weights[i % work.copies], out=out)  # type: ignore[call-arg]
 
-    return Contender(f"linear {name}", "plain", call, lambda: reference.matmul(x, w.mT).worst_error(call(0)))
+    return Contender(f"linear {name}", "plain", call, lambda call: reference.matmul(x, w.mT).worst_error(call(0)))
 
 
-def _error(work: ProductWorkload, call: Call, expected: reference.Expected) -> float:
-    work.out.fill_(1.0 if work.accumulates else torch.nan)
-    call(0)
-    return expected.worst_error(work.out)
-
-
-def contenders(work: ProductWorkload) -> list[Contender]:
-    device = work.out.device
-    calls = {(OURS, mode): _ours(work, mode == "overlapped") for mode in modes(device)}
-    for name, peer in interfaces(device).items():
-        calls |= {(name, mode): in_mode(deepgemm(work, peer), mode, peer) for mode in modes(device)}
+def contenders(work: Workload) -> list[Contender]:
+    device, check = work.out.device, _check(work)
+    entrants = [Contender(OURS, mode, _ours(work, mode == "overlapped"), check) for mode in modes(device)]
+    entrants += through_interfaces(lambda peer: deepgemm(work, peer), device)
     if work.kind == "bf16":
-        name = "cuBLAS" if device.type == "cuda" else "torch.mm"
-        calls[name, "plain"] = lambda i: torch.mm(work.x, work.weights[i % work.copies].mT, out=work.out)
+        entrants.append(Contender("cuBLAS" if device.type == "cuda" else "torch.mm", "plain", _torch(work), check))
     has_cublaslt = work.kind == "fp8" and device.type == "cuda"
     if has_cublaslt and len(work.out) % 4 == 0:
-        calls["cuBLASLt block", "plain"] = _block_scaled(work)
-
-    expected = reference.matmul(work.x, work.weights[0].mT, *[work.out.new_ones(())] * work.accumulates)
-
-    def contender(name: str, mode: str, call: Call) -> Contender:
-        return Contender(name, mode, call, lambda: _error(work, call, expected))
-
-    entrants = [contender(*key, call) for key, call in calls.items()]
+        entrants.append(Contender("cuBLASLt block", "plain", _block_scaled(work), check))
     if _faces_linear(work):
         entrants += _linear(work, "BF16", torch.bfloat16), _linear(work, "FP32", torch.float32)
     elif work.kind == "fp8" and backend_on(device) != "hopper":  # many such GPUs have no FP8 peer

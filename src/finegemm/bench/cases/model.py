@@ -1,4 +1,4 @@
-"""A whole model of Qwen3's architecture with random weights, converted or left in BF16. Each block is compiled."""
+"""A whole model of Qwen3's architecture with random weights, converted or left in BF16. Each layer is compiled."""
 
 import copy
 from typing import Any
@@ -9,9 +9,10 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 import finegemm as fg
 from finegemm.bench.cases.training import BF16, relative_error
-from finegemm.bench.contenders import Contender, in_mode, modes
+from finegemm.bench.contenders import Contender, in_each_mode
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
+from finegemm.bench.timing import Call
 
 # Qwen3-8B.
 LAYERS, HIDDEN, INNER, HEADS, KEY_HEADS, HEAD_SIZE, VOCABULARY = 36, 4096, 12288, 32, 8, 128, 151936
@@ -24,7 +25,7 @@ def _rotated(x: Tensor, angles: Tensor) -> Tensor:
     return x * angles[0] + torch.cat((-second, first), -1) * angles[1]
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     """Its projections are separate, as in transformers. Its cache ends with the new tokens."""
 
     keys: Tensor
@@ -56,14 +57,14 @@ class Model(nn.Module):
     def __init__(self, batch: int, length: int, **kind: Any) -> None:
         super().__init__()
         self.embedding, self.norm = nn.Embedding(VOCABULARY, HIDDEN, **kind), nn.RMSNorm(HIDDEN, 1e-6, **kind)
-        self.blocks = nn.ModuleList(Block(batch, length, **kind) for _ in range(LAYERS))
+        self.layers = nn.ModuleList(DecoderLayer(batch, length, **kind) for _ in range(LAYERS))
         self.head = nn.Linear(HIDDEN, VOCABULARY, False, **kind)
 
     def forward(self, tokens: Tensor, angles: Tensor) -> Tensor:
         """The last token's logits."""
         x = self.embedding(tokens)
-        for block in self.blocks:
-            x = block(x, angles)
+        for layer in self.layers:
+            x = layer(x, angles)
         return self.head(self.norm(x[:, -1]))
 
 
@@ -72,34 +73,32 @@ class Workload:
 
     copies = 1
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
         batch, tokens, cached = case.shape
         torch.manual_seed(0)
         plain = Model(batch, cached + tokens, device=device, dtype=torch.bfloat16).requires_grad_(False)
         # The copy shares the tensors, which conversion replaces but never changes.
         converted = fg.convert(copy.deepcopy(plain, {id(x): x for x in (*plain.parameters(), *plain.buffers())}))
-        self.models = {OURS: converted, BF16: plain}
+        self.converted, self.plain = converted, plain
         if device.type == "cuda":
             torch.compiler.reset()
-            for block in *converted.blocks, *plain.blocks:
-                block.compile(fullgraph=True, dynamic=False)
+            for layer in *converted.layers, *plain.layers:
+                layer.compile(fullgraph=True, dynamic=False)
         turns = torch.arange(cached, cached + tokens)[:, None] * 1e6 ** -torch.linspace(0, 1, HEAD_SIZE // 2).repeat(2)
         self.inputs = (
             torch.randint(VOCABULARY, (batch, tokens), device=device),
             torch.stack((turns.cos(), turns.sin())).to(device, torch.bfloat16),
         )
-        in_blocks = sum(x.numel() for x in plain.blocks.parameters())
-        self.flops = 2 * batch * (tokens * in_blocks + HIDDEN * VOCABULARY)
+        in_layers = sum(x.numel() for x in plain.layers.parameters())
+        self.flops = 2 * batch * (tokens * in_layers + HIDDEN * VOCABULARY)
         self.bytes = sum(x.nbytes for x in converted.buffers())
 
 
 def contenders(work: Workload) -> list[Contender]:
-    expected = work.models[BF16](*work.inputs)
+    expected = work.plain(*work.inputs)
 
-    def contender(name: str, mode: str) -> Contender:
-        def call(i: int) -> Tensor:
-            return work.models[name](*work.inputs)
+    def check(call: Call) -> float:
+        return relative_error([call(0)], [expected], TOLERANCE)
 
-        return Contender(name, mode, in_mode(call, mode), lambda: relative_error([call(0)], [expected], TOLERANCE))
-
-    return [*(contender(OURS, mode) for mode in modes(expected.device)), contender(BF16, "plain")]
+    ours = in_each_mode(OURS, lambda i: work.converted(*work.inputs), check, expected.device)
+    return [*ours, Contender(BF16, "plain", lambda i: work.plain(*work.inputs), check)]

@@ -1,7 +1,6 @@
-"""A Mixture-of-Experts layer: its operands, `moe`, and the same layer built round DeepGEMM."""
+"""A Mixture-of-Experts layer: its operands, `moe`, and the same layer built around DeepGEMM."""
 
-import importlib
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ import finegemm as fg
 from finegemm import reference
 from finegemm.base.integers import round_up
 from finegemm.base.quantized import FP8
-from finegemm.bench.cases.grouped_mm import PADDING
-from finegemm.bench.contenders import Contender, in_mode, interfaces, modes
+from finegemm.bench.cases.grouped import PADDING
+from finegemm.bench.contenders import Check, Contender, in_each_mode, interfaces, modes
 from finegemm.bench.results import OURS, PARTIAL_PEER
 from finegemm.bench.suites import Case
 from finegemm.bench.timing import Call
@@ -40,9 +39,19 @@ class Workload:
         self.copies = copies_for(case.kind, self.flops, self.bytes, layer_bytes, seconds, device)
         self.layers: list[list[Any]] = [layer, *([cloned(w) for w in layer] for _ in range(self.copies - 1))]
 
+    @functools.cached_property
+    def expected(self) -> reference.Expected:
+        gate_up, down = self.layers[0]
+        halves = gate_up[:, : down.shape[2]], gate_up[:, down.shape[2] :]
+        return reference.moe(reference.quantize(self.x), *halves, down, self.ids, self.weights)
+
+    def check(self, call: Call) -> float:
+        self.out.fill_(torch.nan)
+        return self.expected.worst_error(call(0))
+
 
 # Each step of the glue has the fastest of the forms that were tried. A slot's row is buffer[batch, row], where the
-# contiguous layout has one batch. Scales are stored [batch, block, row], and FP8 data moves as 8-byte words.
+# contiguous layout has one batch. Scales are stored [batch, scale block, row], and FP8 data moves as 8-byte words.
 
 
 def _quantized(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,15 +101,11 @@ def _combine(results: Tensor, places: Pair, weights: Tensor) -> Tensor:
     return sum(terms[1:], terms[0]).to(results.dtype)
 
 
-def _compiled(glue: Any) -> Any:
-    return torch.compile(glue, dynamic=False, fullgraph=True)
-
-
 class Pipeline:
     """DeepGEMM's two products, with glue from torch.compile. Like `moe`, it never reads the routing on the host."""
 
-    def __init__(self, work: Workload) -> None:
-        self.work, self.peer = work, importlib.import_module("deep_gemm")
+    def __init__(self, work: Workload, peer: Any) -> None:
+        self.work, self.peer = work, peer
         (tokens, top_k), (self.experts, hidden, inner) = work.ids.shape, work.layers[0][1].shape
         self.masked = tokens <= MASKED_TOKENS
         self.mean_rows = max(tokens * top_k // self.experts, 1)
@@ -113,7 +118,8 @@ class Pipeline:
         self.gate_up, self.results = (work.x.new_zeros(batch, rows, n) for n in (2 * inner, hidden))
         torch.compiler.reset()
         glue = (_dispatch_masked, _activate_masked) if self.masked else (_dispatch_contiguous, _activate_contiguous)
-        self.dispatch, self.activate, self.combine = map(_compiled, (*glue, _combine))
+        compiled: list[Any] = [torch.compile(step, dynamic=False, fullgraph=True) for step in (*glue, _combine)]
+        self.dispatch, self.activate, self.combine = compiled
         self.inputs, self.places, self.layout = self.dispatch(work.x, work.ids, self.experts, self.input_buffers)
         self.activation = self.activation_buffers
 
@@ -136,38 +142,28 @@ class Pipeline:
         self._multiply(self.inputs, gate_up, self.gate_up, self.layout)
         self._multiply(self.activation, down, self.results, self.layout)
 
-    def through_products(self) -> Tensor:
-        """The layer, from the calls that `products` times. It leaves them a real activation."""
-        self.products(0)
+    def check_products(self, products: Call) -> float:
+        """Builds the layer from two such calls, which leaves the later ones a real activation to multiply."""
+        products(0)
         self.activation = self.activate(self.gate_up, self.places, self.activation_buffers)
         self.results.fill_(torch.nan)
-        self.products(0)
-        return self.combine(self.results, self.places, self.work.weights)
+        products(0)
+        return self.work.expected.worst_error(self.combine(self.results, self.places, self.work.weights))
+
+
+def deepgemm(work: Workload, peer: Any) -> tuple[Call, Check]:
+    return Pipeline(work, peer).whole, work.check
 
 
 def contenders(work: Workload) -> list[Contender]:
-    gate_up, down = work.layers[0]
-    halves = gate_up[:, : down.shape[2]], gate_up[:, down.shape[2] :]
-    expected = reference.moe(reference.quantize(work.x), *halves, down, work.ids, work.weights)
+    def ours(overlap: bool) -> Call:
+        layers = [(work.x, gate_up, down, work.ids, work.weights) for gate_up, down in work.layers]
+        return lambda i: fg.moe(*layers[i % work.copies], out=work.out, overlap=overlap)
 
-    def contender(name: str, mode: str, call: Call, result: Callable[[], Tensor]) -> Contender:
-        return Contender(name, mode, call, lambda: expected.worst_error(result()))
-
-    def ours(mode: str) -> Contender:
-        def call(i: int) -> Tensor:
-            gate_up, down = work.layers[i % work.copies]
-            return fg.moe(work.x, gate_up, down, work.ids, work.weights, out=work.out, overlap=mode == "overlapped")
-
-        def result() -> Tensor:
-            work.out.fill_(torch.nan)
-            return call(0)
-
-        return contender(OURS, mode, call, result)
-
-    entrants = [ours(mode) for mode in modes(work.x.device)]
-    if module := interfaces(work.x.device).get("DeepGEMM"):
-        peer = Pipeline(work)
-        for mode in modes(work.x.device):
-            entrants.append(contender("DeepGEMM", mode, in_mode(peer.whole, mode, module), lambda: peer.whole(0)))
-            entrants.append(contender(PARTIAL_PEER, mode, in_mode(peer.products, mode, module), peer.through_products))
+    device = work.x.device
+    entrants = [Contender(OURS, mode, ours(mode == "overlapped"), work.check) for mode in modes(device)]
+    if peer := interfaces(device).get("DeepGEMM"):
+        pipeline = Pipeline(work, peer)
+        entrants += in_each_mode("DeepGEMM", pipeline.whole, work.check, device, peer)
+        entrants += in_each_mode(PARTIAL_PEER, pipeline.products, pipeline.check_products, device, peer)
     return entrants

@@ -36,7 +36,7 @@ _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112  # as in CBLAS
 
 
 class Entrant(NamedTuple):
-    error: Callable[[], float]  # as in Contender
+    error: Callable[[], float]  # makes one call, and gives its worst error as a share of what is allowed
     clocks: dict[str, Callable[[], float]]  # by mode; each gives the seconds of one more call
 
 

@@ -10,6 +10,7 @@ from finegemm.base.quantized import Block
 from finegemm.bench.contenders import Contender, modes
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
+from finegemm.bench.timing import Call
 from finegemm.bench.workloads import bytes_of, copies_for, normal
 
 
@@ -35,20 +36,13 @@ def contenders(work: Workload) -> list[Contender]:
     def copy(i: int) -> Tensor:
         return target.copy_(sources[i % work.copies])
 
-    def ours(mode: str) -> Contender:
-        def call(i: int) -> None:
-            fg.quantize(work.inputs[i % work.copies], work.block, out=work.out, overlap=mode == "overlapped")
+    def ours(overlap: bool) -> Call:
+        return lambda i: fg.quantize(work.inputs[i % work.copies], work.block, out=work.out, overlap=overlap)
 
-        def error() -> float:
-            data, scales = work.out.data.view(torch.uint8).fill_(255), work.out.scales.zero_()
-            call(0)
-            return (
-                0.0
-                if torch.equal(data, expected.data.view(torch.uint8)) and torch.equal(scales, expected.scales)
-                else torch.inf
-            )
+    def check(call: Call) -> float:
+        data, scales = work.out.data.view(torch.uint8).fill_(255), work.out.scales.zero_()
+        call(0)
+        return 0 if data.equal(expected.data.view(torch.uint8)) and scales.equal(expected.scales) else torch.inf
 
-        return Contender(OURS, mode, call, error)
-
-    peer = Contender("copy", "plain", copy, lambda: 0.0 if torch.equal(copy(0), sources[0]) else torch.inf)
-    return [*map(ours, modes(target.device)), peer]
+    peer = Contender("copy", "plain", copy, lambda call: 0 if sources[0].equal(call(0)) else torch.inf)
+    return [*(Contender(OURS, mode, ours(mode == "overlapped"), check) for mode in modes(target.device)), peer]

@@ -11,7 +11,7 @@ import finegemm as fg
 from finegemm import reference
 from finegemm.base.integers import ceil_div
 from finegemm.base.quantized import FP8
-from finegemm.bench.contenders import Contender, in_mode, interfaces, modes, pitched
+from finegemm.bench.contenders import Check, Contender, check_of_buffer, pitched, through_interfaces
 from finegemm.bench.results import DROP_IN, OURS
 from finegemm.bench.suites import Case
 from finegemm.bench.timing import Call
@@ -25,30 +25,21 @@ CHECKED_ROWS = 8  # of the logits, whose reference is dear
 class Setup(NamedTuple):
     inputs: list[Tensor]  # those that each call has a copy of
     bind: Callable[[Any], Callable[..., Any]]  # from a module to its call, which takes the inputs
-    error: Callable[[Callable[[], Any]], float]  # of a call
+    check: Check
     flops: int
     other_bytes: int
 
 
-def _error_in(out: Tensor, worst: Callable[[], float], old: float = torch.nan) -> Callable[[Callable[[], Any]], float]:
-    def error(call: Callable[[], Any]) -> float:
-        out.fill_(old)
-        call()
-        return worst()
-
-    return error
-
-
-def _logits_error(q: Tensor, weights: Tensor, seen: Callable[[int], tuple[Tensor, Tensor]]) -> Callable[..., float]:
-    def error(call: Callable[[], Tensor]) -> float:
-        out, worst = call(), 0.0
+def _logits_check(q: Tensor, weights: Tensor, seen: Callable[[int], tuple[Tensor, Tensor]]) -> Check:
+    def check(call: Call) -> float:
+        out, worst = call(0), 0.0
         for row in random.Random(0).sample(range(len(q)), min(CHECKED_ROWS, len(q))):
             keys, scales = seen(row)
             expected = reference.logits(q[row, None], keys, scales, weights[row, None])
             worst = max(worst, expected.worst_error(out[row, None, : len(keys)]))
         return worst
 
-    return error
+    return check
 
 
 def _logits(case: Case, device: torch.device) -> Setup:
@@ -63,8 +54,8 @@ def _logits(case: Case, device: torch.device) -> Setup:
     def bind(module: Any) -> Callable[..., Any]:
         return lambda q, *kv: module.fp8_mqa_logits(q, kv, weights, starts, ends, clean_logits=False)
 
-    error = _logits_error(q, weights, lambda row: (keys[: ends[row]], scales[: ends[row]]))
-    return Setup([q, keys, scales], bind, error, 2 * pairs * HEADS * HEAD_SIZE, 4 * pairs)
+    check = _logits_check(q, weights, lambda row: (keys[: ends[row]], scales[: ends[row]]))
+    return Setup([q, keys, scales], bind, check, 2 * pairs * HEADS * HEAD_SIZE, 4 * pairs)
 
 
 def _paged_logits(case: Case, device: torch.device) -> Setup:
@@ -90,8 +81,8 @@ def _paged_logits(case: Case, device: torch.device) -> Setup:
         return keys.view(torch.uint8)[pages].view(FP8).flatten(0, 1)[:end], scales[pages].flatten()[:end]
 
     pairs = int(ends.sum())
-    error = _logits_error(q.flatten(0, 1), weights, seen)
-    return Setup([q, cache], bind, error, 2 * pairs * HEADS * HEAD_SIZE, 4 * pairs)
+    check = _logits_check(q.flatten(0, 1), weights, seen)
+    return Setup([q, cache], bind, check, 2 * pairs * HEADS * HEAD_SIZE, 4 * pairs)
 
 
 def _for_each_head(case: Case, device: torch.device) -> Setup:
@@ -115,7 +106,8 @@ def _for_each_head(case: Case, device: torch.device) -> Setup:
         return lambda x, w: module.einsum(expression, x, w, out)
 
     expected = reference.matmul(left, right)
-    return Setup(inputs, bind, _error_in(out, lambda: expected.worst_error(out.transpose(0, 1))), flops, out.nbytes)
+    check = check_of_buffer(out, lambda: expected.worst_error(out.transpose(0, 1)))
+    return Setup(inputs, bind, check, flops, out.nbytes)
 
 
 def _batch_sum(case: Case, device: torch.device) -> Setup:
@@ -127,7 +119,8 @@ def _batch_sum(case: Case, device: torch.device) -> Setup:
     def bind(module: Any) -> Callable[..., Any]:
         return lambda a, b: module.einsum("bmk,bnk->mn", a, b, out, c=out)
 
-    return Setup([a, b], bind, _error_in(out, lambda: expected.worst_error(out), 1), 2 * batch * m * n * k, out.nbytes)
+    check = check_of_buffer(out, lambda: expected.worst_error(out), accumulates=True)
+    return Setup([a, b], bind, check, 2 * batch * m * n * k, out.nbytes)
 
 
 def _skip_head_mid(case: Case, device: torch.device) -> Setup:
@@ -140,8 +133,8 @@ def _skip_head_mid(case: Case, device: torch.device) -> Setup:
     def bind(module: Any) -> Callable[..., Any]:
         return lambda w: module.fp8_gemm_nt_skip_head_mid(a, (w, w_scales), out, HEAD_SPLITS)
 
-    error = _error_in(out, lambda: expected.worst_error(reference.without_middles(out, HEAD_SPLITS)))
-    return Setup([w.data], bind, error, 2 * m * n * k, m * k + 2 * m * n)
+    check = check_of_buffer(out, lambda: expected.worst_error(reference.without_middles(out, HEAD_SPLITS)))
+    return Setup([w.data], bind, check, 2 * m * n * k, m * k + 2 * m * n)
 
 
 def _prenorm(case: Case, device: torch.device) -> Setup:
@@ -158,7 +151,7 @@ def _prenorm(case: Case, device: torch.device) -> Setup:
     def bind(module: Any) -> Callable[..., Any]:
         return lambda a, b: module.tf32_hc_prenorm_gemm(a, b, *results)
 
-    return Setup([a, b], bind, _error_in(memory, worst), 2 * m * n * k, memory.nbytes)
+    return Setup([a, b], bind, check_of_buffer(memory, worst), 2 * m * n * k, memory.nbytes)
 
 
 KINDS = {
@@ -180,16 +173,11 @@ class Workload:
         self.inputs = [setup.inputs, *([x.clone() for x in setup.inputs] for _ in range(self.copies - 1))]
 
 
-def deepgemm(work: Workload, peer: Any) -> Call:
+def deepgemm(work: Workload, peer: Any) -> tuple[Call, Check]:
     function = work.setup.bind(peer)
-    return lambda i: function(*work.inputs[i % work.copies])
+    return lambda i: function(*work.inputs[i % work.copies]), work.setup.check
 
 
 def contenders(work: Workload) -> list[Contender]:
-    def contender(name: str, mode: str, peer: Any) -> Contender:
-        call = in_mode(deepgemm(work, peer), mode, peer)
-        return Contender(OURS if name == DROP_IN else name, mode, call, lambda: work.setup.error(lambda: call(0)))
-
-    return [
-        contender(name, mode, peer) for name, peer in interfaces(work.device).items() for mode in modes(work.device)
-    ]
+    entrants = through_interfaces(lambda peer: deepgemm(work, peer), work.device)
+    return [x._replace(name=OURS) if x.name == DROP_IN else x for x in entrants]

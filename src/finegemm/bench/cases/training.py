@@ -1,16 +1,18 @@
 """Layers in training: a forward and a backward pass, with all quantising, beside the same in BF16."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import finegemm as fg
-from finegemm.bench.cases.grouped_mm import group_sizes
-from finegemm.bench.contenders import Contender, in_mode, modes
+from finegemm.bench.cases.grouped import group_sizes
+from finegemm.bench.contenders import Contender, in_each_mode
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
+from finegemm.bench.timing import Call
 from finegemm.bench.workloads import normal
 
 BF16 = "BF16"
@@ -36,7 +38,7 @@ class Workload:
 
     copies = 1
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
         self.peers: dict[str, Callable[[], Tensor]]
         self.ours: Callable[[], Tensor]
         layer: Any
@@ -60,7 +62,7 @@ class Workload:
         self.inputs = x, *layer.parameters()
         self.bytes = 2 * (self.gradient.nbytes + sum(tensor.nbytes for tensor in self.inputs))
 
-    def step(self, forward: Callable[[], Tensor]) -> tuple[Tensor, ...]:
+    def step(self, forward: Callable[[], Tensor], i: int = 0) -> tuple[Tensor, ...]:
         result = forward()
         return result.detach(), *torch.autograd.grad(result, self.inputs, self.gradient)
 
@@ -68,9 +70,8 @@ class Workload:
 def contenders(work: Workload) -> list[Contender]:
     expected = work.step(work.peers[BF16])
 
-    def contender(name: str, mode: str, forward: Callable[[], Tensor]) -> Contender:
-        call = in_mode(lambda i: work.step(forward), mode)
-        return Contender(name, mode, call, lambda: relative_error(work.step(forward), expected))
+    def check(call: Call) -> float:
+        return relative_error(call(0), expected)
 
-    ours = [contender(OURS, mode, work.ours) for mode in modes(work.gradient.device)]
-    return [*ours, *(contender(name, "plain", forward) for name, forward in work.peers.items())]
+    peers = [Contender(name, "plain", partial(work.step, forward), check) for name, forward in work.peers.items()]
+    return in_each_mode(OURS, partial(work.step, work.ours), check, work.gradient.device) + peers

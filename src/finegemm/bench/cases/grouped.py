@@ -1,8 +1,8 @@
 """Grouped products: their operands, and finegemm and its peers on them."""
 
+import functools
 import itertools
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import finegemm as fg
 from finegemm import reference
 from finegemm.base.groups import counted_rows, spans
 from finegemm.base.integers import ceil_div, round_up
-from finegemm.bench.contenders import Contender, in_mode, interfaces, modes, pitched
+from finegemm.bench.contenders import Check, Contender, check_of_buffer, modes, pitched, through_interfaces
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case
 from finegemm.bench.timing import Call
@@ -20,9 +20,6 @@ from finegemm.bench.workloads import bytes_of, cloned, copies_for, normal
 
 MASKED_ROOM = 2048
 PADDING = 128  # DeepGEMM's groups start at multiples of this
-
-# A contender's call, the buffer that it writes, and what in that buffer is the result.
-Entry = tuple[Call, Tensor, Callable[[], Tensor]]
 
 
 def group_sizes(case: Case) -> list[int]:
@@ -61,25 +58,24 @@ class Workload:
         self.copies = copies_for(case.kind, self.flops, self.bytes, right_bytes, seconds, device)
         self.rights: list[Any] = [b, *(cloned(b) for _ in range(self.copies - 1))]
 
-    def counted(self, out: Tensor) -> Tensor:
-        """A masked result's real rows, and zeros up to the largest count."""
-        most = max(self.sizes)
-        return torch.where(counted_rows(self.groups["counts"], most), out[:, :most], 0)
+    @functools.cached_property
+    def expected(self) -> reference.Expected:
+        a = self.a[:, : max(self.sizes)] if self.kind == "masked" else self.a
+        old = self.out.new_ones(()).expand(self.out.shape) if self.accumulates else None
+        return reference.grouped_mm(a, self.rights[0], **self.groups, old=old)
 
-    def result_in(self, out: Tensor) -> Callable[[], Tensor]:
-        return lambda: self.counted(out) if self.kind == "masked" else out
+    def check(self, call: Call) -> float:
+        """Of a call that writes `out`. Of a masked result, only the real rows count."""
+        out, most = self.out.fill_(1.0 if self.accumulates else torch.nan), max(self.sizes)
+        call(0)
+        if self.kind == "masked":
+            out = torch.where(counted_rows(self.groups["counts"], most), out[:, :most], 0)
+        return self.expected.worst_error(out)
 
 
-def _ours(work: Workload, overlap: bool) -> Entry:
+def _ours(work: Workload, overlap: bool) -> Call:
     options = {**work.groups, "out": work.out, "accumulate": work.accumulates, "overlap": overlap}
-    return lambda i: fg.grouped_mm(work.a, work.rights[i % work.copies], **options), work.out, work.result_in(work.out)
-
-
-def _torch(work: Workload) -> Entry:
-    def call(i: int) -> Tensor:
-        return torch._grouped_mm(work.a, work.rights[i % work.copies], offs=work.groups["offs"])
-
-    return call, work.out, lambda: call(0)
+    return lambda i: fg.grouped_mm(work.a, work.rights[i % work.copies], **options)
 
 
 def _padded_layout(sizes: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -92,7 +88,7 @@ def _padded_layout(sizes: list[int], device: torch.device) -> tuple[Tensor, Tens
     return places.to(device), groups.to(device)
 
 
-def _deepgemm_contiguous(work: Workload, peer: Any) -> Entry:
+def _deepgemm_contiguous(work: Workload, peer: Any) -> tuple[Call, Check]:
     places, groups = _padded_layout(work.sizes, work.out.device)
 
     def padded(x: Tensor) -> Tensor:
@@ -100,26 +96,27 @@ def _deepgemm_contiguous(work: Workload, peer: Any) -> Entry:
         return lines.new_zeros(len(groups), lines.shape[1]).index_copy_(0, places, lines).view(x.dtype)
 
     out = padded(work.out)
+    check = check_of_buffer(out, lambda: work.expected.worst_error(out[places]))
     if "bf16" in work.kind:
         function, a, rights = peer.m_grouped_bf16_gemm_nt_contiguous, padded(work.a), [b.mT for b in work.rights]
-        return lambda i: function(a, rights[i % work.copies], out, groups), out, lambda: out[places]
+        return lambda i: function(a, rights[i % work.copies], out, groups), check
     function, pair = peer.m_grouped_fp8_gemm_nt_contiguous, (padded(work.a.data), pitched(padded(work.a.scales), True))
     rights, options = [(b.mT.data, b.mT.scales) for b in work.rights], {}
     if "psum" in work.kind:
         groups, options = (places[work.groups["offs"] - 1] + 1).int(), {"use_psum_layout": True}
-    return lambda i: function(pair, rights[i % work.copies], out, groups, **options), out, lambda: out[places]
+    return lambda i: function(pair, rights[i % work.copies], out, groups, **options), check
 
 
-def _deepgemm_masked(work: Workload, peer: Any) -> Entry:
+def _deepgemm_masked(work: Workload, peer: Any) -> tuple[Call, Check]:
     a, rights = (work.a.data, pitched(work.a.scales, True)), [(b.mT.data, b.mT.scales) for b in work.rights]
 
     def call(i: int) -> None:
         peer.fp8_m_grouped_gemm_nt_masked(a, rights[i % work.copies], work.out, work.groups["counts"], work.mean)
 
-    return call, work.out, work.result_in(work.out)
+    return call, work.check
 
 
-def _deepgemm_k_grouped(work: Workload, peer: Any) -> Entry:
+def _deepgemm_k_grouped(work: Workload, peer: Any) -> tuple[Call, Check]:
     groups = spans(work.groups["offs"], sum(work.sizes))
     starts, padded = (groups.starts + groups.shifts).tolist(), [round_up(size, PADDING) for size in work.sizes]
 
@@ -135,33 +132,19 @@ def _deepgemm_k_grouped(work: Workload, peer: Any) -> Entry:
     def call(i: int) -> None:
         peer.k_grouped_fp8_gemm_nt_contiguous(a, rights[i % work.copies], work.out, padded, on_device, work.out)
 
-    return call, work.out, lambda: work.out
+    return call, work.check
 
 
-def deepgemm(work: Workload, peer: Any) -> Entry:
+def deepgemm(work: Workload, peer: Any) -> tuple[Call, Check]:
     layout = {"masked": _deepgemm_masked, "k_grouped": _deepgemm_k_grouped}.get(work.kind, _deepgemm_contiguous)
     return layout(work, peer)
 
 
 def contenders(work: Workload) -> list[Contender]:
-    device = work.out.device
-    entries = {(OURS, mode): _ours(work, mode == "overlapped") for mode in modes(device)}
-    for name, peer in interfaces(device).items():
-        call, out, result = deepgemm(work, peer)
-        entries |= {(name, mode): (in_mode(call, mode, peer), out, result) for mode in modes(device)}
-    if "bf16" in work.kind:
-        entries["torch._grouped_mm", "plain"] = _torch(work)
+    def by_torch(i: int) -> Tensor:
+        return torch._grouped_mm(work.a, work.rights[i % work.copies], offs=work.groups["offs"])
 
-    a = work.a[:, : max(work.sizes)] if work.kind == "masked" else work.a
-    old = work.out.new_ones(()).expand(work.out.shape) if work.accumulates else None
-    expected = reference.grouped_mm(a, work.rights[0], **work.groups, old=old)
-
-    def contender(name: str, mode: str, call: Call, out: Tensor, result: Callable[[], Tensor]) -> Contender:
-        def error() -> float:
-            out.fill_(1.0 if work.accumulates else torch.nan)
-            call(0)
-            return expected.worst_error(result())
-
-        return Contender(name, mode, call, error)
-
-    return [contender(name, mode, *entry) for (name, mode), entry in entries.items()]
+    ours = [Contender(OURS, mode, _ours(work, mode == "overlapped"), work.check) for mode in modes(work.out.device)]
+    torchs = Contender("torch._grouped_mm", "plain", by_torch, lambda call: work.expected.worst_error(call(0)))
+    peers = through_interfaces(lambda peer: deepgemm(work, peer), work.out.device)
+    return ours + peers + [torchs] * ("bf16" in work.kind)
