@@ -26,6 +26,17 @@ class Contender(NamedTuple):
     check: Check
 
 
+def fault(name: str, error: Callable[[], float], library_error: type[Exception] = ValueError) -> str | None:
+    """Why a contender is left out, if it is. Only a peer may refuse a case."""
+    try:
+        share = error()
+    except (RuntimeError, library_error) as refusal:
+        if name in (OURS, DROP_IN):
+            raise
+        return f"refused: {str(refusal).strip().splitlines()[0][:100]}"
+    return None if share <= 1 else f"wrong: an element is off by {share:.3g} times what is allowed"
+
+
 def check_of_buffer(out: Tensor, worst_error: Callable[[], float], accumulates: bool = False) -> Check:
     """For a call that writes `out`, which is first filled with NaN, or with ones that it adds to."""
 

@@ -5,13 +5,8 @@ from pathlib import Path
 from finegemm.bench.report import by_suite
 from finegemm.bench.results import DROP_IN, OURS, PARTIAL_PEER, Run, peers
 
-_COLOURS = {
-    OURS: "#0b6fb8",
-    DROP_IN: "#7fb6e0",
-    "DeepGEMM": "#e07b00",
-    "cuBLASLt unscaled": "#b9b9b9",
-    PARTIAL_PEER: "#b9b9b9",
-}
+_COLOURS = {OURS: "#0b6fb8", DROP_IN: "#7fb6e0", "DeepGEMM": "#e07b00"}
+_COLOURS |= dict.fromkeys(("cuBLASLt unscaled", PARTIAL_PEER), "#b9b9b9")
 _OTHER_COLOUR = "#5a9a4a"
 
 

@@ -1,5 +1,6 @@
 """Results as tables."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from rich import box
@@ -8,7 +9,7 @@ from rich.table import Table
 from finegemm.bench.results import DROP_IN, MODES, PARTIAL_PEER, WHOLE_CALL, Change, Result, peers, summarize
 
 FASTEST_PEER = "fastest peer"
-_MARKS = "cuBLASLt unscaled", "copy", PARTIAL_PEER  # they do less work
+_BOUNDS = "cuBLASLt unscaled", "copy", PARTIAL_PEER  # no rivals, since they do less work
 _MODE_TITLES = {"overlapped": "\noverlap", WHOLE_CALL: "\nwhole call"}
 _ROW_RANGES = (("M up to 16", 16), ("M 17 to 1024", 1024), ("M over 1024", float("inf")))
 
@@ -37,9 +38,7 @@ def details(suite: str, results: Sequence[Result]) -> Table:
     second = WHOLE_CALL if any(r.ours(WHOLE_CALL) for r in results) else "overlapped"
     titles = "us", "us" + _MODE_TITLES[second], "TFLOPS", "GB/s", "of\nfloor"
     has_drop_in = any(DROP_IN in r.us and "DeepGEMM" in r.us for r in results)
-    table = _table(
-        suite, "case", *titles, *["us\nas\ndrop-in"] * has_drop_in, *(_peer_title(*rival) for rival in rivals)
-    )
+    table = _table(suite, "case", *titles, *["us\nas\ndrop-in"] * has_drop_in, *(_peer_title(*x) for x in rivals))
     for r in results:
         us = r.ours()
         rates = ["", "", ""]
@@ -52,29 +51,27 @@ def details(suite: str, results: Sequence[Result]) -> Table:
 
 
 def _over_fastest_peer(result: Result) -> float | None:
-    speedups = [result.speedup(peer, "plain") for peer, _ in peers([result]) if peer not in _MARKS]
+    speedups = [result.speedup(peer, "plain") for peer, _ in peers([result]) if peer not in _BOUNDS]
     return min(filter(None, speedups), default=None)
+
+
+def _in_its_range(result: Result) -> Result:
+    """The suite "dense" is summed up by M."""
+    names = (f"dense, {name}" for name, most in _ROW_RANGES if result.shape[0] <= most)
+    return dataclasses.replace(result, suite=next(names)) if result.suite == "dense" else result
 
 
 def summary(results: Sequence[Result]) -> Table:
     table = _table("speed over each peer's", "cases", "peer", "mode", "count", "geometric mean", "least")
-    for suite, in_suite in by_suite(results).items():
-        groups = {suite: in_suite}
-        if suite == "dense":
-            groups = {}
-            for r in in_suite:
-                groups.setdefault(
-                    f"dense, {next(name for name, most in _ROW_RANGES if r.shape[0] <= most)}", []
-                ).append(r)
-        for name, group in groups.items():
-            rows = {rival: summarize(r.speedup(*rival) for r in group) for rival in peers(group)}
-            if len({peer for peer, _ in rows if peer not in _MARKS}) > 1:
-                rows[FASTEST_PEER, "plain"] = summarize(map(_over_fastest_peer, group))
-            for mode in MODES:
-                rows[f"DeepGEMM, by {DROP_IN}", mode] = summarize(r.speedup("DeepGEMM", mode, DROP_IN) for r in group)
-            for rival, row in rows.items():
-                if row:
-                    table.add_row(name, *rival, str(row.cases), f"{row.mean:.3f}", f"{row.least:.3f}")
+    for name, group in by_suite(list(map(_in_its_range, results))).items():
+        rows = {rival: summarize(r.speedup(*rival) for r in group) for rival in peers(group)}
+        if len({peer for peer, _ in rows if peer not in _BOUNDS}) > 1:
+            rows[FASTEST_PEER, "plain"] = summarize(map(_over_fastest_peer, group))
+        for mode in MODES:
+            rows[f"DeepGEMM, by {DROP_IN}", mode] = summarize(r.speedup("DeepGEMM", mode, DROP_IN) for r in group)
+        for rival, row in rows.items():
+            if row:
+                table.add_row(name, *rival, str(row.cases), f"{row.mean:.3f}", f"{row.least:.3f}")
     return table
 
 
@@ -82,12 +79,6 @@ def comparison(changes: Sequence[Change], tolerance: float) -> Table:
     table = _table("change in time", "case", "mode", "old us", "new us", "change", "")
     for change in changes:
         verdict = "[red]REGRESSION[/red]" if change.slowdown > tolerance else ""
-        table.add_row(
-            str(change.case),
-            change.mode,
-            f"{change.old_us:.1f}",
-            f"{change.new_us:.1f}",
-            f"{change.slowdown:+.1%}",
-            verdict,
-        )
+        times = f"{change.old_us:.1f}", f"{change.new_us:.1f}", f"{change.slowdown:+.1%}"
+        table.add_row(str(change.case), change.mode, *times, verdict)
     return table

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from finegemm.bench.suites import Case
 
@@ -58,11 +58,13 @@ class Run:
         path.write_text(f'{head[:-1]}, "results": [\n{lines}\n]}}\n', encoding="utf-8")
 
 
-def _check_numbers(result: Result) -> None:
+def _checked(fields: dict[str, Any]) -> Result:
+    result = Result(**fields)
     times = [time for by_mode in result.us.values() for time in by_mode.values()]
     numbers = [*result.shape, result.flops, result.bytes, result.floor_us, *times]
     if not all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers) or 0 in times:
         raise ValueError(f"a size or time of {result.case} is no valid number")
+    return result
 
 
 def load(path: Path) -> Run:
@@ -70,16 +72,10 @@ def load(path: Path) -> Run:
         content = json.loads(path.read_bytes())
         version = int(content["format"])
         if version == VERSION:
-            run = Run(
-                content["device"], content["date"], content["versions"], [Result(**r) for r in content["results"]]
-            )
-            for result in run.results:
-                _check_numbers(result)
-            return run
+            return Run(content["device"], content["date"], content["versions"], [*map(_checked, content["results"])])
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is not a file that `finegemm bench --json` wrote ({type(error).__name__}: {error})"
-        ) from None
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{path} is not a file that `finegemm bench --json` wrote ({cause})") from None
     raise ValueError(f"{path} has format {version!r}, and this finegemm reads format {VERSION}; upgrade finegemm")
 
 

@@ -7,6 +7,7 @@ import multiprocessing
 import platform
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from finegemm.bench import contenders, suites, timing
 from finegemm.bench.cases import grouped, high_precision, host, linalg, matmul, model, moe, quantize, specials, training
 from finegemm.bench.ceilings import ceilings
 from finegemm.bench.contenders import Contender
-from finegemm.bench.results import DROP_IN, OURS, Result, Run
+from finegemm.bench.results import Result, Run
 from finegemm.bench.suites import Case
 from finegemm.bench.workloads import GRAPH_SECONDS, MOST_COPIES
 
@@ -40,16 +41,6 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
-
-
-def _fault(contender: Contender) -> str | None:
-    try:
-        error = contender.check(contender.call)
-    except (RuntimeError, ValueError, NotImplementedError) as refusal:
-        if contender.name in (OURS, DROP_IN):
-            raise
-        return f"refused: {str(refusal).strip().splitlines()[0][:100]}"
-    return None if error <= 1 else f"wrong: an element is off by {error:.3g} times what is allowed"
 
 
 def _on_device(case: Case) -> Case:
@@ -81,16 +72,18 @@ def warm_up_deepgemm(cases: Sequence[Case], device: torch.device, jobs: int) -> 
             list(pool.map(_compile_deepgemm, products, [device] * len(products)))
 
 
+def _opencl() -> Any:
+    return importlib.import_module("finegemm.bench.cases.opencl")  # its library is optional
+
+
 def measure(case: Case, device: torch.device) -> Result:
     if case.kind == "opencl":
-        from finegemm.bench.cases import opencl  # its library is optional
-
-        return opencl.measure(case)
+        return _opencl().measure(case)
     work, entrants = _prepared(case, device)
     entrants += contenders.automatic(entrants, device)
     with fg.monitor() as report:
         entrants[0].call(0)
-    left_out = {entrant.name: fault for entrant in entrants if (fault := _fault(entrant))}
+    left_out = {x.name: fault for x in entrants if (fault := contenders.fault(x.name, partial(x.check, x.call)))}
     calls = {(entrant.name, entrant.mode): entrant.call for entrant in entrants if entrant.name not in left_out}
     floor = ceilings(device, work.bytes * work.copies).floor(case.kind, work.flops, work.bytes)
     if _MODULES.get(case.kind) in (high_precision, linalg):  # in a CUDA graph these are torch's own
@@ -108,12 +101,6 @@ def measure(case: Case, device: torch.device) -> Result:
     return Result(case.suite, case.kind, list(case.shape), kernel, work.flops, work.bytes, floor_us, us, left_out)
 
 
-def opencl_name() -> str:
-    from finegemm.bench.cases import opencl
-
-    return opencl.device_name()
-
-
 def run(cases: Iterable[Case], device: torch.device) -> Run:
     versions = {"finegemm": fg.__version__, "torch": torch.__version__}
     if (backend := options.current().backend) != "auto":
@@ -123,5 +110,5 @@ def run(cases: Iterable[Case], device: torch.device) -> Run:
             versions[package] = importlib.metadata.version(package)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         results = [measure(case, device) for case in cases]
-    names = dict.fromkeys(opencl_name() if result.kind == "opencl" else device_name(device) for result in results)
+    names = dict.fromkeys(_opencl().device_name() if r.kind == "opencl" else device_name(device) for r in results)
     return Run(" and ".join(names), datetime.date.today().isoformat(), versions, results)

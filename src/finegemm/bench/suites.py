@@ -127,9 +127,7 @@ SUITES = {
     "psum": _suite("psum", "contiguous psum", _SMALL_GROUPS),
     "logits": _LOGITS,
     "einsum": _EINSUMS,
-    "skip_head_mid": _suite(
-        "skip_head_mid", "skip_head_mid", list(itertools.product((128, 4096), (8192, 32768), [512]))
-    ),
+    "skip_head_mid": _suite("skip_head_mid", "skip_head_mid", itertools.product((128, 4096), (8192, 32768), [512])),
     "prenorm": _suite("prenorm", "prenorm", itertools.product((16, 128, 4096), [24], (7168, 28672), (1, 16))),
     "moe": _suite("moe", "moe", [(tokens, 8, *layer) for layer in _LAYERS for tokens in (1, 32, 512, 4096)]),
     "training": [

@@ -64,18 +64,15 @@ def _check_outputs(json: Path | None, picture: Path | None) -> None:
 
 def _measure(cases: list[Case], device: torch.device, peer_jobs: int) -> results.Run:
     run.warm_up_deepgemm(cases, device, peer_jobs)
-    console = Console(stderr=True)
+    stderr = Console(stderr=True)
     # A bar that redrew itself from a thread would disturb the host's timings.
-    return run.run(
-        track(cases, "Measuring", console=console, transient=True, auto_refresh=False, disable=not console.is_terminal),
-        device,
-    )
+    bar = track(cases, "Measuring", console=stderr, transient=True, auto_refresh=False, disable=not stderr.is_terminal)
+    return run.run(bar, device)
 
 
 def _print(measured: results.Run) -> None:
-    typer.echo(
-        f"{measured.device}; " + ", ".join(f"{name} {version}" for name, version in measured.versions.items()) + "\n"
-    )
+    versions = ", ".join(f"{name} {version}" for name, version in measured.versions.items())
+    typer.echo(f"{measured.device}; {versions}\n")
     for suite, rows in report.by_suite(measured.results).items():
         show(report.details(suite, rows))
     if results.peers(measured.results):
@@ -121,9 +118,8 @@ def bench(
     earlier = _load(compare) if compare else None
     if load:
         measured = _load(load)
-        measured.results = [
-            result for result in measured.results if not suite or "all" in suite or result.suite in suite
-        ]
+        if suite and "all" not in suite:
+            measured.results = [result for result in measured.results if result.suite in suite]
         if shape or not measured.results:
             fail(f"--load takes no --shape, and any --suite must be one that {load} holds")
     else:

@@ -25,6 +25,7 @@ from finegemm.backends.opencl.device import Device, chosen
 from finegemm.base import options
 from finegemm.base.integers import ceil_div
 from finegemm.bench import timing
+from finegemm.bench.contenders import fault
 from finegemm.bench.results import OURS, WHOLE_CALL, Result
 from finegemm.bench.suites import Case
 from finegemm.bench.workloads import COLD_BYTES, bytes_of, cloned, normal
@@ -97,13 +98,12 @@ def _ours(device: Device, x: fg.Quantized, w: fg.Quantized, expected: reference.
         return time.perf_counter() - start
 
     def launches() -> list[Callable[[], Any]]:
-        recording: list[Callable[[], Any]] = []
-        device.recording = recording
+        device.recording = []
         try:
             call()
+            return device.recording
         finally:
             device.recording = None
-        return recording
 
     turns = itertools.cycle([launches() for _ in copies])
     return Entrant(error, {"plain": lambda: seconds_of(*(again() for again in next(turns))), WHOLE_CALL: whole_call})
@@ -205,20 +205,14 @@ def measure(case: Case) -> Result:
     if gpu := _same_gpu(device):
         makers["cuBLAS FP32"] = lambda: _cublas(gpu, *widened())
 
-    us, left_out = {}, {}
-    for name, make in makers.items():  # one at a time, which a small device has room for
-        try:
-            entrant = make()
-            if (error := entrant.error()) <= 1:
-                us[name] = {mode: round(_median(clock) * 1e6, 3) for mode, clock in entrant.clocks.items()}
-            else:
-                left_out[name] = f"wrong: an element is off by {error:.3g} times what is allowed"
-            del entrant
-        except (RuntimeError, cl.Error) as refusal:
-            if name == OURS:
-                raise
-            left_out[name] = f"refused: {str(refusal).strip().splitlines()[0][:100]}"
-    floor_us = round(traffic / copy_bandwidth(device) * 1e6, 3)
-    return Result(
-        case.suite, case.kind, [m, n, k], report.rows[0].kernel, 2 * m * n * k, traffic, floor_us, us, left_out
-    )
+    us = {}
+
+    def timed_if_right(name: str) -> float:
+        entrant = makers[name]()  # one at a time, which a small device has room for
+        if (error := entrant.error()) <= 1:
+            us[name] = {mode: round(_median(clock) * 1e6, 3) for mode, clock in entrant.clocks.items()}
+        return error
+
+    left_out = {name: why for name in makers if (why := fault(name, functools.partial(timed_if_right, name), cl.Error))}
+    kernel, floor_us = report.rows[0].kernel, round(traffic / copy_bandwidth(device) * 1e6, 3)
+    return Result(case.suite, case.kind, [m, n, k], kernel, 2 * m * n * k, traffic, floor_us, us, left_out)

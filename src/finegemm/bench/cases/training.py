@@ -22,9 +22,8 @@ TOLERANCE = 0.1
 
 def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = TOLERANCE) -> float:
     """The worst of any pair, as a share of what is allowed."""
-    shares = [
-        (x - y).norm(dtype=torch.float32) / y.norm(dtype=torch.float32) for x, y in zip(results, expected, strict=True)
-    ]
+    pairs = zip(results, expected, strict=True)
+    shares = [(x - y).norm(dtype=torch.float32) / y.norm(dtype=torch.float32) for x, y in pairs]
     return torch.stack(shares).nan_to_num(nan=torch.inf).max().item() / tolerance
 
 
