@@ -19,12 +19,9 @@ def _is_wanted(a: Any, b: Any, *others: Any) -> bool:
         return False
     if a.dtype == torch.float32 and torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu"):
         return False
-    if (
-        a.dtype not in WIDE
-        or b.is_nested
-        or a.numel() * b.shape[-1] < SMALLEST_PRODUCT
-        or not are_ordinary(a, b, *others)
-    ):
+    if a.dtype not in WIDE or b.is_nested or a.numel() * b.shape[-1] < SMALLEST_PRODUCT:
+        return False
+    if not are_ordinary(a, b, *others):
         return False
     try:
         product_shape(a.shape, b.shape)
@@ -73,9 +70,8 @@ def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1, o
     shape = len(mat1), mat2.shape[1]
     if beta == alpha == 1 and input.shape == shape[1:]:
         return _product(mat1, mat2, out, input)
-    broadcasts = input.ndim <= 2 and all(
-        own in (1, size) for own, size in zip(input.shape[::-1], shape[::-1], strict=False)
-    )
+    sides = zip(input.shape[::-1], shape[::-1], strict=False)
+    broadcasts = input.ndim <= 2 and all(own in (1, size) for own, size in sides)
     if not broadcasts or alpha == 0:  # torch then ignores NaN in the matrices
         return None
     result = matmul(mat1, mat2)

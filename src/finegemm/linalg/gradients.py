@@ -1,6 +1,5 @@
 """Gradients of the routines."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,10 +25,10 @@ class _Answer(TorchDispatchMode):
         return results if len(results) > 1 else results[0]
 
 
-def as_results_of(operator: Any, call: Callable[[], Any], results: tuple[Tensor, ...]) -> Any:
+def as_results_of(operator: Any, tensors: Any, options: Any, results: tuple[Tensor, ...]) -> Any:
     """Autograd sits above the dispatcher's modes, so it attaches torch's own formulas to our results."""
     with _Answer(operator, tuple(result.detach() for result in results)):
-        return call()
+        return operator(*tensors, **options)
 
 
 class Solve(torch.autograd.Function):

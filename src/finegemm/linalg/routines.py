@@ -91,9 +91,8 @@ def qr(job: Job, a: Tensor, mode: str) -> tuple[Tensor, ...]:
         eye = _identity(team, rows, cyclic._replace(columns=inner), a.dtype)
         sweeps.reflect(team, packed, worker.tau, eye, cyclic.block, False, job.settings, eye=True)
         q = team.collect(eye, a)
-    r = packed._replace(
-        rows=inner, shares={p: x[:inner].clone() if inner < rows else x for p, x in packed.shares.items()}
-    )
+    tops = {part: share[:inner].clone() if inner < rows else share for part, share in packed.shares.items()}
+    r = packed._replace(rows=inner, shares=tops)
     for span in cyclic.spans():
         if span.owner in r.shares:
             r.view(span).triu_(-span.first)

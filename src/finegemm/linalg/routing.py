@@ -88,6 +88,10 @@ class Call(NamedTuple):
         return self.routine.torchs(*self.tensors, **self.options, **({} if out is None else {"out": out}))
 
 
+def _as_sequence(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, tuple | list) else (results,)
+
+
 def _is_worth_it(call: Call, device: torch.device, settings: Settings) -> bool:
     """On one device."""
     if settings.emulate == "always":
@@ -127,10 +131,8 @@ def _batched_by_torch(call: Call, places: list[torch.device]) -> Sequence[Tensor
         call.routine.operator(*(x.to(place) for x in tensors), **call.options)
         for place, *tensors in zip(places, *pieces, strict=True)
     ]
-    joined = [
-        torch.cat([x.to(home) for x in parts])
-        for parts in zip(*((x,) if isinstance(x, Tensor) else x for x in found), strict=True)
-    ]
+    by_result = zip(*map(_as_sequence, found), strict=True)
+    joined = [torch.cat([x.to(home) for x in parts]) for parts in by_result]
     omitted = call.routine.omits_first_result(**call.options)
     return joined[:omitted] + [x.view(batch + x.shape[1:]) for x in joined[omitted:]]
 
@@ -145,8 +147,7 @@ def _by_ourselves(call: Call, job: Job) -> Sequence[Tensor]:
     with full_precision():
         results = routine.ours(job, *(x if is_dtensor(x) else x.detach() for x in tensors), **keywords)
     if has_tangents or needs_gradient(*tensors):
-        found = gradients.as_results_of(routine.operator, lambda: routine.operator(*tensors, **keywords), results)
-        return (found,) if isinstance(found, Tensor) else found
+        return _as_sequence(gradients.as_results_of(routine.operator, tensors, keywords, results))
     return results
 
 
@@ -161,9 +162,8 @@ def _monitored(call: Call, act: Callable[[], Any], job: Job | None = None) -> An
         results = act()
         if job:
             backend, parts = backends.choose(job.settings.backend, job.team.home).NAME, job.team.size
-            timing.work = work._replace(
-                backend=backend, kernel=job.route + f", {parts} parts" * (parts > 1), moduli=job.moduli
-            )
+            route = job.route + f", {parts} parts" * (parts > 1)
+            timing.work = work._replace(backend=backend, kernel=route, moduli=job.moduli)
     monitoring.note_compilation(timing.work, seconds_compiling() - before)
     return results
 
@@ -185,7 +185,6 @@ def _refuse(call: Call) -> None:
 @shielded
 def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapping[str, Any]) -> Any:
     routine, tensors, _ = call
-    targets = out if isinstance(out, tuple | list) else (out,)
     settings, job, named = options.current(changes), None, dict(zip(routine.axes, tensors, strict=True))
     tracing.check_memory(**{name: x for name, x in named.items() if isinstance(x, Tensor)})
     if group is not None or any(map(is_dtensor, tensors)):
@@ -196,7 +195,7 @@ def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapp
             _refuse(call)
     else:
         places = places_for(call, devices, settings)
-        if places is None or (out is not None and not _can_fill(targets, call)):
+        if places is None or (out is not None and not _can_fill(_as_sequence(out), call)):
             return _monitored(call, lambda: call.by_torch(out))
         if not any(call.batches) and (len(places) > 1 or _is_worth_it(call, places[0], settings)):
             job = Job(Team(dict(enumerate(places)), len(places)), settings)
@@ -206,7 +205,6 @@ def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapp
         *results, info = results
         torch._linalg_check_errors(info, routine.error_name, is_matrix=info.ndim == 0)
     if out is not None:
-        results = [
-            (x if x.shape == y.shape else x.resize_(y.shape)).copy_(y) for x, y in zip(targets, results, strict=True)
-        ]
+        pairs = zip(_as_sequence(out), results, strict=True)
+        results = [(x if x.shape == y.shape else x.resize_(y.shape)).copy_(y) for x, y in pairs]
     return routine.result(results)

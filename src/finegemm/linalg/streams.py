@@ -15,12 +15,10 @@ class Stream(NamedTuple):
     handle: torch.Stream | None  # far quicker to switch to than a torch.cuda.Stream
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
-        if (stream := self.handle) is None:
+        if (own := self.handle) is None:
             return contextlib.nullcontext()
-        # A handle remembers the stream that it replaced, so each use needs one of its own.
-        return torch.Stream(
-            stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
-        )
+        # A handle remembers the stream that it replaced, so each use needs a new one.
+        return torch.Stream(stream_id=own.stream_id, device_index=own.device_index, device_type=own.device_type)
 
     def wait_for(self, other: "Stream") -> None:
         """What comes next here waits for all that the other stream has been given so far."""

@@ -107,25 +107,23 @@ class Emulator:
         factors = moduli.inverses(count) if inverted else [1] * count
         powers = [[(factor << i) % p for i in range(96)] for factor, p in zip(factors, MODULI, strict=False)]
         tables = torch.tensor(powers, device=residues.device)
+        matrices = _matrices(residues, count, *operand.values.shape)
         for rows in _row_slices(*operand.values.shape):
             piece = operand.piece(rows.start, rows.stop)
             mantissas, exponents = _decoded(piece.values, piece.balance)
             exponents += _shifts(piece)[:, None]
             kept = (mantissas.double() / (1 << (-exponents).clamp(0, 62))).round().long()
             signed, raised = torch.where(piece.values < 0, -kept, kept), exponents.clamp(0, 95)
-            for matrix, p, table in zip(
-                _matrices(residues, count, *operand.values.shape), MODULI, tables, strict=False
-            ):
+            for matrix, p, table in zip(matrices, MODULI, tables, strict=False):
                 matrix[rows] = signed % p * table[raised] % p
 
     def multiply(
         self, a: Tensor, b: Tensor, count: int, shape: tuple[int, int, int], products: Tensor, skipped: int = 0
     ) -> None:
         m, n, k = shape
-        matrices = _matrices(a, count, m, k)[:, skipped:], _matrices(b, count, n, k)
-        for left, right, product, modulus in zip(
-            *matrices, _matrices(products, count, m - skipped, n), MODULI, strict=False
-        ):
+        lefts, rights = _matrices(a, count, m, k)[:, skipped:], _matrices(b, count, n, k)
+        results = _matrices(products, count, m - skipped, n)
+        for left, right, product, modulus in zip(lefts, rights, results, MODULI, strict=False):
             for rows in _row_slices(m - skipped, _K_STEP):
                 for columns in _row_slices(n, _K_STEP):
                     pairs = zip(left[rows].split(_K_STEP, 1), right[columns].split(_K_STEP, 1), strict=True)

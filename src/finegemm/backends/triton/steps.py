@@ -182,10 +182,5 @@ class Emulator:
         added = None if addend is None else plain_layout(addend)
         start = _recombiner(count, digits, plain_layout(out), added, negated, self._device)
         shifts = a.norms.data_ptr(), a.width, b.norms.data_ptr(), b.width
-        start(
-            products.data_ptr(),
-            _terms(count, digits, self._device).data_ptr(),
-            *shifts,
-            out.data_ptr(),
-            address(addend),
-        )
+        terms = _terms(count, digits, self._device)
+        start(products.data_ptr(), terms.data_ptr(), *shifts, out.data_ptr(), address(addend))
