@@ -6,12 +6,13 @@ import torch
 from typer.testing import CliRunner
 
 import finegemm as fg
-from finegemm import backends
+from finegemm import backends, reference
 from finegemm.backends import plain
 from finegemm.bench import ceilings, results, run, timing, workloads
 from finegemm.bench.cases import grouped, host, model
 from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, HIGH_PRECISION_KINDS, SUITES, Case
 from finegemm.cli import app
+from finegemm.compat import deep_gemm
 from finegemm.linalg.updates import Updates
 from finegemm.ops import matmul
 from finegemm.ops.calls import Routes
@@ -136,6 +137,49 @@ def test_bench_checks_and_times_each_kind_of_deepgemm_call(device, case, monkeyp
         result = run.measure(case._replace(kind=kind), device)
         assert result.ours() > 0
         assert not result.left_out.keys() & {results.OURS, results.DROP_IN}
+
+
+HOST_SHAPES = {
+    "host": (16, 128, 256),
+    "host linear": (1, 128, 256),
+    "host experts": (1, 2, 4, 256, 128),
+    "host new M": (128, 256),
+}
+
+
+@pytest.mark.parametrize("case", SUITES["host"], ids=str)
+def test_bench_checks_and_times_calls_on_the_host(device, case, monkeypatch):
+    monkeypatch.setattr(host, "CALLS", 2), monkeypatch.setattr(host, "PEER_SIDE", 128)
+    monkeypatch.setattr(workloads, "MOST_COPIES", 2), monkeypatch.setitem(host.NEW_M_CALLS, "cuda", 1)
+    case = case._replace(shape=HOST_SHAPES[case.kind])
+    result = run.measure(case, device)
+    assert (result.ours() > 0, result.left_out) == (True, {})
+    assert ("torch.nn.Linear" in result.us) == (case.kind in ("host linear", "host experts"))
+    monkeypatch.setattr(reference, "quantize", lambda x, right=reference.quantize: right(2 * x))
+    monkeypatch.setattr(reference, "matmul", lambda a, b, right=reference.matmul: right(a, b, torch.tensor(9.0)))
+    assert run.measure(case, device).left_out["finegemm"].startswith("wrong")
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_bench_never_times_an_m_twice_nor_before_its_kernel_has_run(backend, monkeypatch):
+    rows, timed, host_seconds = [], [], timing.host_seconds
+
+    def noting(a, b, d, multiply=deep_gemm.fp8_gemm_nt):
+        rows.append(len(d))
+        multiply(a, b, d)
+
+    def timing_noted(calls, count, device):
+        start, seconds = len(rows), host_seconds(calls, count, device)
+        timed.extend(rows[start:])
+        assert {-(-m // 64) * 64 for m in rows[start:]} <= set(rows[:start])
+        return seconds
+
+    monkeypatch.setattr(deep_gemm, "fp8_gemm_nt", noting), monkeypatch.setattr(timing, "host_seconds", timing_noted)
+    monkeypatch.setitem(host.NEW_M_CALLS, "cpu", 10)
+    with fg.settings(backend=backend):
+        contenders = sum(len(run.measure(Case("", "host new M", (8, 128)), torch.device("cpu")).us) for _ in range(2))
+    assert len(timed) == contenders * 10 * (1 + timing.REPLAYS)
+    assert all(rows.count(m) == 1 for m in timed)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def automatic(entrants: list[Contender], device: torch.device) -> list[Contender
     name = backends.choose("auto", device).NAME
     unset = fg.settings(backend="auto")
     ours = [entrant for entrant in entrants if entrant.name == OURS and name != backend_on(device)]
-    return [Contender(f"{OURS} {name}", mode, unset(call), check) for _, mode, call, check in ours]
+    return [Contender(f"{OURS} {name}", mode, unset(call), unset(check)) for _, mode, call, check in ours]
 
 
 def interfaces(device: torch.device) -> dict[str, Any]:

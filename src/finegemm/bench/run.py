@@ -32,7 +32,6 @@ _KINDS: dict[Any, Iterable[str]] = {
     linalg: suites.FACTORIZATION_KINDS,
     training: ["train linear", "train experts"],
     model: ["qwen3-8b"],
-    host: ["host"],
 }
 _MODULES = {kind: module for module, kinds in _KINDS.items() for kind in kinds}
 
@@ -45,12 +44,14 @@ def device_name(device: torch.device) -> str:
 
 def _on_device(case: Case) -> Case:
     """For "host KIND", the case of that KIND."""
-    return case if case.kind in _MODULES else case._replace(kind=case.kind.removeprefix("host "))
+    return case._replace(kind=case.kind.removeprefix("host "))
 
 
 def _prepared(case: Case, device: torch.device) -> tuple[Any, list[Contender]]:
+    if case.kind in host.KINDS:
+        return host.KINDS[case.kind](case, device)
     module = _MODULES[(plain := _on_device(case)).kind]
-    work = module.Workload(plain, device, 0 if case.kind.startswith("host") else GRAPH_SECONDS)
+    work = module.Workload(plain, device, GRAPH_SECONDS if case == plain else 0)
     if case == plain:
         return work, module.contenders(work)
     peers = contenders.interfaces(device).items()
@@ -89,7 +90,7 @@ def measure(case: Case, device: torch.device) -> Result:
     if _MODULES.get(case.kind) in (high_precision, linalg):  # in a CUDA graph these are torch's own
         seconds = {key: timing.sustained_seconds(call, device) for key, call in calls.items()}
     elif case.kind.startswith("host"):
-        seconds = timing.host_seconds(calls, host.CALLS, device)
+        seconds = host.seconds(case.kind, calls, device)
     elif device.type == "cuda":
         seconds = timing.device_seconds(calls, work.copies)
     else:  # one short call would time how fast the threads wake

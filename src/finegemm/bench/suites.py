@@ -20,7 +20,7 @@ class Case(NamedTuple):
     One of PRODUCT_KINDS or HIGH_PRECISION_KINDS, or "host": M, N, K. "quantize RxC": rows, columns.
     "moe": tokens, top_k, experts, H, I. One of GROUPED_KINDS: groups, their mean size, and the other two sides.
     The other kinds have theirs in their modules of cases/.
-    "host KIND" is the host's time for that kind of call through DeepGEMM's interface.
+    "host KIND", unless cases/host.py has it, is the host's time for that kind of call through DeepGEMM's interface.
     """
 
     suite: str
@@ -148,7 +148,12 @@ SUITES = {
     "quantize": [Case("quantize", kind, (8192, 7168)) for kind in QUANTIZE_KINDS],
     "cpu": _suite("cpu", "fp8", [(m, n, k) for m in (1, 4, 512) for n, k in _WEIGHTS]),
     "opencl": _suite("opencl", "opencl", [(m, n, k) for m in (1, 512) for n, k in _WEIGHTS]),
-    "host": _suite("host", "host", [(16, 512, 512)]),
+    "host": [
+        Case("host", "host", (16, 512, 512)),
+        Case("host", "host linear", (1, 4096, 4096)),
+        Case("host", "host experts", (1, 2, 8, 1024, 512)),
+        Case("host", "host new M", (4096, 7168)),
+    ],
     "drop_in_host": [Case("drop_in_host", f"host {kind}", shape) for kind, shape in _SMALL_CALLS.items()],
 }
 
