@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 import pyopencl as cl
@@ -27,16 +28,11 @@ def _can_run_kernels(device: Any) -> bool:
 @functools.cache
 def _listing() -> tuple[int, list[Any]]:
     """The process that started the drivers, and their devices. One broken driver hides no other."""
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        platforms = []
     found: list[Any] = []
-    for platform in platforms:
-        try:
-            found += filter(_can_run_kernels, platform.get_devices())
-        except cl.Error:
-            continue
+    with suppress(cl.Error):  # there is no platform
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                found += filter(_can_run_kernels, platform.get_devices())
     return os.getpid(), found
 
 

@@ -44,12 +44,8 @@ class Program(NamedTuple):
         constants = {**_CONSTANTS, "DTYPE": TYPE_CODES[self.dtype], "ITEMS": self.items, **dict(self.constants)}
         folder = resources.files(__package__) / "kernels"
         files = (f"{name}.cl" for name in ("matrices", *KERNELS[self.kernel], self.kernel))
-        return "".join(
-            [
-                *(f"#define {name} ({value})\n" for name, value in constants.items()),
-                *(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in files),
-            ]
-        )
+        defines = "".join(f"#define {name} ({value})\n" for name, value in constants.items())
+        return defines + "".join(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in files)
 
 
 @functools.cache
