@@ -36,11 +36,11 @@ from support import (
 
 import finegemm as fg
 from finegemm import reference
+from finegemm.base.cache import Cache
+from finegemm.base.formats import BLOCKS
 from finegemm.base.groups import counted_rows
-from finegemm.base.quantized import BLOCKS
 from finegemm.compat import deep_gemm as dg
 from finegemm.ops import training
-from finegemm.ops.calls import Routes
 
 
 class Case(NamedTuple):
@@ -60,7 +60,7 @@ class Case(NamedTuple):
         def rebuilt(x):
             if not isinstance(x, fg.Quantized):
                 return next(parts)
-            stored = fg.Quantized(next(parts), next(parts), x._block, x.power_of_two)
+            stored = fg.Quantized(next(parts), next(parts), x._format.block, x.power_of_two)
             return stored.mT if x._transposed else stored
 
         return self.function(*map(rebuilt, self.values))
@@ -408,19 +408,19 @@ def moved(x, shift=0):
 
 
 @cache
-def _all_routes():
-    return [x for x in gc.get_objects() if type(x) is Routes]
+def _all_caches():
+    return [x for x in gc.get_objects() if type(x) is Cache]
 
 
 @contextmanager
 def cold_caches():
     """Inside, every call is the first of its kind. What it keeps is dropped afterwards."""
-    kept = [(routes, dict(routes)) for routes in _all_routes()]
-    for routes, _ in kept:
-        routes.clear()
+    kept = [(entries, dict(entries)) for entries in _all_caches()]
+    for entries, _ in kept:
+        entries.clear()
     try:
         yield
     finally:
-        for routes, before in kept:
-            routes.clear()
-            routes.update(before)
+        for entries, before in kept:
+            entries.clear()
+            entries.update(before)

@@ -100,7 +100,7 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _deep_gemm_knobs():
     yield
-    deep_gemm._knobs.settings.clear()
+    deep_gemm._knobs.knobs.clear()
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)
 
 

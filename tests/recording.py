@@ -19,6 +19,7 @@ from finegemm.backends import hopper
 from finegemm.backends.hopper.common import device, sources, tensor_maps
 from finegemm.backends.hopper.gemm import grouped
 from finegemm.backends.hopper.gemm.planning import sweeps
+from finegemm.base import shielding
 from finegemm.jit import driver
 
 
@@ -113,7 +114,10 @@ def recording():
             (driver, "has_context", lambda index: True),
             (driver, "current_stream", lambda index: 0),
             (grouped, "current_queue", lambda index: ("recorded", 0, -1)),
-            (backends, "partition_of", lambda place: stand_in.sms % 132),
+            (driver, "current_queue", lambda index: ("recorded", stand_in.sms)),
+            (driver, "current_partition", lambda index: stand_in.sms % 132),
+            (backends, "uses_driver", lambda place: True),
+            (shielding, "has_function_mode", lambda: False),  # so that _SameMemory sees into composed steps
             (device, "describe", stand_in.describe),
             (hopper, "obstacle", lambda place: None),
             (sweeps, "anticipate", lambda *arguments: None),

@@ -10,9 +10,14 @@ import torch
 import finegemm as fg
 from finegemm import reference
 from finegemm.backends.hopper.common.device import Device
+from finegemm.backends.interface import Epilogue, Product
 from finegemm.base import options
+from finegemm.base.cache import Cache
+from finegemm.base.formats import fp8
 from finegemm.base.integers import round_up
-from finegemm.base.quantized import scales_shape
+from finegemm.base.layout import layout_of
+from finegemm.base.operand import as_operand, described
+from finegemm.ops.dispatch import operation
 
 FP8, BF16, FP16, FP32, FP64 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.float64
 H100 = Device((132, 66, 39, 30, 22, 17, 15, 15), 3352320.0)
@@ -26,6 +31,25 @@ KINDS = {
     "fp16": (FP16, FP16),
 }
 LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "odd start", "odd pitch", "strided"]
+
+
+def forget_plans(monkeypatch):
+    """For a test that changes what planners do."""
+    for name in "_plans", "_recent":
+        monkeypatch.setattr(operation, name, Cache())
+
+
+def planned(planner, *values):
+    """Runs what planner(plan, *descriptions) adds to a plan."""
+    run = operation.Operation([], lambda *_: None, lambda plan, _, *given: planner(plan, *given), None)
+    return run.eagerly(values, (), {})
+
+
+def product_of(a, b, out, bias=None, accumulate=False, **fusions):
+    """From tensors and Quantized, or their descriptions."""
+    a, b, out, bias = (described(x, layout_of) for x in (a, b, out, bias))
+    epilogue = Epilogue(bias and bias.unsqueeze(-2).matrices, accumulate, **fusions)
+    return Product(as_operand(a).matrices, as_operand(b).mT.matrices, out.matrices, epilogue)
 
 
 def is_interpreted(device):
@@ -62,7 +86,7 @@ def operand(shape, form, device):
     if isinstance(form, torch.dtype):
         return torch.randn(shape, device=device).to(form)
     data = (torch.randn(shape, device=device) * 100).clamp(-448, 448).to(FP8)
-    return fg.Quantized(data, 0.002 + 0.01 * torch.rand(scales_shape(shape, form), device=device), form)
+    return fg.Quantized(data, 0.002 + 0.01 * torch.rand(fp8(form).scales_shape(shape), device=device), form)
 
 
 def operands(kind, m, n, k, device, a_batch=(), b_batch=()):

@@ -24,11 +24,12 @@ PROGRAM = Program(
 FETCH = """
     import torch, finegemm as fg
     from finegemm.backends import hopper
+    from finegemm.base.formats import fp8
     from finegemm.backends.hopper.quantize.quantizer import Quantizer, program
     from finegemm.jit import cache
     if torch.cuda.is_available() and not hopper.obstacle(torch.device("cuda:0")):
         assert fg.quantize(torch.full((1, 128), 896.0, device="cuda")).scales.item() == 2
-    assert cache.cubin_of(program(Quantizer(torch.float32, (1, 128), False))).startswith(b"\\x7fELF")
+    assert cache.cubin_of(program(Quantizer(torch.float32, fp8((1, 128)), False))).startswith(b"\\x7fELF")
     print(cache.seconds_compiling() > 0, fg.__file__)
 """
 
@@ -133,10 +134,10 @@ def test_without_nvrtc_a_hopper_gpu_falls_back_and_says_what_to_install(monkeypa
     monkeypatch.setattr(compiler, "_nvrtc", missing)
     monkeypatch.setattr(compiler, "version", compiler.version.__wrapped__)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(backends.hopper, "_capability", lambda device: (9, 0))
-    monkeypatch.setattr(backends.ALL["triton"], "obstacle", lambda device: None)
+    monkeypatch.setattr("finegemm.jit.driver.is_hopper", lambda device: True)
+    monkeypatch.setattr(backends.ALL["triton"].package, "obstacle", lambda device: None)
     with pytest.warns(fg.SlowPathWarning, match="slower 'triton' back end.*pip install"):
-        assert backends.choose("auto", torch.device("cuda:0")).NAME == "triton"
-    monkeypatch.setattr(backends.ALL["triton"], "obstacle", lambda device: "Triton is missing")
+        assert backends.choose("auto", torch.device("cuda:0")).name == "triton"
+    monkeypatch.setattr(backends.ALL["triton"].package, "obstacle", lambda device: "Triton is missing")
     with pytest.warns(fg.SlowPathWarning, match="slow 'torch' back end.*pip install"):
-        assert backends.choose("auto", torch.device("cuda:0")).NAME == "torch"
+        assert backends.choose("auto", torch.device("cuda:0")).name == "torch"

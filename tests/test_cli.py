@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import forget_plans
 from typer.testing import CliRunner
 
 import finegemm as fg
@@ -14,8 +15,6 @@ from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, HIGH_PRECI
 from finegemm.cli import app
 from finegemm.compat import deep_gemm
 from finegemm.linalg.updates import Updates
-from finegemm.ops import matmul
-from finegemm.ops.calls import Routes
 from finegemm.ops.emulation import guard
 
 SAVED = Path(__file__).parent / "data" / "bench-format-1.json"
@@ -29,7 +28,7 @@ def invoke(*arguments, status=0):
 
 @pytest.fixture
 def broken_backend(monkeypatch):
-    monkeypatch.setattr(matmul._operation, "routes", Routes())
+    forget_plans(monkeypatch)
     monkeypatch.setattr(plain.product, "_add_scaled", lambda *arguments: None)
     monkeypatch.setattr(backends, "candidates", lambda device: [])
 
@@ -37,7 +36,7 @@ def broken_backend(monkeypatch):
 def test_doctor():
     output = invoke("doctor")
     assert all(word in output for word in ("torch", "NVRTC", "kernel cache", "hopper", "self-check passed"))
-    assert f"takes {backends.choose('auto', torch.device('cpu')).NAME}, the first available" in output
+    assert f"takes {backends.choose('auto', torch.device('cpu')).name}, the first available" in output
 
 
 @pytest.mark.usefixtures("broken_backend")
@@ -75,7 +74,7 @@ def test_bench_on_a_named_back_end_faces_the_automatic_one(tmp_path):
     invoke("bench", "--shape", "8x128x256", "--backend", "torch", "--json", tmp_path / "run.json")
     saved, first = results.load(tmp_path / "run.json"), torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     assert saved.versions["back end"] == "torch"
-    assert saved.results[0].speedup(f"finegemm {backends.choose('auto', first).NAME}", "plain") > 0
+    assert saved.results[0].speedup(f"finegemm {backends.choose('auto', first).name}", "plain") > 0
 
 
 @pytest.mark.parametrize("kind", [*GROUPED_KINDS, "moe"])

@@ -114,17 +114,17 @@ def test_the_transform():
 def test_switches(monkeypatch):
     monkeypatch.setattr(dg._knobs, "_device_sms", lambda: 132)
     try:
-        assert (dg.get_num_sms(), dg.get_pdl(), dg.get_tc_util(), dg._knobs.settings) == (132, False, 100, {})
+        assert (dg.get_num_sms(), dg.get_pdl(), dg.get_tc_util(), dg._knobs.knobs) == (132, False, 100, {})
         dg.set_num_sms(100), dg.set_pdl(True), dg.set_tc_util(50)
         assert (dg.get_num_sms(), dg.get_pdl(), dg.get_tc_util()) == (100, True, 50)
-        assert dg._knobs.settings == {"num_sms": 100, "overlap": True}
+        assert dg._knobs.knobs == {"num_sms": 100, "overlap": True}
         for everything in 0, 132:
             dg.set_num_sms(everything)
-            assert (dg.get_num_sms(), dg._knobs.settings["num_sms"]) == (132, None)
+            assert (dg.get_num_sms(), dg._knobs.knobs["num_sms"]) == (132, None)
         with pytest.raises(RuntimeError, match="expected 0 to 132"):
             dg.set_num_sms(133)
     finally:
-        dg._knobs.settings.clear(), dg.set_tc_util(0)
+        dg._knobs.knobs.clear(), dg.set_tc_util(0)
 
 
 def test_comparisons():

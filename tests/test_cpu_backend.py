@@ -22,6 +22,7 @@ from support import (
     assert_right,
     assert_surroundings_untouched,
     blank,
+    forget_plans,
     grouped_case,
     laid_out,
     operands,
@@ -30,16 +31,14 @@ from support import (
 
 import finegemm as fg
 from finegemm import backends, reference
-from finegemm.backends import portable
 from finegemm.backends.cpu import code, compiler, plan, target, threads
 from finegemm.backends.cpu.kernels import memory, product, quantize, strips, tiles
-from finegemm.backends.cpu.tasks import Launch, Part, constants_of
-from finegemm.backends.interface import Operand, Product
+from finegemm.backends.cpu.tasks import Part, Tasks, constants_of
+from finegemm.backends.interface import Product
+from finegemm.base.formats import fp8
 from finegemm.base.layout import Layout
+from finegemm.base.operand import Operand
 from finegemm.jit.cache import seconds_compiling
-from finegemm.ops import grouped_mm, matmul
-from finegemm.ops import quantize as quantizing
-from finegemm.ops.calls import Routes
 
 CPU, HOST = torch.device("cpu"), target.host()
 X86_FEATURES = {
@@ -66,8 +65,7 @@ def pose(monkeypatch):
 
     def as_target(other):
         monkeypatch.setattr(target, "host", lambda: other)
-        for module in grouped_mm, matmul, quantizing:
-            monkeypatch.setattr(module._operation, "routes", Routes())
+        forget_plans(monkeypatch)
 
     return as_target
 
@@ -83,8 +81,8 @@ def processor(request, pose):
 
 
 def planner_for(n, k, strided=False, batch_invariant=False, tile=(12, 32)):
-    b = Operand(Layout((1, n, k), (0, 1, n) if strided else (0, k, 1), FP8))
-    return plan.Planner(Product(b, b, b.data, None, False, CPU), batch_invariant, tile)
+    b = Operand(Layout((1, n, k), (0, 1, n) if strided else (0, k, 1), FP8), None, fp8())
+    return plan.Planner(Product(b, b, b.data), batch_invariant, tile)
 
 
 def test_the_kernel_follows_from_the_rows_and_the_weights():
@@ -345,7 +343,7 @@ def test_a_missing_llvmlite_says_what_to_install(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("finegemm.backends.cpu")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
-    monkeypatch.setattr(portable, "_imported", portable._imported.__wrapped__)
+    monkeypatch.setattr(backends, "_imported", backends._imported.__wrapped__)
     with pytest.raises(ValueError, match="pip install llvmlite"):
         backends.choose("cpu", CPU)
 
@@ -371,6 +369,6 @@ def test_a_kernel_without_memory_raises():
         with code.on_heap(1 << 62):
             code.take_ticket(record)
 
-    launch = Launch(compiler.compiled(greedy, HOST), constants_of([], []), [Part(0, 1, 0, 1, 0, 1, 1, 1)], cost=1)
+    launch = Tasks(compiler.compiled(greedy, HOST), constants_of([], []), [Part(0, 1, 0, 1, 0, 1, 1, 1)], cost=1).bind()
     with pytest.raises(MemoryError, match="no memory for the buffers"):
-        launch()
+        launch([])

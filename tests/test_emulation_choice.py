@@ -14,6 +14,7 @@ from finegemm.backends.emulator import UNIT, WIDEST, Survey
 from finegemm.backends.hopper.gemm.planning.config import Problem
 from finegemm.backends.hopper.ozaki import programs
 from finegemm.base import moduli
+from finegemm.base.formats import BYTES
 from finegemm.ops.emulation import choice, cost, devices, guard
 from finegemm.ops.emulation.cost import Shape
 
@@ -57,7 +58,7 @@ def test_pieces_fit_the_workspace(m, n, k, count, power):
 
 @given(SIDES, SIDES, st.integers(1, 22), st.sampled_from([0, 1, 2, 7, 500]))
 def test_the_gemm_keeps_to_num_sms(m, n, count, num_sms):
-    config = programs.best_config(Problem(count, m, n, 128, torch.uint8, torch.uint8), H100, num_sms)
+    config = programs.best_config(Problem(count, m, n, 128, BYTES, torch.uint8), H100, num_sms)
     assert 1 <= config.clusters * config.multicast_ctas <= min(num_sms or 132, 132)
     assert config.stages == 4
 

@@ -29,7 +29,7 @@ pytestmark = [pytest.mark.parametrize("dtype", [FP32, FP64]), pytest.mark.memche
 @pytest.fixture
 def steps(device):
     settings = options.current()
-    return backends.choose(settings.backend, device).Emulator(device, settings)
+    return backends.choose(settings.backend, device).emulator(device, settings)
 
 
 def true_survey(row, balance):

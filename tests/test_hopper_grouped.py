@@ -1,5 +1,8 @@
 """The Hopper back end's grouped configs, and each of their kernels on a small case."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,9 +15,10 @@ from support import (
     H100,
     assert_grouped_right,
     assert_surroundings_untouched,
-    blank,
     grouped_case,
     laid_out,
+    planned,
+    product_of,
 )
 
 from finegemm.backends.hopper.common import device
@@ -22,12 +26,11 @@ from finegemm.backends.hopper.common.device import SHARED_BYTES
 from finegemm.backends.hopper.gemm import grouped
 from finegemm.backends.hopper.gemm.planning import families, grouped_planner
 from finegemm.backends.hopper.gemm.planning.config import Problem
-from finegemm.backends.interface import Groups
+from finegemm.backends.interface import GroupedProduct, Groups
+from finegemm.base import formats
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
-from finegemm.jit.driver import address
-from finegemm.ops.calls import stored
-from finegemm.ops.grouped_mm import describe
+from finegemm.ops.quantize import groups_of
 
 SIDES = st.integers(1, 300) | st.integers(1, 1 << 20)
 
@@ -45,10 +48,14 @@ def test_every_config_can_run_without_a_new_kernel(grouping, sides, count, dtype
     tma_store, cumulative, column_scales, b_k_major = switches
     column_scales = dtype == FP8 and (grouping == "k" or (grouping == "rows" and column_scales))
     b_k_major = dtype == FP8 or grouping == "gated" or (grouping == "rows" and b_k_major)
-    problem = Problem(1, *sides, dtype, out_dtype, tma_store, False, column_scales, True, b_k_major)
+    format = families.FP8_BY_ROW if column_scales else formats.UNSCALED.get(dtype, families.FP8)
+    fusions = ("gather", "swiglu") if grouping == "gated" else ()
+    problem = Problem(1, *sides, format, out_dtype, tma_store, False, True, b_k_major, *fusions)
     form = "ends" if cumulative or grouping != "rows" else "counts"
     groups = Groups(Layout((1, 1, count), (0, 0, 1), torch.int32), form, sides[0], count)
-    config = grouped_planner.best_config(grouping, problem, groups, H100, Settings(num_sms=num_sms))
+    config = grouped_planner.best_config(
+        grouping.replace("gated", "rows"), problem, groups, H100, Settings(num_sms=num_sms)
+    )
     assert config.variant in families.grouped_variants()
     assert 1 <= config.clusters * config.multicast_ctas <= min(num_sms or 132, 132)
     assert config.stages >= 3
@@ -56,11 +63,11 @@ def test_every_config_can_run_without_a_new_kernel(grouping, sides, count, dtype
 
 
 @pytest.mark.parametrize(
-    "variant", [v for v in families.grouped_variants() if v.grouping != "gated"], ids=lambda variant: variant.name
+    "variant", [v for v in families.grouped_variants() if not v.prologue], ids=lambda variant: variant.name
 )
 @pytest.mark.memcheck
 def test_runs_in_every_kind_of_launch(hopper, variant):
-    kind = "wgrad" if variant.column_scales else {FP8: "fp8", BF16: "bf16", FP16: "fp16"}[variant.dtype]
+    kind = "wgrad" if variant.column_scales else variant.format.name
     for form in ["summed"] if variant.grouping == "k" else ["rows", "masked"]:
         a, b, sizes, shape = grouped_case(form, kind, [1, 0, 70, 150, 530, 16, 200], 664, 816, hopper)
         if form != "summed" and not variant.b_k_major:
@@ -68,13 +75,17 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
         dtype, (entries,) = variant.tma_dtype or FP32, sizes.values()
         old, bias = torch.randn(shape, device=hopper).to(dtype), torch.randn(7, shape[-1], device=hopper)
         accumulate = dtype == FP32
-        job = describe(blank(shape, dtype, hopper), a, b, bias, entries, accumulate, clears_tail=False)
-        problem = grouped.grouped_problem_of(job)
-        for multicast in "", "a", "b":
-            for num_sms in 0, 4:
-                config = grouped_planner.config_of(variant, multicast, problem, job.groups, device.describe(0), num_sms)
-                out = laid_out(old if accumulate else torch.zeros_like(old), "padded rows")
-                addresses = map(address, (*stored(a), *stored(b), out, bias, entries))
-                grouped.launcher(job, problem, config, Settings())(*addresses, grouped.counter_for(0))
-                assert_grouped_right(out, a, b, sizes, bias, old if accumulate else None)
-                assert_surroundings_untouched(out)
+        for multicast, num_sms in itertools.product(("", "a", "b"), (0, 4)):
+            out = laid_out(old if accumulate else torch.zeros_like(old), "padded rows")
+            planned(partial(_launch, variant, multicast, num_sms), a, b, out, bias, entries)
+            assert_grouped_right(out, a, b, sizes, bias, old if accumulate else None)
+            assert_surroundings_untouched(out)
+
+
+def _launch(variant, multicast, num_sms, plan, a, b, out, bias, entries):
+    cuts_k = variant.grouping == "k"
+    groups = groups_of(entries, "counts" if a.ndim == 3 else "ends", a.shape[-1 if cuts_k else -2])
+    job = GroupedProduct(product_of(a, b, out, bias, out.dtype == FP32), groups, cuts_k)
+    problem = grouped.grouped_problem_of(job)
+    config = grouped_planner.config_of(variant, multicast, problem, groups, device.describe(0), num_sms)
+    plan.add(grouped.launch_of(job, problem, config, Settings(), plan.workspace))

@@ -4,16 +4,24 @@ import re
 
 import pytest
 import torch
-from support import BF16, FP8, assert_right, assert_surroundings_untouched, blank, laid_out, operands, same_bits
+from support import (
+    BF16,
+    assert_right,
+    assert_surroundings_untouched,
+    blank,
+    laid_out,
+    operands,
+    product_of,
+    same_bits,
+)
 
 from finegemm.backends.hopper import catalogue
 from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.gemm import dense, launch
 from finegemm.backends.hopper.gemm.planning import families, planner
 from finegemm.base.options import Settings
+from finegemm.base.quantized import stored
 from finegemm.jit import compiler
-from finegemm.ops.calls import stored
-from finegemm.ops.product import describe
 
 
 def faults(compiled):
@@ -54,11 +62,7 @@ def case_for(variant, gpu):
     """Ragged on every side, with more tiles than clusters under num_sms, and an odd count of them."""
     rows, columns = 2 * variant.block_m + 21, variant.block_n - 3 if variant.swapped else 2 * variant.block_n + 24
     m, n = (columns, rows + 3) if variant.swapped else (rows, columns)
-    kind = (
-        "wgrad"
-        if variant.column_scales and not variant.swapped
-        else {FP8: "fp8", BF16: "bf16"}.get(variant.dtype, "fp16")
-    )
+    kind = "wgrad" if variant.column_scales and not variant.swapped else variant.format.name
     a, b = operands(kind, m, n, 2100, gpu)
     a_k_major, b_k_major = (
         (variant.b_k_major, variant.a_k_major) if variant.swapped else (variant.a_k_major, variant.b_k_major)
@@ -77,7 +81,7 @@ def case_for(variant, gpu):
 def test_runs_in_every_kind_of_launch(hopper, variant):
     a, b, bias, dtype = case_for(variant, hopper)
     shape, unsplit = (a.shape[0], b.shape[1]), None
-    job = describe(a, b, blank(shape, dtype, hopper), bias, dtype == torch.float32)
+    job = product_of(a, b, blank(shape, dtype, hopper), bias, dtype == torch.float32)
     problem, gpu = dense.problem_of(job), device.describe(0)
     configs = {
         config for num_sms in (0, 2) for config in planner.configs(variant, problem, gpu, Settings(num_sms=num_sms))
@@ -85,7 +89,7 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
     assert configs
     for config in sorted(configs, key=lambda config: config[1:]):
         out = blank(shape, dtype, hopper)
-        before = out.fill_(3).clone() if job.accumulate else None
+        before = out.fill_(3).clone() if job.epilogue.accumulate else None
         launch.launcher(job, problem, config, Settings())(*addresses(a, b, out, bias))
         assert_right(out, a, b, bias, before)
         assert_surroundings_untouched(out)
@@ -103,7 +107,7 @@ def test_stages_are_not_refilled_too_early_under_heavy_stores(hopper, name):
     a, b = operands("fp8", 1822, 16000, 2944, hopper)
     a = type(a)(a.data, laid_out(a.scales, "padded columns"), a.block)
     out = torch.empty(1822, 16000, dtype=BF16, device=hopper)
-    job = describe(a, b, out, None, False)
+    job = product_of(a, b, out, None, False)
     problem = dense.problem_of(job)
     for config in planner.configs(variant, problem, device.describe(0), Settings()):
         run = launch.launcher(job, problem, config, Settings())

@@ -4,7 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, FP32, H100, assert_right, assert_surroundings_untouched, blank, operand, operands
+from support import (
+    BF16,
+    FP32,
+    H100,
+    assert_right,
+    assert_surroundings_untouched,
+    blank,
+    operand,
+    operands,
+    planned,
+    product_of,
+)
 
 from finegemm import reference
 from finegemm.backends.hopper.common import device
@@ -12,11 +23,11 @@ from finegemm.backends.hopper.common.sources import divisor, structs
 from finegemm.backends.hopper.gemm import batch_sum, dense, launch
 from finegemm.backends.hopper.gemm.planning import families, planner
 from finegemm.backends.hopper.hyper_connection import prenorm
-from finegemm.backends.interface import Prenorm, Product
+from finegemm.backends.interface import Gaps, Prenorm
+from finegemm.base.layout import plain_layout
 from finegemm.base.options import Settings
+from finegemm.base.quantized import stored
 from finegemm.jit.driver import address
-from finegemm.ops.calls import stored
-from finegemm.ops.product import matrices_of
 
 SIZES = st.integers(1, 300) | st.integers(1, 1 << 15)
 
@@ -35,16 +46,12 @@ def test_the_hyper_connection_product_keeps_to_its_splits(rows, k_steps, splits)
     assert rows > 1024 or k_steps < 1000 or config.ctas * config.splits >= 4
 
 
-def job_of(a, b, out, accumulate=False):
-    return Product(matrices_of(a), matrices_of(b.mT), matrices_of(out).data, None, accumulate, out.device)
-
-
 @pytest.mark.memcheck
 @pytest.mark.parametrize("variant", families.GAPPED, ids=lambda variant: variant.name)
 def test_gaps(hopper, variant):
     (a, b), parts = operands("fp8", 277, 3 * 192, 400, hopper), (128, 24, 64)
-    job = job_of(a, b, blank((277, 3 * sum(parts)), BF16, hopper))
-    problem, gaps = dense.problem_of(job)._replace(n=3 * 192), structs().Gaps(divisor(192), 64, 24)
+    job = product_of(a, b, blank((277, 3 * sum(parts)), BF16, hopper), gaps=Gaps(*parts))
+    problem, gaps = dense.problem_of(job), structs().Gaps(divisor(192), 64, 24)
     for config in planner.configs(variant, problem, device.describe(0), Settings(num_sms=4)):
         out = blank((277, 3 * sum(parts)), BF16, hopper)
         launch.launcher(job, problem, config, Settings(), gaps=gaps)(*map(address, (*stored(a), *stored(b), out, None)))
@@ -60,9 +67,12 @@ def test_batch_sums(hopper, variant):
     expected, choices = reference.batch_sum(a, b), batch_sum.candidates(150, 261, 111, device.describe(0), Settings())
     for problem, config in [choice for choice in choices if choice[1].variant == variant]:
         out = blank((150, 261), FP32, hopper)
-        batch_sum.launchers(job_of(a, b.mT, out), problem, config, Settings())(
-            *map(address, (a, None, b, None, out, None))
-        )
+
+        def add_launches(plan, a, b, out, problem=problem, config=config):
+            for each in batch_sum.launches(product_of(a, b.mT, out), problem, config, Settings(), plan.workspace):
+                plan.add(each)
+
+        planned(add_launches, a, b, out)
         assert expected.worst_error(out) <= 1
         assert_surroundings_untouched(out)
 
@@ -73,7 +83,7 @@ def test_hyper_connection(hopper, block_n):
     a, b = operand((137, 2600), BF16, hopper), operand((block_n - 1, 2600), FP32, hopper)
     for config in (64, 1, 1), (32, 2, 3), (16, 5, 1), (64, 8, 7):
         out, squares = torch.full((7, 137, len(b)), torch.nan, device=hopper), blank((7, 137, 1), FP32, hopper)
-        job = Prenorm(*(matrices_of(x).data for x in (a, b, out, squares)), hopper)
+        job = Prenorm(*map(plain_layout, (a, b, out, squares)))
         prenorm.launcher(job, prenorm.Config(*config), Settings())(*map(address, (a, b, out, squares)))
         for expected, result in zip(reference.prenorm(a, b), (out.sum(0), squares.sum((0, 2))), strict=True):
             assert expected.worst_error(result) <= 1

@@ -83,7 +83,7 @@ def test_the_solution_after_a_stall_is_refined(device):
 def test_a_product_and_its_bound_in_any_strides(device, monkeypatch, dtype):
     monkeypatch.setattr("finegemm.backends.plain.panels.MAGNITUDE_BYTES", 4000)
     settings, whole = options.current(), torch.randn(77, 600, dtype=dtype, device=device)
-    kernels = backends.choose(settings.backend, device).PanelKernels(dtype, device, settings)
+    kernels = backends.choose(settings.backend, device).panel_kernels(dtype, device, settings)
     for count, a in enumerate([whole, whole.mH, whole[::2, 1::3], whole[:, :0], whole[:0], torch._neg_view(whole)], 1):
         x = torch.randn(a.shape[1], count, dtype=dtype, device=device).conj()
         exact_a, exact_x = a.to(torch.complex128), x.to(torch.complex128)

@@ -38,7 +38,7 @@ from support import (
 import finegemm as fg
 from finegemm import backends, reference
 from finegemm.base import options
-from finegemm.base.quantized import BLOCKS
+from finegemm.base.formats import BLOCKS
 
 CPU = torch.device("cpu")
 if obstacle := backends.ALL["opencl"].obstacle(CPU):

@@ -10,10 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import finegemm as fg
+from finegemm.base import torch_private
 from finegemm.compat import deep_gemm
 
 WITH_OUT = "matmul", "grouped_mm", "moe", "quantize"
-OPERATORS = *WITH_OUT, *(f"{name}_into" for name in WITH_OUT), "two_ways", "drop_in"
+OPERATORS = *WITH_OUT, *(f"{name}_into" for name in WITH_OUT), "cast_transpose", "drop_in"
 
 
 class Recording(TorchDispatchMode):
@@ -34,8 +35,8 @@ class Recording(TorchDispatchMode):
         return function(*arguments, **keywords or {})
 
 
-def _zeros_strided(*arguments, allocate=torch.empty_strided, **keywords):
-    return allocate(*arguments, **keywords).zero_()
+def _zeros(*arguments, allocator=torch_private.allocator):
+    return lambda: allocator(*arguments)().zero_()
 
 
 def test_these_are_all():
@@ -59,18 +60,18 @@ def test_opcheck(device, monkeypatch, name):
         "moe_into": lambda: fg.moe(*layer, out=x[:5].clone()),
         "quantize": lambda: (fg.quantize(x), fg.quantize(x, (128, 1)), fg.quantize(x[None], counts=offs)),
         "quantize_into": lambda: fg.quantize(x[:20], out=a),
-        "two_ways": lambda: experts(tokens, offs=offs),
+        "cast_transpose": lambda: experts(tokens, offs=offs),
         "drop_in": lambda: deep_gemm.fp8_gemm_nt(*as_passed(a, b), x[:20, :128].clone()),
     }
     mode = Recording()
     result = torch.compile(calls[name], fullgraph=True, backend=lambda graph, inputs: mode.around(graph))()
-    if name == "two_ways":
+    if name == "cast_transpose":
         with torch.autograd.set_multithreading_enabled(False):
             mode.around(result.sum().backward)()
     # To see whether an operator changed its inputs, opcheck calls this, which has no kernel for FP8.
     close = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda x, y, **options: close(x.double(), y.double(), **options))
-    monkeypatch.setattr(torch, "empty_strided", _zeros_strided)  # between groups, a result is left as it was allocated
+    monkeypatch.setattr(torch_private, "allocator", _zeros)  # between groups, a result is left as it was allocated
     found = [call for call in mode.calls if call[0].__name__ == f"{name}.default"]
     assert found
     with cold_caches():

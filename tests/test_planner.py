@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP8, FP16, FP32, H100
+from support import BF16, FP16, FP32, H100
 
 from finegemm.backends.hopper import catalogue
 from finegemm.backends.hopper.common import sources
@@ -15,6 +15,7 @@ from finegemm.backends.hopper.common.device import SHARED_BYTES, Device
 from finegemm.backends.hopper.gemm import launch
 from finegemm.backends.hopper.gemm.planning import cost, families, planner, sweeps
 from finegemm.backends.hopper.gemm.planning.config import Problem
+from finegemm.base import formats
 from finegemm.base.options import Settings
 from finegemm.jit import cache
 from finegemm.jit.structs import parse_structs
@@ -27,10 +28,10 @@ sizes = st.one_of(st.integers(1, 300), st.integers(1, 40000), st.sampled_from([2
 
 @st.composite
 def problems(draw, sizes=sizes):
-    dtype = draw(st.sampled_from([FP8, FP8, BF16, FP16]))
-    layout = (draw(st.booleans()), True, True) if dtype == FP8 else (False, draw(st.booleans()), draw(st.booleans()))
+    format = draw(st.sampled_from([families.FP8, families.FP8_BY_ROW, formats.BF16, formats.FP16]))
+    layout = (True, True) if format.is_scaled else (draw(st.booleans()), draw(st.booleans()))
     shape = draw(st.sampled_from([1, 1, 1, 3, 500])), draw(sizes), draw(sizes), draw(sizes)
-    return Problem(*shape, dtype, draw(st.sampled_from([BF16, FP16, FP32])), draw(st.booleans()), False, *layout)
+    return Problem(*shape, format, draw(st.sampled_from([BF16, FP16, FP32])), draw(st.booleans()), False, *layout)
 
 
 options = st.builds(
@@ -44,11 +45,10 @@ def test_every_config_can_run(problem, device, options):
     config = planner.best_config(problem, device, options)
     variant, ctas = config.variant, config.clusters * config.splits * config.multicast_ctas
     assert variant in EVERY_VARIANT  # so `finegemm compile` has built it
-    assert variant.dtype == problem.dtype
+    assert variant.format == (families.FP8_BY_ROW if variant.swapped and variant.scaled else problem.format)
     assert variant.tma_dtype in (None, problem.out_dtype if problem.tma_store else None)
     majors = problem.a_k_major, problem.b_k_major
     assert (variant.a_k_major, variant.b_k_major) == (majors[::-1] if variant.swapped else majors)
-    assert variant.column_scales == (problem.column_scales or (variant.swapped and variant.scaled))
 
     assert 2 <= config.stages <= variant.most_stages
     assert variant.shared_bytes(config.stages, config.splits, config.borrows) <= SHARED_BYTES
@@ -64,7 +64,7 @@ def test_every_config_can_run(problem, device, options):
     assert ctas <= (options.num_sms or 2 * device.sms)
     if options.batch_invariant:
         assert config.splits == 1
-        assert (variant.mainloop == "fp8_outer") == problem.column_scales
+        assert (variant.mainloop == "fp8_outer") == (problem.format == families.FP8_BY_ROW)
 
 
 @given(st.integers(1, 2**31 - 1), st.one_of(st.integers(0, 2**31 - 1), st.just(2**31 - 1)))
@@ -93,10 +93,10 @@ def test_the_raster_visits_every_tile_once(problem, options):
     assert sorted(tile for tile in tiles if tile[1] < rows and tile[2] < columns) == list(expected)
 
 
-@pytest.mark.parametrize("dtype", [FP8, BF16])
-def test_configs_follow_the_shape_and_the_device(dtype):
+@pytest.mark.parametrize("format", [families.FP8, formats.BF16], ids=lambda format: format.name)
+def test_configs_follow_the_shape_and_the_device(format):
     def config(m, n, k, device=H100):
-        return planner.best_config(Problem(1, m, n, k, dtype, BF16), device, Settings())
+        return planner.best_config(Problem(1, m, n, k, format, BF16), device, Settings())
 
     assert config(1, 512, 8192).splits >= 4
     large = config(8192, 8192, 8192)
@@ -107,14 +107,14 @@ def test_configs_follow_the_shape_and_the_device(dtype):
 
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_large_gradients_leave_by_tma(accumulate):
-    problem = Problem(1, 4096, 7168, 4096, FP8, FP32, accumulate=accumulate, column_scales=True)
+    problem = Problem(1, 4096, 7168, 4096, families.FP8_BY_ROW, FP32, accumulate=accumulate)
     variant = planner.best_config(problem, H100, Settings()).variant
     assert (variant.block_m, variant.block_n, variant.tma_dtype) == (128, 128, FP32)
 
 
 def test_the_estimate_is_never_under_the_floor_by_much():
     for m in (1, 128, 4096):
-        problem = Problem(1, m, 7168, 16384, FP8, BF16)
+        problem = Problem(1, m, 7168, 16384, families.FP8, BF16)
         floor = max(7168 * 16384 / 3.35e6, 2 * m * 7168 * 16384 / 1979e6)
         assert floor < cost.estimate(problem, planner.best_config(problem, H100, Settings()), H100) < 1.6 * floor
 
@@ -140,7 +140,7 @@ def test_a_sweep_over_m_waits_for_the_compiler_twice(monkeypatch):
     monkeypatch.setattr(cache, "read", lambda program: b"" if program.name in compiled else None)
     monkeypatch.setattr(cache, "cubin_of", lambda program: compiled.add(program.name))
     for m in *range(1, 300), *range(300, 16385, 29):
-        problem = Problem(1, m, 2112, 7168, FP8, BF16)
+        problem = Problem(1, m, 2112, 7168, families.FP8, BF16)
         variant = planner.best_config(problem, H100, Settings()).variant
         before = len(compiled)
         sweeps.anticipate(variant, problem, H100, Settings())

@@ -6,7 +6,7 @@ from support import BF16, FP8, FP16, FP32, LAYOUTS, assert_surroundings_untouche
 
 import finegemm as fg
 from finegemm import reference
-from finegemm.base.quantized import BLOCKS, scales_shape
+from finegemm.base.formats import BLOCKS, fp8
 
 
 def varied(shape, dtype, device):
@@ -25,7 +25,10 @@ def assert_as_reference(q, x, block, power_of_two=False):
 
 def blank_result(shape, block, device, layout, power_of_two=False):
     return fg.Quantized(
-        blank(shape, FP8, device, layout), blank(scales_shape(shape, block), FP32, device, layout), block, power_of_two
+        blank(shape, FP8, device, layout),
+        blank(fp8(block).scales_shape(shape), FP32, device, layout),
+        block,
+        power_of_two,
     )
 
 

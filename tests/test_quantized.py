@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import BF16, FP8, operand
 
 import finegemm as fg
-from finegemm.base.quantized import BLOCKS
+from finegemm.base.formats import BLOCKS
 
 
 def test_wraps_without_a_copy():

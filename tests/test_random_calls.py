@@ -130,11 +130,11 @@ def test_two_slices_of_one_quantized(device):
 
 
 @pytest.mark.parametrize("is_mended", [True, False])
-def test_the_recording_notices_a_key_that_misses_something(monkeypatch, is_mended):
+def test_the_recording_notices_a_plan_that_serves_other_tensors(monkeypatch, is_mended):
     if not is_mended:
-        monkeypatch.setattr("finegemm.ops.calls.ALIGNMENT", 1)
-    slices, w = _two_slices(torch.device("cpu"))
+        monkeypatch.setattr("finegemm.base.torch_private.guard", lambda tensors: lambda *others: True)
+    x = operand((256, 256), BF16, torch.device("cpu"))
     with cold_caches(), recording() as driver, fg.settings(backend="hopper"):
-        fg.matmul(slices[0], w)
-        cached, fresh = driver.cached_and_fresh(lambda: fg.matmul(slices[1], w))
+        fg.matmul(x, x)
+        cached, fresh = driver.cached_and_fresh(lambda: fg.matmul(x, x.mT))
     assert (cached == fresh) == is_mended

@@ -16,6 +16,7 @@ from support import (
     assert_right,
     assert_surroundings_untouched,
     blank,
+    forget_plans,
     grouped_case,
     laid_out,
     operands,
@@ -25,8 +26,6 @@ from support import (
 
 import finegemm as fg
 from finegemm.base.options import Settings
-from finegemm.ops import grouped_mm, matmul
-from finegemm.ops.calls import Routes
 
 triton = pytest.importorskip("triton")
 
@@ -72,8 +71,7 @@ def place(request):
 def force(monkeypatch):
     def follow(chosen):
         monkeypatch.setattr(plan, "plan_for", lambda *arguments: chosen)
-        for module in matmul, grouped_mm:
-            monkeypatch.setattr(module._operation, "routes", Routes())
+        forget_plans(monkeypatch)
 
     return follow
 

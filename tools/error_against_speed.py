@@ -21,7 +21,7 @@ COUNTS = {"fp32": range(5, 10), "fp64": range(12, 18)}
 
 
 def with_moduli(work, count):
-    emulator, out = backends.choose("auto", DEVICE).Emulator(DEVICE, Settings()), torch.empty_like(work.a)
+    emulator, out = backends.choose("auto", DEVICE).emulator(DEVICE, Settings()), torch.empty_like(work.a)
     a, b = (Integers(x, emulator.survey(x, None), guard.CAPACITIES[count - 1] // 2) for x in (work.a, work.b.mT))
     product.multiply(emulator, product.Operands(a, b, count), Pieces(SIDE, SIDE), out)
     return out

@@ -22,13 +22,14 @@ from finegemm.backends.hopper.common.device import Device
 from finegemm.backends.hopper.gemm import dense, launch
 from finegemm.backends.hopper.gemm.planning import cost, planner
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
+from finegemm.backends.interface import Epilogue, Product
+from finegemm.base.layout import layout_of
+from finegemm.base.operand import as_operand, described
 from finegemm.base.options import Settings
-from finegemm.base.quantized import FP8
+from finegemm.base.quantized import stored
 from finegemm.bench import timing
 from finegemm.bench.suites import SUITES, Case
 from finegemm.bench.workloads import ProductWorkload
-from finegemm.ops.calls import stored
-from finegemm.ops.product import describe
 
 Times = dict[Problem, dict[Config, float]]
 MOST_CONFIGS, WITHIN = 36, 1.35  # the configs tried for a shape, by the present model
@@ -54,8 +55,8 @@ def random_cases(kind: str, count: int) -> list[Case]:
 
 def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]:
     work = ProductWorkload(case, torch.device("cuda", 0), GRAPH_SECONDS)
-    job = describe(work.x, work.weights[0].mT, work.out, None, work.accumulates)
-    assert job is not None
+    a, b = (as_operand(described(x, layout_of)).matrices for x in (work.x, work.weights[0]))
+    job = Product(a, b, layout_of(work.out).matrices, Epilogue(None, work.accumulates))
     problem, settings = dense.problem_of(job), Settings(overlap=False)
     expected = reference.matmul(work.x, work.weights[0].mT)
     exact, allowed = expected.exact.float(), (expected.slack + expected.exact.abs() / 250).float()
@@ -135,7 +136,7 @@ def load(path: Path) -> tuple[Device, Times]:
 def report(path: Path) -> None:
     gpu, times = load(path)
     for name, fp8, start in (("FP8_RATES", True, cost.FP8_RATES), ("HALF_RATES", False, cost.HALF_RATES)):
-        own = {problem: measured for problem, measured in times.items() if (problem.dtype == FP8) == fp8}
+        own = {problem: measured for problem, measured in times.items() if problem.format.is_scaled == fp8}
         rates = fit(own, gpu, start)
         # The fit has seen these shapes. The benchmark's suite "unseen" is the test on others.
         lost = losses(own, gpu, rates)

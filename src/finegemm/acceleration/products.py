@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from finegemm.base import options
-from finegemm.ops import wide
-from finegemm.ops.checks import WIDE, are_ordinary, product_shape
+from finegemm.ops import high_precision
+from finegemm.ops.checks import HIGH_PRECISION, are_ordinary, product_shape
 from finegemm.ops.emulation import choice as emulation
 from finegemm.ops.matmul import matmul
 
@@ -19,7 +19,7 @@ def _is_wanted(a: Any, b: Any, *others: Any) -> bool:
         return False
     if a.dtype == torch.float32 and torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu"):
         return False
-    if a.dtype not in WIDE or b.is_nested or a.numel() * b.shape[-1] < SMALLEST_PRODUCT:
+    if a.dtype not in HIGH_PRECISION or b.is_nested or a.numel() * b.shape[-1] < SMALLEST_PRODUCT:
         return False
     if not are_ordinary(a, b, *others):
         return False
@@ -27,7 +27,7 @@ def _is_wanted(a: Any, b: Any, *others: Any) -> bool:
         product_shape(a.shape, b.shape)
     except ValueError:
         return False
-    (m, n, k), settings = wide.sides(a, b), options.current()
+    (m, n, k), settings = high_precision.sides(a, b), options.current()
     return (
         m * n * k >= SMALLEST_PRODUCT
         and emulation.may_emulate(m, n, k, a.device, settings)

@@ -1,42 +1,75 @@
-"""What a back end is asked to do. The arguments are checked by then, and no size is 0."""
+"""The jobs that a back end is given. Their arguments are checked by then, and no size is 0.
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
+A job's layouts are batches of matrices, and say where their tensors lie. Its `kind` picks a back end's kernel.
+"""
 
-import torch
+from typing import Literal, NamedTuple
 
-from finegemm.backends import emulator, panels
+from finegemm.base.formats import SMALLEST_AMAX, Format
 from finegemm.base.layout import Layout
-from finegemm.base.options import Settings
-from finegemm.base.quantized import SMALLEST_AMAX, Block
+from finegemm.base.operand import Operand
 
 
-class Operand(NamedTuple):
-    """[batch, rows, K] values. In FP8, one scale covers 128 of K in each of `rows_per_scale` rows."""
+class Activation(NamedTuple):
+    """Of a gate and an up value."""
 
-    data: Layout
-    scales: Layout | None = None
-    rows_per_scale: int = 1
+    name: Literal["swiglu"] = "swiglu"
+    limit: float | None = None  # caps the gate from above, and the up value on both sides
+
+
+class Gaps(NamedTuple):
+    """Each head's columns go to the first and the last part of its slot in the result."""
+
+    first: int
+    middle: int
+    last: int
+
+
+class Prologue(NamedTuple):
+    """What happens to a product's left operand on its way in."""
+
+    quantize: Format | None = None
+    gather: Layout | None = None  # [1, 1, M] int32: the row that each row of the product reads
+
+
+class Epilogue(NamedTuple):
+    """What happens to a product's sums on their way out, in this order. Every back end serves the first two."""
+
+    bias: Layout | None = None  # [1 or groups, 1, N]
+    accumulate: bool = False  # adds the old result
+    activation: tuple[Activation, Operand] | None = None  # the sums are the gates, and this operand gives the up values
+    quantize: tuple[Format, Layout] | None = None  # the result's format, and its scales
+    gaps: Gaps | None = None
 
 
 class Product(NamedTuple):
-    """out = a @ b.mT + bias, plus the old `out` when accumulating. The bias is [1, 1, N].
-
-    Its `run` takes the tensors (a, a's scales, b, b's scales, out, bias), with None for those that are absent.
-    """
+    """out = epilogue(prologue(a) @ b.mT). If the operands are a batch and `out` is one matrix, it gets their sum."""
 
     a: Operand
     b: Operand
     out: Layout
-    bias: Layout | None
-    accumulate: bool
-    device: torch.device
+    epilogue: Epilogue = Epilogue()
+    prologue: Prologue = Prologue()
+
+    @property
+    def fusions(self) -> list[str]:
+        """They are part of its kind, so no kernel can overlook one."""
+        names = *Prologue._fields, "activation", "quantized result", "gaps"
+        return [name for name, value in zip(names, self.prologue + self.epilogue[2:], strict=True) if value]
+
+    @property
+    def kind(self) -> str:
+        is_sum = self.a.data.shape[0] > self.out.shape[0]
+        return " with ".join(["sum of products" if is_sum else "product", *self.fusions])
+
+    @property
+    def layouts(self) -> tuple[Layout | None, ...]:
+        return self.a.data, self.a.scales, self.b.data, self.b.scales, self.out, self.epilogue.bias
 
     @property
     def bytes(self) -> int:
         """Read and written."""
-        layouts = self.a.data, self.a.scales, self.b.data, self.b.scales, self.bias
-        return sum(layout.bytes for layout in layouts if layout) + self.out.bytes * (1 + self.accumulate)
+        return sum(layout.bytes for layout in self.layouts if layout) + self.out.bytes * self.epilogue.accumulate
 
 
 Form = Literal["counts", "ends", "sizes", "labels"]
@@ -68,22 +101,26 @@ class Groups(NamedTuple):
 class GroupedProduct(NamedTuple):
     """Group g's product has b[g] and bias[g] if the groups cut a's rows, and out[g] and bias[g] if they cut K.
 
-    In FP8, operands whose K is cut by ends are laid out as base/groups.py says, and sizes are aligned to 128. Its `run`
-    takes a Product's tensors, then the groups' entries.
+    Scaled operands whose K is cut by ends are laid out as base/groups.py says, and their sizes are aligned to 128.
     """
 
     product: Product
     groups: Groups
     cuts_k: bool
     clears_tail: bool = False  # rows in no group become zero; with labels they always do
-    flat: bool = False  # FP8 data cut by sizes is contiguous, and holds each group's [rows, size] matrix in turn
+    flat: bool = False  # scaled data cut by sizes is contiguous, and holds each group's [rows, size] matrix in turn
+
+    @property
+    def kind(self) -> str:
+        return " with ".join(["grouped product", *self.product.fusions])
+
+    @property
+    def layouts(self) -> tuple[Layout | None, ...]:
+        return *self.product.layouts, self.groups.entries
 
 
-class Mixture(NamedTuple):
-    """A Mixture-of-Experts layer, with weights in blocks of 128 rows. With FP8 weights, a float x is quantised.
-
-    Its `run` takes the data and the scales of x, gate, up and down, then ids, weights and out.
-    """
+class Moe(NamedTuple):
+    """A Mixture-of-Experts layer. With scaled weights, a float x and the activation are quantised to `format`."""
 
     x: Operand
     gate: Operand
@@ -92,128 +129,87 @@ class Mixture(NamedTuple):
     ids: Layout
     weights: Layout
     out: Layout
-    limit: float | None
-    power_of_two: bool  # of the scales of a float x and of the activation
-    device: torch.device
+    activation: Activation
+    format: Format | None
+
+    @property
+    def kind(self) -> str:
+        return "moe"
 
 
 class Quantization(NamedTuple):
-    """Its `run` takes the tensors (x, data, scales, the groups' entries or None).
-
-    Counts go with blocks of one row, and leave the other rows alone. Ends go with blocks of one column, and
-    lay the result out as base/groups.py says.
-    """
+    """Counts go with blocks of one row, and leave the other rows alone. Ends go with blocks of one column, and lay the
+    result out as base/groups.py says."""
 
     x: Layout
     data: Layout
     scales: Layout
-    block: Block
-    power_of_two: bool
-    device: torch.device
+    format: Format
     groups: Groups | None = None
     smallest_amax: float = SMALLEST_AMAX
 
+    @property
+    def kind(self) -> str:
+        return "quantization"
 
-class GappedProduct(NamedTuple):
-    """Each head's columns go to the first and the last part of its slot in out. Its `run` is a Product's."""
-
-    product: Product
-    parts: tuple[int, int, int]  # the columns of a slot's first, middle and last part
+    @property
+    def layouts(self) -> tuple[Layout | None, ...]:
+        return self.x, self.data, self.scales, self.groups and self.groups.entries
 
 
-class BatchSum(NamedTuple):
-    """A 16-bit product whose one result is the sum over the operands' batch. Its `run` is a Product's."""
+class CastTranspose(NamedTuple):
+    """One pass to a column-major result and a row-major one: in (128, 1) and (1, 128), or both in (128, 128).
 
-    product: Product
+    With an activation, x holds gates and then up values. Their activation is quantised, and `gate_up` gets x itself in
+    (1, 128). In the `backward` pass, x is the activation's gradient, and that of `gate_up` is quantised. Both have
+    groups, and round to BF16 first. Rows in no group may be left out.
+    """
+
+    columnwise: Quantization
+    rowwise: Operand
+    activation: Activation | None = None
+    gate_up: Operand | None = None
+    backward: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "cast-transpose"
 
 
 class Prenorm(NamedTuple):
     """out = a @ b.mT with at least TF32's precision, and the sum of each row's squares in a.
 
-    Each matrix of the results has the sums over one range of K, which may be empty. Its `run` takes these four tensors.
+    Each matrix of the results has the sums over one range of K, which may be empty.
     """
 
     a: Layout
     b: Layout
     out: Layout
     squares: Layout  # [splits, rows, 1]
-    device: torch.device
+
+    @property
+    def kind(self) -> str:
+        return "hyper-connection product"
 
 
 class Logits(NamedTuple):
-    """As ops/indexer.py says, for rows that are the tokens of sequences. Its `run` takes the tensors in this order."""
+    """As ops/indexer.py says, for rows that are the tokens of sequences."""
 
     q: Layout  # [rows, heads, D]
     keys: Layout  # [pages, keys of a page, D]
-    scales: Layout  # [pages, 1, keys of a page], `scales_offset` bytes after its tensor's start
+    scales: Layout  # [pages, 1, keys of a page]
     weights: Layout  # [1, rows, heads]
     starts: Layout | None  # [1, sequences, tokens]; 0 if None
     ends: Layout
     table: Layout | None  # [1, sequences, pages]; if None, one page holds all keys
     out: Layout  # [1, rows, columns], with aligned rows
-    scales_offset: int
     staggered: bool  # an end is the last token's, and each earlier token sees one key less
     windowed: bool  # column 0 has the key at a row's start
     cleans: bool  # columns outside a row's range become -inf; else they may hold anything
-    device: torch.device
-
-
-Origin = Literal["plain", "swiglu", "swiglu_gradient"]
-
-
-class TwoWays(NamedTuple):
-    """A `step` to a column-major result, with a row-major twin: (128, 1) and (1, 128), or both in (128, 128).
-
-    From "swiglu", x holds gates and then up values, whose SwiGLU is quantised; `gate_up` gets x itself in (1, 128).
-    From "swiglu_gradient", x is the gradient of that SwiGLU, and the gradient of `gate_up` is quantised. Both have
-    groups, and round to BF16 first. Rows in no group may be left out. Its `run` takes a Quantization's tensors, then
-    the data and scales of the twin and of gate_up.
-    """
-
-    step: Quantization
-    twin: Operand
-    origin: Origin
-    gate_up: Operand | None
-    limit: float | None
-
-
-Special = TwoWays | GappedProduct | BatchSum | Prenorm | Logits
-
-
-class Prepared(NamedTuple):
-    """A job ready to run on any tensors of its layouts. A tensor counts for its first element's address only."""
-
-    kernel: str
-    run: Callable[..., None]
-    launch: Callable[..., None] | None = None  # the same from the bare addresses, 0 for None, where those are enough
-
-
-class Backend(Protocol):
-    NAME: str
-    TUNED: bool  # its leaves can beat torch's own
 
     @property
-    def EMULATES(self) -> bool:  # noqa: N802
-        """Whether its emulated products can beat torch's own."""
+    def kind(self) -> str:
+        return "indexer"
 
-    def obstacle(self, device: torch.device) -> str | None:
-        """Why this back end cannot serve the device, if it cannot."""
 
-    def prepare_product(self, job: Product, settings: Settings) -> Prepared: ...
-
-    def prepare_grouped_product(self, job: GroupedProduct, settings: Settings) -> Prepared: ...
-
-    @property
-    def prepare_mixture(self) -> Callable[[Mixture, Settings], Prepared] | None:
-        """None leaves the layer to be composed of grouped products."""
-
-    def prepare_special(self, job: Special, settings: Settings) -> Prepared | None:
-        """None leaves the job to be composed of products."""
-
-    @property
-    def Emulator(self) -> Callable[[torch.device, Settings], emulator.Emulator]: ...  # noqa: N802
-
-    @property
-    def PanelKernels(self) -> Callable[[torch.dtype, torch.device, Settings], panels.PanelKernels]: ...  # noqa: N802
-
-    def prepare_quantization(self, job: Quantization, settings: Settings) -> Prepared: ...
+Job = Product | GroupedProduct | Moe | Quantization | CastTranspose | Prenorm | Logits

@@ -38,6 +38,7 @@ def _labelled(groups: Groups, labels: list[int]) -> list[Segment]:
 
 def segments(groups: Groups, entries: Tensor) -> list[Segment]:
     """One for each group, in order; with labels, one for each stretch of a group's rows. Bad entries are clamped."""
+    entries = entries.flatten()
     if groups.form == "labels":
         return _labelled(groups, entries[:: groups.alignment].tolist())
     clamped = [min(max(entry, 0), groups.length) for entry in entries.tolist()]

@@ -21,8 +21,8 @@ class Settings(NamedTuple):
     opencl_device: str = "auto"
 
     @property
-    def next_may_start(self) -> bool:
-        """A next kernel that started early would take the multiprocessors that num_sms keeps free."""
+    def pdl_trigger(self) -> bool:
+        """Whether a kernel lets the next one start early. That would take the SMs that num_sms keeps free."""
         return self.overlap and not self.num_sms
 
 

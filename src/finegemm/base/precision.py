@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from finegemm.base import forks
+from finegemm.base.torch_private import DisableAutocast, DisableTorchFunction
 
 _libraries: Any = torch.backends
 _lock = threading.Lock()
@@ -26,7 +27,7 @@ def full_precision() -> Iterator[None]:
                 _restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
                 switch.fp32_precision = "ieee"
     try:
-        with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        with torch.no_grad(), DisableAutocast(), DisableTorchFunction():
             yield
     finally:
         with forks.delayed(_lock):

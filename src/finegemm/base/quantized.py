@@ -1,32 +1,34 @@
-"""FP8 data with a scale for each block."""
+"""Data with a scale for each block."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from finegemm.base.formats import Block, Format, fp8
 from finegemm.base.integers import ceil_div
+from finegemm.base.layout import Layout
 from finegemm.base.tracing import check_memory
 
-FP8 = torch.float8_e4m3fn
-BLOCKS = ((1, 128), (128, 128), (128, 1))
-SMALLEST_AMAX = 2.0**-60  # keeps 1 / scale finite, far below any gradient that matters
 # FP32 holds every value of these exactly.
 SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
 
-Block = tuple[int, int]
 
-
-def checked_block(block: Any) -> Block:
-    if not isinstance(block, tuple | list) or tuple(block) not in BLOCKS:
-        raise ValueError(f"block is {block!r}; expected (1, 128), (128, 128) or (128, 1)")
-    return int(block[0]), int(block[1])
-
-
-def scales_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
-    return (*shape[:-2], ceil_div(shape[-2], block[0]), ceil_div(shape[-1], block[1]))
+def check_parts(data: Tensor | Layout, scales: Tensor | Layout, format: Format) -> None:
+    if data.dtype != format.dtype:
+        raise TypeError(f"data is {data.dtype}; expected {format.dtype}. Use finegemm.quantize on float values")
+    if scales.dtype not in SCALE_TYPES:
+        raise TypeError(f"scales is {scales.dtype}; expected float32, bfloat16, float16 or float8_e8m0fnu")
+    if len(data.shape) < 2:
+        raise ValueError(f"data has shape {tuple(data.shape)}; expected at least two axes")
+    if scales.device != data.device:
+        raise ValueError(f"scales is on {scales.device} and data on {data.device}; move them to one device")
+    if tuple(scales.shape) != format.scales_shape(data.shape):
+        raise ValueError(
+            f"scales has shape {tuple(scales.shape)}; data of shape {tuple(data.shape)} "
+            f"in blocks of {format.block} needs {format.scales_shape(data.shape)}"
+        )
 
 
 class Quantized:
@@ -41,34 +43,31 @@ class Quantized:
     """
 
     # `.mT` only flips `_transposed`, since making two tensor views would cost more than a launch.
-    __slots__ = ("_block", "_data", "_power_of_two", "_scales", "_transposed")
+    __slots__ = ("_data", "_format", "_scales", "_transposed")
+    _length: int | None = None  # as in Operand
 
     def __init__(self, data: Tensor, scales: Tensor, block: Block = (128, 128), power_of_two: bool = False) -> None:
-        block = checked_block(block)
+        self._format = fp8(block, power_of_two)
         for name, value in (("data", data), ("scales", scales)):
             if not isinstance(value, Tensor):
                 raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
-        if data.dtype != FP8:
-            raise TypeError(f"data is {data.dtype}; expected {FP8}. Use finegemm.quantize on float values")
-        if scales.dtype not in SCALE_TYPES:
-            raise TypeError(f"scales is {scales.dtype}; expected float32, bfloat16, float16 or float8_e8m0fnu")
-        if data.ndim < 2:
-            raise ValueError(f"data has shape {tuple(data.shape)}; expected at least two axes")
-        if scales.device != data.device:
-            raise ValueError(f"scales is on {scales.device} and data on {data.device}; move them to one device")
-        if tuple(scales.shape) != scales_shape(data.shape, block):
-            raise ValueError(
-                f"scales has shape {tuple(scales.shape)}; data of shape {tuple(data.shape)} "
-                f"in blocks of {block} needs {scales_shape(data.shape, block)}"
-            )
+        check_parts(data, scales, self._format)
         if scales.dtype != torch.float32:
             check_memory(scales=scales)
             scales = scales.float()
-        self._data = data
-        self._scales = scales
-        self._block = block
-        self._power_of_two = bool(power_of_two)
-        self._transposed = False
+        self._data, self._scales, self._transposed = data, scales, False
+
+    # Pickles are stored data, so they keep the form of the first release, and name no class but this one.
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        stored = {"_data": self._data, "_scales": self._scales, "_transposed": self._transposed}
+        return None, {**stored, "_block": self._format.block, "_power_of_two": self.power_of_two}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        fields = dict(state[1])
+        self._format = fp8(fields.pop("_block"), fields.pop("_power_of_two"))
+        for name, value in fields.items():
+            setattr(self, name, value)
 
     @property
     def data(self) -> Tensor:
@@ -80,11 +79,12 @@ class Quantized:
 
     @property
     def block(self) -> Block:
-        return (self._block[1], self._block[0]) if self._transposed else self._block
+        rows, columns = self._format.block
+        return (columns, rows) if self._transposed else (rows, columns)
 
     @property
     def power_of_two(self) -> bool:
-        return self._power_of_two
+        return self._format.power_of_two
 
     @property
     def shape(self) -> torch.Size:
@@ -102,7 +102,7 @@ class Quantized:
     @property
     def mT(self) -> "Quantized":  # noqa: N802
         """A view with the last two axes swapped."""
-        return unchecked(self._data, self._scales, self._block, self._power_of_two, not self._transposed)
+        return unchecked(self._data, self._scales, self._format, not self._transposed)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, multiplied in FP32 (FP64 for float64) and rounded to `dtype`."""
@@ -118,7 +118,7 @@ class Quantized:
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; expected a device. Use dequantize(dtype) for float values")
         check_memory(data=self._data, scales=self._scales)
-        return Quantized(self.data.to(device), self.scales.to(device), self.block, self._power_of_two)
+        return Quantized(self.data.to(device), self.scales.to(device), self.block, self.power_of_two)
 
     def __getitem__(self, index: Any) -> "Quantized":
         """Indexes the batch axes by integers or slices, and the last two axes by slices that start with a block."""
@@ -126,21 +126,25 @@ class Quantized:
         data_rows, scale_rows = _block_slices(rows, self.shape[-2], self.block[0], "rows")
         data_columns, scale_columns = _block_slices(columns, self.shape[-1], self.block[1], "columns")
         data, scales = self.data[(*batch, data_rows, data_columns)], self.scales[(*batch, scale_rows, scale_columns)]
-        return Quantized(data, scales, self.block, self._power_of_two)
+        return Quantized(data, scales, self.block, self.power_of_two)
 
     def __repr__(self) -> str:
         return (
             f"Quantized(shape={tuple(self.shape)}, block={self.block}, "
-            f"power_of_two={self._power_of_two}, device='{self.device}')"
+            f"power_of_two={self.power_of_two}, device='{self.device}')"
         )
 
 
-def unchecked(data: Tensor, scales: Tensor, block: Block, power_of_two: bool, transposed: bool = False) -> Quantized:
-    """A Quantized from parts that are known to fit."""
+def unchecked(data: Tensor, scales: Tensor, format: Format, transposed: bool = False) -> Quantized:
+    """A Quantized from parts that are known to fit. If `transposed`, it is their transpose."""
     result = object.__new__(Quantized)
-    result._data, result._scales, result._block = data, scales, block
-    result._power_of_two, result._transposed = power_of_two, transposed
+    result._data, result._scales, result._format, result._transposed = data, scales, format, transposed
     return result
+
+
+def stored(value: Tensor | Quantized | None) -> tuple[Any, Any]:
+    """The tensors that hold the value's data and scales."""
+    return (value._data, value._scales) if isinstance(value, Quantized) else (value, None)
 
 
 def _one_index_per_axis(index: Any, ndim: int) -> list[int | slice]:

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finegemm.base.formats import Format
 from finegemm.base.groups import spans
 from finegemm.base.quantized import Quantized, unchecked
+from finegemm.base.torch_private import storage_id, version_of
 
 
 class Offsets:
@@ -20,12 +22,12 @@ class Offsets:
         self.offs, self._was_stale = offs, is_stale
         # A graph that quantises follows whatever the offsets hold when it is replayed.
         in_graph = torch.compiler.is_compiling() or (offs.is_cuda and _is_capturing())
-        self._version = None if in_graph or offs.is_inference() else offs._version
+        self._version = None if in_graph or offs.is_inference() else version_of(offs)
 
     @property
     def is_stale(self) -> bool:
         has_version = not torch.compiler.is_compiling() and self._version is not None
-        return self._was_stale or (has_version and self._version != self.offs._version)
+        return self._was_stale or (has_version and self._version != version_of(self.offs))
 
     def check(self, name: str, offs: Tensor) -> None:
         """The host cannot compare the values, so they must be the very same."""
@@ -53,7 +55,7 @@ def _is_capturing() -> bool:
 
 
 def _place(offs: Tensor) -> tuple[Any, ...]:
-    return offs.untyped_storage()._cdata, offs.storage_offset(), offs.shape, offs.stride(), offs.dtype
+    return storage_id(offs), offs.storage_offset(), offs.shape, offs.stride(), offs.dtype
 
 
 class QuantizedGroups(Quantized):
@@ -61,6 +63,13 @@ class QuantizedGroups(Quantized):
 
     __slots__ = ("_offsets",)
     _offsets: Offsets
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {**super().__getstate__()[1], "_offsets": self._offsets}
+
+    @property
+    def _length(self) -> int:  # type: ignore[override]
+        return self._offsets.length
 
     @property
     def offs(self) -> Tensor:
@@ -73,12 +82,12 @@ class QuantizedGroups(Quantized):
 
     @property
     def mT(self) -> "QuantizedGroups":  # noqa: N802
-        return in_groups(self._data, self._scales, self._power_of_two, self._offsets, not self._transposed)
+        return in_groups(self._data, self._scales, self._format, self._offsets, not self._transposed)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Rows in no group are zero."""
         self._offsets.check("this", self.offs)
-        blocks = unchecked(self._data, self._scales, self._block, self._power_of_two).dequantize(dtype)
+        blocks = unchecked(self._data, self._scales, self._format).dequantize(dtype)
         groups = spans(self.offs, self._offsets.length)
         owners, rows = groups.group_of_rows(), torch.arange(groups.length, device=self.device)
         shifts = torch.cat((groups.shifts, rows.new_zeros(1)))
@@ -86,24 +95,24 @@ class QuantizedGroups(Quantized):
         return values.mT if self._transposed else values
 
     def to(self, device: torch.device | str | int) -> "QuantizedGroups":
-        moved = unchecked(self._data, self._scales, self._block, self._power_of_two).to(device)
+        moved = unchecked(self._data, self._scales, self._format).to(device)
         offsets = self._offsets if moved.device == self.device else self._offsets.to(moved.device)
-        return in_groups(moved._data, moved._scales, self._power_of_two, offsets, self._transposed)
+        return in_groups(moved._data, moved._scales, self._format, offsets, self._transposed)
 
     def __getitem__(self, index: Any) -> Quantized:
         raise ValueError("a Quantized made with offs cannot be sliced; slice x, and quantize that")
 
 
-def in_groups(data: Tensor, scales: Tensor, power_of_two: bool, offsets: Offsets, transposed: bool) -> QuantizedGroups:
+def in_groups(data: Tensor, scales: Tensor, format: Format, offsets: Offsets, transposed: bool) -> QuantizedGroups:
     """From `data` and `scales` whose last axis is the one that the groups cut."""
     result = object.__new__(QuantizedGroups)
-    result._data, result._scales, result._block, result._offsets = data, scales, (1, 128), offsets
-    result._power_of_two, result._transposed = power_of_two, transposed
+    result._data, result._scales, result._format = data, scales, format
+    result._offsets, result._transposed = offsets, transposed
     return result
 
 
 def with_offsets(blocks: Quantized, offsets: Offsets) -> QuantizedGroups:
     """From an ordinary Quantized of a QuantizedGroups' data and scales."""
-    transposed = blocks.block == (128, 1)
-    stored = blocks.mT if transposed else blocks
-    return in_groups(stored.data, stored.scales, blocks.power_of_two, offsets, transposed)
+    if blocks._format.block[0] == 1:
+        return in_groups(blocks._data, blocks._scales, blocks._format, offsets, blocks._transposed)
+    return in_groups(blocks._data.mT, blocks._scales.mT, blocks._format.mT, offsets, not blocks._transposed)

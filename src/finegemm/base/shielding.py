@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import torch
+from finegemm.base.torch_private import DisableTorchFunction, has_function_mode
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -13,9 +13,9 @@ Result = TypeVar("Result")
 def shielded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if not torch._C._is_torch_function_mode_enabled():
+        if not has_function_mode():
             return function(*arguments, **keywords)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return function(*arguments, **keywords)
 
     return call

@@ -2,39 +2,26 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
+from finegemm.base import torch_private
 from finegemm.base.layout import reach_of
-
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+from finegemm.base.torch_private import dispatch_modes, is_jit_tracing, is_pre_dispatch, is_under_functorch
 
 
 def is_traced() -> bool:
     """Whether torch must see each operation. It cannot see a kernel that is launched on bare addresses."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or is_transformed()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
+    return is_compiling() or dispatch_modes() > 0 or is_under_functorch() or is_jit_tracing() or is_pre_dispatch()
 
 
 def is_transformed() -> bool:
     """By torch.func or torch.jit.trace, which our operators serve only in part."""
-    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return is_under_functorch() or is_jit_tracing()
 
 
 def is_recorded() -> bool:
     """As is_traced, but not for a dispatch mode that only looks on while real tensors are computed."""
-    return bool(
-        is_transformed()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-        or any(map(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.__members__.values()))
-    )
-
-
-def may_have_tangents() -> bool:
-    return forward_ad._current_level >= 0
+    return is_transformed() or is_pre_dispatch() or torch_private.has_recording_mode()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -42,15 +29,11 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def has_memory(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], address: int) -> bool:
-    """Whether its storage holds all its elements. The rest is passed in since asking for it again takes time."""
-    reach, size, offset = reach_of(shape, strides), tensor.itemsize, tensor.storage_offset()
-    return not reach or (address > offset * size and (offset + reach) * size <= tensor.untyped_storage().nbytes())
-
-
 def lacks_memory(tensor: Tensor) -> bool:
-    """Of a dense tensor that is no wrapper."""
-    return not has_memory(tensor, tensor.shape, tensor.stride(), tensor.data_ptr())
+    """Whether the storage of a dense tensor that is no wrapper misses some of its elements."""
+    reach, size, offset = reach_of(tensor.shape, tensor.stride()), tensor.itemsize, tensor.storage_offset()
+    has_room = tensor.data_ptr() > offset * size and (offset + reach) * size <= tensor.untyped_storage().nbytes()
+    return reach > 0 and not has_room
 
 
 def check_own_memory(name: str, tensor: Tensor) -> None:
@@ -65,5 +48,6 @@ def check_own_memory(name: str, tensor: Tensor) -> None:
 def check_memory(**tensors: Tensor) -> None:
     """For what torch's own kernels are to read. They serve its wrappers, but crash on a storage that was freed."""
     for name, x in () if is_traced() else tensors.items():
-        if x.layout == torch.strided and not (is_wrapper(x) or x.is_meta or x.is_nested or x._is_zerotensor()):
+        is_special = is_wrapper(x) or x.is_meta or x.is_nested
+        if x.layout == torch.strided and not (is_special or torch_private.is_zero_tensor(x)):
             check_own_memory(name, x)

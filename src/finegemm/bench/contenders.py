@@ -56,12 +56,12 @@ def pitched(scales: Tensor, column_major: bool) -> Tensor:
 
 
 def backend_on(device: torch.device) -> str:
-    return backends.choose(options.current().backend, device).NAME
+    return backends.choose(options.current().backend, device).name
 
 
 def automatic(entrants: list[Contender], device: torch.device) -> list[Contender]:
     """When a back end is named, the one that would have run is a peer."""
-    name = backends.choose("auto", device).NAME
+    name = backends.choose("auto", device).name
     unset = fg.settings(backend="auto")
     ours = [entrant for entrant in entrants if entrant.name == OURS and name != backend_on(device)]
     return [Contender(f"{OURS} {name}", mode, unset(call), unset(check)) for _, mode, call, check in ours]

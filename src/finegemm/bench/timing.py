@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from finegemm.base import torch_private
+
 Key = TypeVar("Key", bound=Hashable)
 Call = Callable[[int], Any]  # takes the number of the call, which picks a copy of the weights
 
@@ -43,7 +45,7 @@ def replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
     # Reading this empties L2 of what the last replay left. It and the spin also keep the GPU busy until the
     # graph is queued, so that its launch is not timed.
     _filler(torch.cuda.current_device()).sum()
-    torch.cuda._sleep(300_000)
+    torch_private.spin(300_000)
     start.record()
     graph.replay()
     end.record()

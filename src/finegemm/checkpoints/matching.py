@@ -4,7 +4,7 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-from finegemm.base.quantized import FP8
+from finegemm.base.formats import E4M3
 from finegemm.checkpoints import models
 from finegemm.checkpoints.scheme import Scheme
 from finegemm.checkpoints.shards import Entry
@@ -65,7 +65,7 @@ def layers_in_fp8(sources: dict[str, Source]) -> set[str]:
     for name, source in sources.items():
         if name.endswith(".weight"):
             for layer in name.removesuffix(".weight"), re.sub(r"\.\d+\.\w+\.weight$", "", name):
-                found[layer] = found.get(layer, True) and source.data.outline.dtype == FP8
+                found[layer] = found.get(layer, True) and source.data.outline.dtype == E4M3
     return {layer for layer, in_fp8 in found.items() if in_fp8}
 
 

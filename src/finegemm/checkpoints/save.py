@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finegemm.base.formats import SQUARE_BLOCK, dtype_name
 from finegemm.base.quantized import Quantized
 from finegemm.checkpoints import atomic, models
 from finegemm.checkpoints.folder import need
 from finegemm.checkpoints.shards import INDEX, SINGLE_FILE
-from finegemm.nn.layer import BLOCK, SCALE_SUFFIX, Layer, Weight
+from finegemm.nn.layer import SCALE_SUFFIX, Layer, Weight
 from finegemm.nn.pretrained import layers_of, section_of
-from finegemm.ops.calls import dtype_name
 from finegemm.ops.quantize import quantize
 
 SHARD_BYTES = 4 * 10**9
@@ -121,7 +121,7 @@ def _stored(weight: Weight, owner: Layer | None, dtype: torch.dtype) -> Iterator
         yield "", data if scales is None else Quantized(data, scales).dequantize(dtype)
         return
     if scales is None:
-        rounded = quantize(data, BLOCK, power_of_two=owner.power_of_two)
+        rounded = quantize(data, SQUARE_BLOCK, power_of_two=owner.power_of_two)
         data, scales = rounded.data, rounded.scales
     yield "", data
     yield SCALE_SUFFIX, scales

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from finegemm.nn.layer import BLOCK, SCALE_SUFFIX
+from finegemm.base.formats import SQUARE_BLOCK
+from finegemm.nn.layer import SCALE_SUFFIX
 
 
 class Scheme(NamedTuple):
@@ -22,7 +23,7 @@ def _expect(section: Any, path: str, **allowed: tuple[Any, ...]) -> None:
 
 def scheme_of(config: dict[str, Any]) -> Scheme | None:
     """None for an ordinary checkpoint. Anything but FP8 weights in blocks, with dynamic activations, is refused."""
-    path, block = "quantization_config", list(BLOCK)
+    path, block = "quantization_config", list(SQUARE_BLOCK)
     if (section := config.get(path)) is None:
         return None
     _expect(section, path, quant_method=("fp8", "compressed-tensors"))

@@ -30,7 +30,7 @@ def fail(message: str, status: int = 2) -> NoReturn:
 
 def check_backend(backend: str, device: torch.device) -> None:
     try:
-        if backends.choose(backend, device).NAME == "opencl":
+        if backends.choose(backend, device).name == "opencl":
             from finegemm.backends.opencl import discovery  # its library is optional
 
             discovery.number_of(options.current().opencl_device)

@@ -83,8 +83,8 @@ def _check_device(device: torch.device) -> bool:
     typer.echo(f"{device}: {device_name(device)}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fg.SlowPathWarning)  # the lines below give its reason
-        default = backends.choose("auto", device).NAME
-    order = [backend.NAME for backend in backends.candidates(device)]
+        default = backends.choose("auto", device).name
+    order = [backend.name for backend in backends.candidates(device)]
     note = '; "opencl" goes first only with a discrete GPU that torch cannot use' if device.type == "cpu" else ""
     _line("auto", f"takes {default}, the first available of {', '.join(order)} and torch{note}")
     healthy = True

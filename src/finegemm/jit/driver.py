@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from finegemm.base.torch_private import raw_stream
 from finegemm.jit import cache
 from finegemm.jit.compiler import Program
 
@@ -36,6 +37,13 @@ def attribute(device: int, name: str) -> int:
 
 
 @functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return (
+        device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device) == (9, 0)
+    )
+
+
+@functools.cache
 def _primary_context(device: int) -> Any:
     torch.cuda.init()
     return check(api().cuDevicePrimaryCtxRetain(check(api().cuDeviceGet(device))))
@@ -60,42 +68,40 @@ def on_device(device: int) -> Iterator[None]:
         api().cuCtxPopCurrent()
 
 
-def _torchs_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
 def current_stream(device: int) -> int:
     """The handle to launch on.
 
     torch's allocator takes the per-thread streams of all threads for one, so it would give one thread's workspace to
     another while it is in use. The default stream keeps its order with all of them.
     """
-    stream = _torchs_stream(device)
+    stream = raw_stream(device)
     return 0 if stream == PER_THREAD_STREAM and torch.version.cuda and not _is_capturing(stream) else stream
 
 
 def _is_capturing(stream: int) -> bool:
-    return stream != 0 and bool(api().cuStreamIsCapturing(stream)[1])
+    return bool(api().cuStreamIsCapturing(stream)[1])
 
 
-def current_queue(device: int) -> tuple[int, int, int]:
-    """Names the queue that a launch would join now. Two launches of one queue never run at the same time.
+def current_queue(device: int) -> tuple[int, ...]:
+    """Names the queue that a launch would join now, and says last whether the device has a current context.
 
-    A handle is no such name: each context has its own default stream. A CUDA graph may be replayed on any stream, so
-    each capture has queues of its own; asking for its stream's id would end the capture.
+    Two launches of one queue never run at the same time. A handle is no such name: each context has its own default
+    stream. A CUDA graph may be replayed on any stream, so each capture has queues of its own; asking for its stream's
+    id would end the capture.
     """
-    if not has_context(device):
+    cuda, stream = api(), raw_stream(device)
+    failed, current = cuda.cuCtxGetDevice()  # has_context, without its frame: every call comes here
+    if failed or int(current) != device:
         with on_device(device):
-            return current_queue(device)
-    cuda, stream = api(), current_stream(device)
-    if _is_capturing(stream):
-        return device, stream, int(check(cuda.cuStreamGetCaptureInfo(stream)[:3]))
-    return device, int(check(cuda.cuStreamGetId(stream))), -1
+            return *current_queue(device)[:-1], False
+    if stream and _is_capturing(stream):
+        return device, stream, int(check(cuda.cuStreamGetCaptureInfo(stream)[:3])), True
+    return device, int(check(cuda.cuStreamGetId(stream and current_stream(device)))), -1, True
 
 
 def current_partition(device: int) -> int:
     """Names the green context in which a launch would run now; 0 if it has the whole device."""
-    cuda, stream = api(), _torchs_stream(device)
+    cuda, stream = api(), raw_stream(device)
     failed, green = cuda.cuStreamGetGreenCtx(stream)
     if failed or not int(green):
         return 0
@@ -111,7 +117,7 @@ def multiprocessors(device: int) -> int:
         return attribute(device, "MULTIPROCESSOR_COUNT")
     cuda = api()
     with on_device(device):
-        context = check(cuda.cuStreamGetCtx(_torchs_stream(device)))
+        context = check(cuda.cuStreamGetCtx(raw_stream(device)))
     return check(cuda.cuCtxGetDevResource(context, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)).sm.smCount
 
 
@@ -137,26 +143,32 @@ class Geometry(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: Triple = (1, 1, 1)
-    overlap: bool = False  # start before the previous kernel in the stream has ended
-    together: bool = False  # all blocks run at once, so they may wait for each other
+    pdl: bool = False  # programmatic dependent launch: start before the previous kernel in the stream has ended
+    cooperative: bool = False  # all CTAs run at once, so they may wait for each other
+
+
+@functools.cache
+def _attributes(cluster: Triple, pdl: bool, cooperative: bool) -> list[Any]:
+    cuda, attributes = api(), []
+
+    def value_of(name: str) -> Any:
+        attributes.append(cuda.CUlaunchAttribute())
+        attributes[-1].id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attributes[-1].value
+
+    if pdl:
+        value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    if cooperative:
+        value_of("COOPERATIVE").cooperative = 1
+    if cluster != (1, 1, 1):
+        sides = value_of("CLUSTER_DIMENSION").clusterDim
+        sides.x, sides.y, sides.z = cluster
+    return attributes
 
 
 @functools.lru_cache(1024)
 def _configuration(geometry: Geometry, stream: int) -> Any:
-    cuda, attributes = api(), []
-    if geometry.overlap:
-        attributes.append(cuda.CUlaunchAttribute())
-        attributes[-1].id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attributes[-1].value.programmaticStreamSerializationAllowed = 1
-    if geometry.together:
-        attributes.append(cuda.CUlaunchAttribute())
-        attributes[-1].id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        attributes[-1].value.cooperative = 1
-    if geometry.cluster != (1, 1, 1):
-        attributes.append(cuda.CUlaunchAttribute())
-        attributes[-1].id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        sides = attributes[-1].value.clusterDim
-        sides.x, sides.y, sides.z = geometry.cluster
+    cuda, attributes = api(), _attributes(geometry.cluster, geometry.pdl, geometry.cooperative)
     configuration = cuda.CUlaunchConfig()
     configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = geometry.grid
     configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = geometry.threads, 1, 1
@@ -168,9 +180,7 @@ def _configuration(geometry: Geometry, stream: int) -> Any:
 def resident_clusters(program: Program, device: int, geometry: Geometry) -> int:
     """How many of the geometry's clusters a launch could run at once now."""
     with on_device(device):
-        result = api().cuOccupancyMaxActiveClusters(
-            load(program, device), _configuration(geometry, _torchs_stream(device))
-        )
+        result = api().cuOccupancyMaxActiveClusters(load(program, device), _configuration(geometry, raw_stream(device)))
     return 0 if result[0] == api().CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else check(result)
 
 
@@ -179,45 +189,29 @@ def address(tensor: torch.Tensor | None) -> int:
 
 
 class Launcher:
-    """Launches one kernel, whose only parameter is a struct that follows from some addresses.
-
-    torch's allocator hands out the same addresses again and again, so the structs are kept. They are never
-    changed, which makes a Launcher safe for many threads.
-    """
-
-    MOST_KEPT = 512
+    """Launches one kernel, whose only parameter is a struct that follows from some addresses."""
 
     def __init__(
         self, program: Program, device: int, geometry: Geometry, parameter: Callable[..., ctypes.Structure]
     ) -> None:
-        self._function, self._device, self._geometry, self._parameter = (
-            load(program, device),
-            device,
-            geometry,
-            parameter,
-        )
-        self._launch = api().cuLaunchKernelEx
-        self._configurations: dict[int, Any] = {}
-        self._arguments: dict[tuple[int, ...], tuple[int, object]] = {}
+        self._function, self._device = load(program, device), device
+        self._geometry, self._parameter = geometry, parameter
 
     def __call__(self, *addresses: int) -> None:
+        self.bind(*addresses)(None)
+
+    def bind(self, *addresses: int) -> Callable[[object], None]:
+        """What launches it at these addresses on the current queue, from any thread. It ignores its argument."""
         if not has_context(self._device):
             with on_device(self._device):
-                return self(*addresses)
-        stream = current_stream(self._device)
-        configuration = self._configurations.get(stream)
-        if configuration is None:
-            configuration = self._configurations[stream] = _configuration(self._geometry, stream)
-        arguments = self._arguments.get(addresses) or self._pack(addresses)
-        result = self._launch(configuration, self._function, arguments[0], 0)
-        if result[0]:
-            check(result)
+                return on_device(self._device)(self.bind(*addresses))
+        start, function, struct = api().cuLaunchKernelEx, self._function, self._parameter(*addresses)
+        configuration = _configuration(self._geometry, current_stream(self._device))
+        pointer = ctypes.pointer(struct)  # the launch's list of arguments; it keeps the struct alive
 
-    def _pack(self, addresses: tuple[int, ...]) -> tuple[int, object]:
-        """The address of the launch's argument list, and what keeps it alive."""
-        if len(self._arguments) >= self.MOST_KEPT:
-            self._arguments.clear()
-        struct = self._parameter(*addresses)
-        pointer = ctypes.c_void_p(ctypes.addressof(struct))
-        arguments = self._arguments[addresses] = ctypes.addressof(pointer), (pointer, struct)
-        return arguments
+        def launch(_: object) -> None:
+            result = start(configuration, function, ctypes.addressof(pointer), 0)
+            if result[0]:
+                check(result)
+
+        return launch

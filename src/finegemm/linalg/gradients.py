@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from finegemm.base.precision import full_precision
+from finegemm.base.torch_private import TorchDispatchMode
 from finegemm.linalg.routines import Job, Solver
 from finegemm.ops.matmul import matmul
 

@@ -55,7 +55,7 @@ class Worker:
         # What the two messages hold besides their panels counts as workspace.
         extras = 2 * sum(sizes_of(self.outline(matrix.rows, min(matrix.cyclic.block, self.steps)), in_place=True))
         self.updates = Updates(matrix.dtype, self.device, settings, colocated, extras, self.NEEDS_EMULATION)
-        self._fallback: PanelKernels = backends.plain.PanelKernels(matrix.dtype, self.device, settings)
+        self._fallback: PanelKernels = backends.TORCH.panel_kernels(matrix.dtype, self.device, settings)
 
     def outline(self, rows: int, width: int) -> Outline:
         """The largest dtypes come first, so that all tensors are aligned in one buffer."""

@@ -155,9 +155,9 @@ class Solver:
         if self._full or a.dtype not in LOW_PRECISION or settings.emulate == "never" or not fits:
             return None
         backend = backends.choose(settings.backend, team.home)
-        if team.size > 1 or settings.emulate == "always" or not backend.TUNED:
+        if team.size > 1 or settings.emulate == "always" or not backend.factorizes:
             return Lu
-        rates = devices.rates_of(backend.NAME, team.home)
+        rates = devices.rates_of(backend.name, team.home)
         if rates.fp32_flops > 4 * rates.fp64_flops:
             return Lu
         return EmulatedLu if len(a) >= config.SMALLEST_REFINED[count > 1] else None

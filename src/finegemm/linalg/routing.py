@@ -12,7 +12,8 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.panels import Method
-from finegemm.base import monitoring, options, tracing
+from finegemm.base import monitoring, options, torch_private, tracing
+from finegemm.base.formats import dtype_name
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.precision import full_precision
@@ -22,8 +23,7 @@ from finegemm.linalg import config, gradients, placement
 from finegemm.linalg.placement import Devices
 from finegemm.linalg.routines import Job
 from finegemm.linalg.teams import Team, is_dtensor
-from finegemm.ops.calls import dtype_name
-from finegemm.ops.checks import WIDE, are_ordinary, needs_gradient
+from finegemm.ops.checks import HIGH_PRECISION, are_ordinary, needs_gradient
 from finegemm.ops.emulation.devices import is_capturing
 
 
@@ -70,7 +70,7 @@ class Call(NamedTuple):
         """Of tensors, wherever they are."""
         names = self.routine.axes
         return (
-            self.matrix.dtype in WIDE
+            self.matrix.dtype in HIGH_PRECISION
             and all(
                 x.ndim >= axes and x.dtype == (torch.int32 if name == "pivots" else self.matrix.dtype)
                 for x, (name, axes) in zip(self.tensors, names.items(), strict=True)
@@ -101,7 +101,7 @@ def _is_worth_it(call: Call, device: torch.device, settings: Settings) -> bool:
         method is not None
         and min(call.matrix.shape) >= config.SMALLEST[method]
         and device.type == "cuda"
-        and backends.choose(settings.backend, device).TUNED
+        and backends.choose(settings.backend, device).factorizes
     )
 
 
@@ -139,7 +139,7 @@ def _batched_by_torch(call: Call, places: list[torch.device]) -> Sequence[Tensor
 
 def _by_ourselves(call: Call, job: Job) -> Sequence[Tensor]:
     routine, tensors, keywords = call
-    has_tangents = tracing.may_have_tangents() and not is_dtensor(call.matrix)
+    has_tangents = torch_private.may_have_tangents() and not is_dtensor(call.matrix)
     if routine.with_gradient and has_tangents:
         return routine.operator(*tensors, **keywords)
     if routine.with_gradient and needs_gradient(*tensors):
@@ -161,7 +161,7 @@ def _monitored(call: Call, act: Callable[[], Any], job: Job | None = None) -> An
     with monitoring.timed(work, matrix.device) as timing:
         results = act()
         if job:
-            backend, parts = backends.choose(job.settings.backend, job.team.home).NAME, job.team.size
+            backend, parts = backends.choose(job.settings.backend, job.team.home).name, job.team.size
             route = job.route + f", {parts} parts" * (parts > 1)
             timing.work = work._replace(backend=backend, kernel=route, moduli=job.moduli)
     monitoring.note_compilation(timing.work, seconds_compiling() - before)
@@ -203,7 +203,7 @@ def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapp
     results = _monitored(call, lambda: _by_ourselves(call, job) if job else _batched_by_torch(call, places or []), job)
     if routine.error_name:
         *results, info = results
-        torch._linalg_check_errors(info, routine.error_name, is_matrix=info.ndim == 0)
+        torch_private.check_linalg_errors(info, routine.error_name, is_matrix=info.ndim == 0)
     if out is not None:
         pairs = zip(_as_sequence(out), results, strict=True)
         results = [(x if x.shape == y.shape else x.resize_(y.shape)).copy_(y) for x, y in pairs]

@@ -23,7 +23,7 @@ class System:
         self._team, self._matrix, self.adjoint = team, matrix, adjoint
         self._owned = {part: matrix.cyclic.owned(part, device) for part, device in team.devices.items()}
         dtype, devices = matrix.dtype, {share.device for share in matrix.shares.values()}
-        self._kernels = {d: backends.choose(settings.backend, d).PanelKernels(dtype, d, settings) for d in devices}
+        self._kernels = {d: backends.choose(settings.backend, d).panel_kernels(dtype, d, settings) for d in devices}
 
     def times(self, x: Tensor, multiply: Callable[[Tensor, Tensor], Tensor] = torch.mm) -> Tensor:
         team, shares = self._team, self._matrix.shares

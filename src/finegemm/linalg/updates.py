@@ -50,13 +50,15 @@ class Updates:
         needs_emulation: bool = False,
     ) -> None:
         backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
-        self._emulator, self._dtype, self._needs_emulation = backend.Emulator(device, settings), dtype, needs_emulation
+        self._emulator, self._dtype, self._needs_emulation = backend.emulator(device, settings), dtype, needs_emulation
         room = max(devices.workspace_of(device, settings) // colocated - taken, 0) // 2  # for each of its streams
         self._room, self._temporary_elements = room * 3 // 4, room // 4 // dtype.itemsize  # for residues, and the rest
-        self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (always or backend.EMULATES)
-        self._rates = devices.rates_of(backend.NAME, device) if self._allowed and not always else None
+        self._allowed = choice.may_emulate(FEWEST_TERMS, 1, 1, device, settings) and (
+            always or backend.package.EMULATES
+        )
+        self._rates = devices.rates_of(backend.name, device) if self._allowed and not always else None
         self._emulated_terms = 0
-        self.kernels = backend.PanelKernels(dtype, device, settings)
+        self.kernels = backend.panel_kernels(dtype, device, settings)
         self.moduli, self.was_refused = 0, False  # the most of any product; whether the guard sent any to torch
 
     def _pieces(self, m: int, n: int, k: int, widest: int = MOST_COLUMNS, moduli: int = 0) -> Pieces | None:

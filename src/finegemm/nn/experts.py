@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from finegemm import reference
+from finegemm.base.formats import fp8
 from finegemm.base.groups import sorted_by_group
+from finegemm.base.operand import outlines
 from finegemm.base.quantized import Quantized, unchecked
 from finegemm.base.tracing import check_memory
-from finegemm.nn.layer import BLOCK, SCALE_SUFFIX, Layer, Weight
+from finegemm.nn.layer import FORMATS, SCALE_SUFFIX, Layer, Weight
 from finegemm.ops import training
 from finegemm.ops.checks import check_shape, check_sizes, check_traceable
-from finegemm.ops.grouped_checks import check_moe
+from finegemm.ops.grouped_checks import check_moe, check_swiglu_limit
 from finegemm.ops.grouped_mm import grouped_mm
 from finegemm.ops.moe import moe
 
@@ -60,8 +62,7 @@ class Experts(Layer):
         swiglu_limit: float | None = None,
     ) -> None:
         super().__init__()
-        if swiglu_limit is not None and not swiglu_limit > 0:
-            raise ValueError(f"swiglu_limit is {swiglu_limit}; expected a positive number, or None for no limit")
+        check_swiglu_limit(swiglu_limit)
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.trainable, self.swiglu_limit = trainable, swiglu_limit
         inward, outward = (num_experts, intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
@@ -97,7 +98,8 @@ class Experts(Layer):
         }
 
     def _quantized(self, name: str) -> Quantized:
-        return unchecked(getattr(self, name), getattr(self, name + SCALE_SUFFIX), BLOCK, self.power_of_two)
+        own: Any = self._buffers  # as attributes they take a microsecond each
+        return unchecked(own[name], own[name + SCALE_SUFFIX], FORMATS[self.power_of_two])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if type(self.down_proj) not in (Tensor, torch.nn.Parameter):  # FSDP's shards cannot be cut by expert
@@ -123,7 +125,8 @@ class Experts(Layer):
     ) -> Tensor:
         """For x [T, hidden_size]: as `finegemm.moe`; or with `offs`, each row through its expert, as `grouped_mm`."""
         dtype = self._result_type(x)
-        check_shape("x", x, (None, self.hidden_size), "the weights", self.down_proj)
+        if offs is not None or x.shape[1:] != (self.hidden_size,):  # else `moe` checks the rest
+            check_shape("x", x, (None, self.hidden_size), "the weights", self.down_proj)
         if offs is not None and expert_ids is None and expert_weights is None:
             check_sizes(offs, None, "x", x)
             check_shape("offs", offs, (self.num_experts,), "the weights", self.down_proj)
@@ -131,12 +134,12 @@ class Experts(Layer):
         if offs is not None or expert_ids is None or expert_weights is None:
             raise ValueError("expected expert_ids and expert_weights, or else offs for rows that are sorted by expert")
         if not self.trainable:
-            gate, up, down = (self._quantized(name) for name in PROJECTIONS)
+            gate, up, down = map(self._quantized, PROJECTIONS)
             return moe(x, (gate, up), down, expert_ids, expert_weights, out_dtype=dtype, swiglu_limit=self.swiglu_limit)
 
-        weights: dict[str, Any] = {"gate_up": self.gate_up_proj, "down": self.down_proj}
-        check_moe(x, weights, expert_ids, expert_weights, None, dtype, self.swiglu_limit, True)
-        check_traceable(x=x, expert_ids=expert_ids, expert_weights=expert_weights, **weights)
+        values = x, expert_ids, expert_weights, self.gate_up_proj, None, None, self.down_proj, None
+        check_moe(*outlines(*values), dtype, fp8(), self.swiglu_limit)
+        check_traceable(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=values[3], down=values[6])
         check_memory(x=x, expert_ids=expert_ids, expert_weights=expert_weights)
         slot_of_row, ends = sorted_by_group(expert_ids.flatten(), self.num_experts)
         row_of_slot = slot_of_row.argsort()

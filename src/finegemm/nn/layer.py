@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegemm.base.quantized import FP8, SCALE_TYPES, Quantized, scales_shape
+from finegemm.base.formats import E4M3, SQUARE_BLOCK, fp8
+from finegemm.base.quantized import SCALE_TYPES, Quantized
 from finegemm.ops.checks import FLOATS, RESULT_TYPES, check_tensor
 from finegemm.ops.quantize import quantize
 
-BLOCK = 128, 128
+FORMATS = fp8(SQUARE_BLOCK), fp8(SQUARE_BLOCK, power_of_two=True)  # of the weights, by Layer.power_of_two
 SCALE_SUFFIX = "_scale_inv"  # despite the name, it multiplies
 
 
@@ -25,15 +26,15 @@ class Weight(NamedTuple):
         data, scales = self
         if data.shape != shape:
             return f"has shape {tuple(data.shape)}; expected {tuple(shape)}"
-        if data.dtype not in (FP8, *FLOATS):
+        if data.dtype not in (E4M3, *FLOATS):
             return f"is {data.dtype}; expected float8_e4m3fn or a float type"
         if scales is None:
-            return "is FP8, but its scales are missing" if data.dtype == FP8 else None
-        if data.dtype != FP8:
+            return "is FP8, but its scales are missing" if data.dtype == E4M3 else None
+        if data.dtype != E4M3:
             return f"is {data.dtype}, but has scales; expected float8_e4m3fn"
-        if scales.dtype not in SCALE_TYPES or tuple(scales.shape) != scales_shape(shape, BLOCK):
+        if scales.dtype not in SCALE_TYPES or tuple(scales.shape) != fp8().scales_shape(shape):
             found = f"{scales.dtype} scales of shape {tuple(scales.shape)}"
-            return f"has {found}; expected floats of shape {scales_shape(shape, BLOCK)}, one for each 128x128 block"
+            return f"has {found}; expected floats of shape {fp8().scales_shape(shape)}, one for each 128x128 block"
         return None
 
     @torch.no_grad()
@@ -43,8 +44,8 @@ class Weight(NamedTuple):
             values = source.data if source.scales is None else Quantized(source.data, source.scales).dequantize()
             self.data.copy_(values)
         elif source.scales is None:
-            out = Quantized(self.data, self.scales, BLOCK, power_of_two)
-            quantize(source.data.to(self.data.device), BLOCK, power_of_two=power_of_two, out=out)
+            out = Quantized(self.data, self.scales, SQUARE_BLOCK, power_of_two)
+            quantize(source.data.to(self.data.device), SQUARE_BLOCK, power_of_two=power_of_two, out=out)
         else:
             self.data.copy_(source.data)
             self.scales.copy_(source.scales.float())
@@ -72,13 +73,14 @@ class Layer(torch.nn.Module):
 
     def _add_fp8(self, name: str, shape: tuple[int, ...], device: Any, transposed: bool = False) -> None:
         """Blank buffers, for matrices of `shape` or their transposes."""
-        for key, sides, dtype in (name, shape, FP8), (name + SCALE_SUFFIX, scales_shape(shape, BLOCK), torch.float32):
+        for key, sides, dtype in (name, shape, E4M3), (name + SCALE_SUFFIX, fp8().scales_shape(shape), torch.float32):
             blank = torch.empty(sides, dtype=dtype, device=device)
             self.register_buffer(key, blank.mT if transposed else blank)
 
     def _result_type(self, x: Tensor) -> torch.dtype:
-        check_tensor("the input", x, RESULT_TYPES)
-        kind = "cpu" if x.is_cpu else x.device.type  # the device is slow to ask for its type
+        if type(x) is not Tensor or x.dtype not in RESULT_TYPES:  # the operations refuse the rest
+            check_tensor("the input", x, RESULT_TYPES)
+        kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the device is slow to ask for its type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -87,7 +89,7 @@ class Layer(torch.nn.Module):
         def sparing_buffers(tensor: Tensor) -> Tensor:
             if not any(tensor is buffer for buffer in self._buffers.values()):
                 return fn(tensor)
-            bits = tensor.view(torch.uint8 if tensor.dtype == FP8 else torch.int32)
+            bits = tensor.view(torch.uint8 if tensor.dtype == E4M3 else torch.int32)
             moved = fn(bits)
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from finegemm.base.quantized import unchecked
-from finegemm.nn.layer import BLOCK, Layer, Weight
-from finegemm.ops import training
-from finegemm.ops.matmul import matmul
+from finegemm.nn.layer import FORMATS, Layer, Weight
+from finegemm.ops import matmul, training
 
 
 class Linear(Layer):
@@ -72,15 +71,16 @@ class Linear(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = self._result_type(input)
-        if input.shape[-1:] != (self.in_features,):
+        if not input.ndim or input.shape[-1] != self.in_features:
             raise ValueError(f"the input has shape {tuple(input.shape)}; expected {self.in_features} features last")
         if self.trainable:
             w = self.weight.mT if self.transposed else self.weight
             result = training.linear(input[None].flatten(0, -2), w, self.bias, dtype, self.keeps_weights)
             return result.view(*input.shape[:-1], self.out_features)
-        own: Any = self._buffers  # as attributes they take a microsecond each
-        weights = unchecked(own["weight"], own["weight_scale_inv"], BLOCK, self.power_of_two, not self.transposed)
-        return matmul(input, weights, bias=self.bias, out_dtype=dtype)
+        own: Any = self._buffers  # as attributes, these and the bias take a microsecond each
+        weights = unchecked(own["weight"], own["weight_scale_inv"], FORMATS[self.power_of_two], not self.transposed)
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401 (get would ask too)
+        return matmul.operation((input, weights, None, bias), (dtype, False, None), {})
 
     def extra_repr(self) -> str:
         sides = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from finegemm.base.formats import SQUARE_BLOCK
 from finegemm.base.quantized import Quantized
 from finegemm.nn.conversion import is_candidate
 from finegemm.nn.experts import FUSED, PROJECTIONS, Experts
-from finegemm.nn.layer import BLOCK, SCALE_SUFFIX, Layer
+from finegemm.nn.layer import SCALE_SUFFIX, Layer
 
 State = dict[str, Tensor]
 
@@ -30,7 +31,12 @@ def layers_of(model: Module) -> dict[str, Layer]:
 
 def section_for(unconverted: list[str], power_of_two: bool) -> dict[str, Any]:
     """The quantization_config of a block-FP8 checkpoint."""
-    section = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(BLOCK)}
+    section = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(SQUARE_BLOCK),
+    }
     return section | {"modules_to_not_convert": unconverted} | ({"scale_fmt": "ue8m0"} if power_of_two else {})
 
 

@@ -1,17 +1,20 @@
 """The argument checks of `grouped_mm` and `moe`. Like the others, they can be traced."""
 
-import torch
-from torch import Tensor
+from typing import Any
 
+import torch
+
+from finegemm.base.formats import ROW_BLOCK, SQUARE_BLOCK
 from finegemm.base.groups import MOST_GROUPS
-from finegemm.base.quantized import Quantized
-from finegemm.base.quantized_groups import QuantizedGroups
+from finegemm.base.layout import Layout
+from finegemm.base.operand import Described, Operand
 from finegemm.ops.checks import (
     FLOATS,
     HALVES,
     INDEX_TYPES,
     LONGEST_AXIS,
     RESULT_TYPES,
+    Keywords,
     Result,
     check_device,
     check_operands,
@@ -20,24 +23,20 @@ from finegemm.ops.checks import (
     check_result,
     check_size,
     check_sizes,
-    check_switch,
     check_tensor,
     product_shape,
+    running_format,
 )
-
-Operand = Tensor | Quantized
 
 
 def check_grouped_mm(
-    a: Operand,
-    b: Operand,
-    offs: Tensor | None,
-    counts: Tensor | None,
-    out: Tensor | None,
-    out_dtype: torch.dtype | None,
-    bias: Tensor | None,
-    accumulate: bool,
-    fp8: bool,
+    a: Described,
+    b: Described,
+    offs: Layout | None,
+    counts: Layout | None,
+    out: Layout | None,
+    bias: Layout | None,
+    *choices: Any,
 ) -> Result:
     cuts_k = offs is not None and getattr(b, "ndim", 0) == 2
     check_operands(a, b, in_groups=cuts_k)
@@ -54,38 +53,39 @@ def check_grouped_mm(
         raise ValueError(f"{shapes}, but {name} has {count} entries; expected one for each group")
     rows, columns = product_shape(a.shape, b.shape)[-2:]
     for operand_name, operand in ("a", a), ("b", b):
-        if cuts_k and isinstance(operand, Quantized) and not isinstance(operand, QuantizedGroups):
+        if cuts_k and isinstance(operand, Operand) and operand.length is None:
             raise ValueError(
                 f"{operand_name}'s blocks do not restart at each group, so its scales would mix groups; "
                 "make it with quantize(x, block=(128, 1), offs=offs)"
             )
-        if isinstance(operand, QuantizedGroups):
-            operand._offsets.check(operand_name, sizes)
 
     shape = (count, rows, columns) if cuts_k or offs is None else (rows, columns)
-    result = check_result(a, b, shape, out, out_dtype, bias, [(columns,), (count, columns)], accumulate, fp8)
-    if not result.fp8 and isinstance(a, Tensor) and a.dtype not in HALVES:
+    result = check_result(a, b, out, bias, Keywords(*choices[:3]), shape, [(columns,), (count, columns)])
+    if result.format is None and isinstance(a, Layout) and a.dtype not in HALVES:
         raise TypeError(f"a and b are {a.dtype}; grouped_mm takes bfloat16, float16 or Quantized, or fp8=True")
     return result
 
 
-def named_weights(gate_up: Operand | tuple[Operand, Operand], down: Operand) -> dict[str, Operand]:
-    if not isinstance(gate_up, tuple | list):
-        return {"gate_up": gate_up, "down": down}
-    if len(gate_up) != 2:
-        raise ValueError(f"gate_up has {len(gate_up)} parts; expected one tensor, or a pair (gate, up)")
-    return {"gate": gate_up[0], "up": gate_up[1], "down": down}
+def check_swiglu_limit(limit: Any) -> None:
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, (int, float))):
+        raise TypeError(f"swiglu_limit is a {type(limit).__name__}; expected a number or None")
+    if limit is not None and not limit > 0:
+        raise ValueError(f"swiglu_limit is {limit}; expected a positive number, or None for no limit")
 
 
-def _check_moe_operands(x: Operand, weights: dict[str, Operand]) -> None:
+def named_weights(gate_up: Any, gate: Any, up: Any, down: Any) -> dict[str, Any]:
+    return {"gate_up": gate_up, "down": down} if gate is None and up is None else {"gate": gate, "up": up, "down": down}
+
+
+def _check_moe_operands(x: Described, weights: dict[str, Described]) -> None:
     for name, value in {"x": x, **weights}.items():
-        if not isinstance(value, Quantized):
+        if not isinstance(value, Operand):
             check_tensor(name, value, FLOATS, also=", or a finegemm.Quantized")
         else:
             check_quantized(name, value)
-            if value.block != (128, 128) and (name != "x" or value.block != (1, 128)):
-                expected = "(1, 128)" if name == "x" else "(128, 128)"
-                raise ValueError(f"{name} has blocks of {value.block}; quantize it with block={expected}")
+            expected = ROW_BLOCK if name == "x" else SQUARE_BLOCK
+            if value.format.block not in (expected, SQUARE_BLOCK):
+                raise ValueError(f"{name} has blocks of {value.format.block}; quantize it with block={expected}")
         check_size(name, value.shape)
         check_device(name, value, "x", x)
 
@@ -101,23 +101,16 @@ def _check_moe_operands(x: Operand, weights: dict[str, Operand]) -> None:
         shape = (experts, inner * (2 if name == "gate_up" else 1), hidden)
         if name != "down" and tuple(value.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(value.shape)} and down {tuple(down.shape)}; expected {shape}")
-    if isinstance(weights.get("gate_up"), Quantized) and inner % 128:
+    if isinstance(weights.get("gate_up"), Operand) and inner % 128:
         raise ValueError(
             f"gate_up's up rows start at {inner}, inside a block of 128; "
             "quantize the two halves apart, and pass (gate, up)"
         )
 
 
-def check_moe(
-    x: Operand,
-    weights: dict[str, Operand],
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    out: Tensor | None,
-    out_dtype: torch.dtype | None,
-    swiglu_limit: float | None,
-    fp8: bool,
-) -> Result:
+def check_moe(x: Described, expert_ids: Layout, expert_weights: Layout, *others: Any) -> Result:
+    """Then gate_up, gate, up, down, out, out_dtype, the requested format and swiglu_limit."""
+    weights, (out, out_dtype, requested, swiglu_limit) = named_weights(*others[:4]), others[4:]
     _check_moe_operands(x, weights)
     for name, value, dtypes in (
         ("expert_ids", expert_ids, INDEX_TYPES),
@@ -130,22 +123,16 @@ def check_moe(
             f"expert_ids has shape {tuple(expert_ids.shape)} and expert_weights {tuple(expert_weights.shape)}; "
             f"expected [{x.shape[0]}, top_k] for both"
         )
-    if expert_ids.numel() > LONGEST_AXIS:
+    if expert_ids.shape[0] * expert_ids.shape[1] > LONGEST_AXIS:
         raise ValueError(f"expert_ids has shape {tuple(expert_ids.shape)}, over 2**30 ids in all; split the call")
-    if swiglu_limit is not None:
-        if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, int | float):
-            raise TypeError(f"swiglu_limit is a {type(swiglu_limit).__name__}; expected a number or None")
-        if not swiglu_limit > 0:
-            raise ValueError(f"swiglu_limit is {swiglu_limit}; expected a positive number, or None for no limit")
-    check_switch("fp8", fp8)
+    check_swiglu_limit(swiglu_limit)
 
-    operands = {"x": x, **weights}
-    dtypes_by_name = {name: value.dtype for name, value in operands.items() if isinstance(value, Tensor)}
-    fp8, default = fp8 or len(dtypes_by_name) < len(operands), torch.bfloat16
-    if not fp8:
-        default = dtypes_by_name["x"]
-        if default not in HALVES or any(dtype != default for dtype in dtypes_by_name.values()):
-            found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes_by_name.items())
+    operands: dict[str, Any] = {"x": x, **weights}
+    format, default = running_format(requested, *operands.values()), torch.bfloat16
+    if format is None:
+        default = operands["x"].dtype
+        if default not in HALVES or any(value.dtype != default for value in operands.values()):
+            found = ", ".join(f"{name} is {value.dtype}" for name, value in operands.items())
             raise TypeError(f"{found}; expected all bfloat16, all float16, Quantized weights, or fp8=True")
-    result = Result(tuple(x.shape), default, fp8)
+    result = Result(x.shape, default, format)
     return check_out(out, out_dtype, result, RESULT_TYPES, {**operands, "expert_weights": expert_weights})

@@ -1,36 +1,40 @@
 """`matmul`."""
 
-from array import array
-from collections.abc import Callable
-from functools import partial
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from finegemm.base import monitoring, tracing
-from finegemm.base.integers import round_up
-from finegemm.base.layout import ALIGNMENT, contiguous_strides
-from finegemm.base.options import Settings
+from finegemm.backends.interface import Epilogue, Product, Prologue
+from finegemm.base import torch_private, tracing
+from finegemm.base.formats import COLUMN_BLOCK, ROW_BLOCK, SCALED, Format
+from finegemm.base.layout import Layout, Sizes
+from finegemm.base.operand import Operand, as_operand
 from finegemm.base.quantized import Quantized
-from finegemm.jit.driver import address
-from finegemm.ops import library, product, saved, wide
-from finegemm.ops.aliasing import guarded
-from finegemm.ops.calls import Run, launch_of, stored
-from finegemm.ops.checks import HALVES, Result, check_matmul, check_traceable, needs_gradient
-from finegemm.ops.dispatch import Operation, Route
-from finegemm.ops.product import Fill
-from finegemm.ops.quantize import quantize, quantizer
-
-Operand = Tensor | Quantized
+from finegemm.ops import high_precision, product, saved
+from finegemm.ops.checks import (
+    HALVES,
+    LONGEST_AXIS,
+    Result,
+    check_matmul,
+    check_traceable,
+    needs_gradient,
+    requested_format,
+)
+from finegemm.ops.dispatch import library
+from finegemm.ops.dispatch.aliasing import overwriting
+from finegemm.ops.dispatch.operation import Operation
+from finegemm.ops.dispatch.plan import Plan
+from finegemm.ops.quantize import into_workspace, quantize
 
 # A float left operand is quantised this many values at a time, which bounds the workspace.
 QUANTIZED_AT_ONCE = 56 << 20
 
 
 def matmul(
-    a: Operand,
-    b: Operand,
+    a: Tensor | Quantized,
+    b: Tensor | Quantized,
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -54,135 +58,89 @@ def matmul(
         fp8: quantise two float operands, for this product and for both gradients.
         **settings: as in `finegemm.settings`, for this call.
     """
-    return _operation((a, b, out, bias), (out_dtype, accumulate, fp8), settings)
+    return operation((a, b, out, bias), (out_dtype, accumulate, requested_format(fp8)), settings)
 
 
-def _check(a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None, out_dtype: Any, *switches: bool) -> Result:
-    return check_matmul(a, b, out, out_dtype, bias, *switches)
+def _is_high_precision(a: Any, result: Result) -> bool:
+    return result.format is None and a.dtype not in HALVES
 
 
-def _is_wide(a: Operand, result: Result) -> bool:
-    return not result.fp8 and isinstance(a, Tensor) and a.dtype not in HALVES
+def _plan(plan: Plan, result: Result, a: Any, b: Any, out: Layout | None, bias: Layout | None, *choices: Any) -> Any:
+    accumulate, settings = choices[1], plan.settings._asdict()
+
+    def differentiable(a: Any, b: Any, _: None, bias: Tensor | None) -> Tensor:
+        return _Differentiable.apply(a, b, bias, result, settings)
+
+    with_gradient = differentiable if needs_gradient(a, b, bias) else None
+    if out:
+        plan.add(overwriting("out", out, {"a": a, "b": b, "bias": bias}))
+    if _is_high_precision(a, result):
+        return high_precision.route(a, b, result.shape, accumulate, plan.settings, with_gradient)
+    if with_gradient:
+        return with_gradient
+    out = out or plan.contiguous(result.shape, result.dtype)
+    multiply(plan, as_operand(a), as_operand(b), out, Epilogue(bias and bias.matrices, accumulate), result.format)
+    return out
 
 
-def _find_route(
-    result: Result,
-    settings: Settings,
-    a: Operand,
-    b: Operand,
-    out: Tensor | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    accumulate: bool,
-    fp8: bool,
-) -> Route:
-    shape = result.shape
-    allocate = partial(torch.empty_strided, shape, contiguous_strides(shape), dtype=result.dtype, device=a.device)
-
-    def differentiable(a: Operand, b: Operand, _: None, bias: Tensor | None) -> Tensor:
-        return _Differentiable.apply(a, b, bias, result, settings._asdict())
-
-    def into_result(a: Operand, b: Operand, out: Tensor | None, bias: Tensor | None) -> Tensor:
-        out = allocate() if out is None else out
-        fill(a, b, out, bias)
-        return out
-
-    fill: Fill
-    route: Route = differentiable if needs_gradient(a, b, bias) else into_result
-    if _is_wide(a, result):
-        assert isinstance(a, Tensor) and isinstance(b, Tensor)
-        fill = partial(wide.fill, accumulate=accumulate, settings=settings)
-        route = wide.route(a, b, shape, accumulate, settings, emulated=route)
-    elif route is into_result:
-        fill = _find_fill(a, b, allocate() if out is None else out, bias, accumulate, result.fp8, settings)
-    if out is None:
-        return route
-
-    into_out = guarded(lambda out, a, b, bias: route(a, b, out, bias), out, a=a, b=b, bias=bias)
-    return lambda a, b, out, bias: into_out(out, a, b, bias)
-
-
-def _find_fill(
-    a: Operand, b: Operand, out: Tensor, bias: Tensor | None, accumulate: bool, fp8: bool, settings: Settings
-) -> Fill:
-    """Either hands the product to a back end, or takes one step towards that."""
-    given = settings._asdict()
-
-    def again(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> None:
-        matmul(a, b, out=out, bias=bias, accumulate=accumulate, fp8=fp8, **given)
-
-    def without_sum(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> None:
-        added = 0 if bias is None else bias.float()
-        out.copy_(added + (out.float() if accumulate else torch.zeros_like(out, dtype=torch.float32)))
-
-    def each_in_first_axis(a: Operand, b: Operand, out: Tensor, bias: Tensor | None) -> None:
-        for i in range(len(out)):
-            left, right = (x if x.ndim < out.ndim else x[i if x.shape[0] > 1 else 0] for x in (a, b))
-            again(left, right, out[i], bias)
-
-    def in_runs_of_rows(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
-        step = QUANTIZED_AT_ONCE // (a.numel() // a.shape[-2]) // 256 * 256
-        for rows, results in zip(a.split(step, -2), out.split(step, -2), strict=True):
-            again(rows, b, results, bias)
-
-    if out.numel() == 0:
-        return lambda *_: None
+def multiply(plan: Plan, a: Operand, b: Operand, out: Layout, epilogue: Epilogue, format: Format | None) -> None:
+    """Of any shapes that `matmul` takes. Float operands are quantised if there is a `format`."""
+    if out.is_empty:
+        return
     if b.ndim == 1:
-        return lambda a, b, out, bias: again(a, b[:, None], out[..., None], bias)
+        b, out = b.viewed(Layout.unsqueeze, 1), out.unsqueeze(-1)
     if a.ndim == 1:
-        return lambda a, b, out, bias: again(a[None], b, out[..., None, :], bias)
+        a, out = a.viewed(Layout.unsqueeze, 0), out.unsqueeze(-2)
     if a.shape[-1] == 0:
-        return without_sum
-    if fp8 and isinstance(b, Tensor):
-        power_of_two = isinstance(a, Quantized) and a.power_of_two
-        quantize_b, blank = quantizer(b, (128, 128), power_of_two, settings, row_major=False)
-        rest = _find_fill(a, blank, out, bias, accumulate, fp8, settings)
-        return lambda a, b, out, bias: rest(a, quantize_b(b), out, bias)
-    if isinstance(a, Tensor) and isinstance(b, Quantized):
-        if 256 * a.numel() // a.shape[-2] <= QUANTIZED_AT_ONCE < a.numel():
-            return in_runs_of_rows
-        quantize_a, blank = quantizer(a, (1, 128), b.power_of_two, settings)
-        if a.is_cpu and (job := product.describe(blank, b, out, bias, accumulate)):
-            return _quantizing_on_host(quantize_a, blank, product.run_of(job, settings))
-        rest = _find_fill(blank, b, out, bias, accumulate, fp8, settings)
-        return lambda a, b, out, bias: rest(quantize_a(a), b, out, bias)
-    job = product.describe(a, b, out, bias, accumulate)
-    return product.on_backend(job, settings) if job else each_in_first_axis
+        return plan.call(_without_sum, out, epilogue.bias, out if epilogue.accumulate else None)
+    if format and not b.scales:
+        b = into_workspace(plan, b.data, format, row_major=False)
+    if not format or a.scales:
+        return _of_matrices(plan, a, b, out, epilogue, Prologue())
+
+    rows, format = a.shape[-2], format.in_blocks(ROW_BLOCK)
+    step = QUANTIZED_AT_ONCE // (math.prod(a.shape) // rows) // 256 * 256 or rows
+    for start in range(0, rows, step):
+        with plan.workspace.borrowed():
+            x, part = a.rows(start, start + step), out.narrow(-2, start, start + step)
+            if x.data.folded(x.ndim - 1):
+                _of_matrices(plan, x, b, part, epilogue, Prologue(format))
+            else:  # once it is quantised, its batch can be read as more rows
+                _of_matrices(plan, into_workspace(plan, x.data, format), b, part, epilogue, Prologue())
 
 
-def _quantizing_on_host(quantize_a: Callable[..., Quantized], blank: Quantized, multiply: Run) -> Fill:
-    """On a CPU the host's time adds to the kernels'. Two tensors take as long to make as a small product to run."""
+def _without_sum(out: Tensor, bias: Tensor | None, old: Tensor | None) -> None:
+    total = torch.zeros_like(out, dtype=torch.float32) if old is None else old.float()
+    out.copy_(total if bias is None else total + bias[0, 0].float())
 
-    def by_tensors(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
-        multiply(*stored(quantize_a(a)), b._data, b._scales, out, bias)
 
-    first, second, active = launch_of(quantize_a), launch_of(multiply), monitoring.active
-    if first is None or second is None:
-        return by_tensors
-    data_bytes, scale_bytes = (round_up(x.untyped_storage().nbytes(), ALIGNMENT) for x in (blank._data, blank._scales))
-    zero = array("b", [0])
+def _folded(x: Operand, batch: Sizes, row_axes: int) -> Operand | None:
+    data, scales = x.data.expand(batch).folded(row_axes), x.scales and x.scales.expand(batch).folded(row_axes)
+    return Operand(data, scales, x.format) if data and (scales or not x.scales) else None
 
-    def by_addresses(a: Tensor, b: Quantized, out: Tensor, bias: Tensor | None) -> None:
-        if active:
-            return by_tensors(a, b, out, bias)
-        room = zero * (ALIGNMENT + data_bytes + scale_bytes)
-        data = room.buffer_info()[0] + ALIGNMENT & -ALIGNMENT
-        first(a.data_ptr(), data, data + data_bytes, 0)
-        second(data, data + data_bytes, b._data.data_ptr(), b._scales.data_ptr(), out.data_ptr(), address(bias))
 
-    return by_addresses
+def _of_matrices(plan: Plan, a: Operand, b: Operand, out: Layout, epilogue: Epilogue, prologue: Prologue) -> None:
+    """As one job, if the batch axes can be read as one. Against one matrix, a batch is best read as more rows."""
+    batch, weights = out.shape[:-2], b.mT
+    can_stack = batch and math.prod(b.shape[:-2]) == 1 and a.format.block[0] == 1
+    for row_axes, b_batch in [(out.ndim - 1, (1,) * len(batch))] * bool(can_stack) + [(1, batch)]:
+        left, right, result = _folded(a, batch, row_axes), _folded(weights, b_batch, 1), out.folded(row_axes)
+        if left and right and result and max(result.shape) <= LONGEST_AXIS:
+            return product.submit(plan, Product(left, right, result, epilogue, prologue))
+    for i in range(batch[0]):
+        left, right = (x if x.ndim < out.ndim else x.viewed(Layout.select, i * (x.shape[0] > 1)) for x in (a, b))
+        with plan.workspace.borrowed():
+            _of_matrices(plan, left, right, out.select(i), epilogue, prologue)
 
 
 class _Differentiable(torch.autograd.Function):
     """Gradients for the float arguments, in the precision and with the settings of the product."""
 
     @staticmethod
-    def forward(
-        ctx: Any, a: Operand, b: Operand, bias: Tensor | None, result: Result, settings: dict[str, Any]
-    ) -> Tensor:
+    def forward(ctx: Any, a: Any, b: Any, bias: Tensor | None, result: Result, settings: dict[str, Any]) -> Tensor:
         saved.save(ctx, a, b)
-        ctx.fp8, ctx.settings = result.fp8, settings
-        return matmul(a, b, out_dtype=result.dtype, bias=bias, fp8=result.fp8, **settings)
+        ctx.fp8, ctx.settings = result.format is not None, settings
+        return operation((a, b, None, bias), (result.dtype, False, result.format), settings)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -197,7 +155,7 @@ class _Differentiable(torch.autograd.Function):
 
         summed = torch.promote_types(gradient.dtype, torch.float32)
 
-        def product_for(target: Tensor, left: Operand, right: Operand) -> Tensor:
+        def product_for(target: Tensor, left: Tensor, right: Tensor | Quantized) -> Tensor:
             # A broadcast operand's gradient is a sum over the batch, which must not be rounded on the way.
             dtype = target.dtype if target.dtype in HALVES and target.shape[:-2] == gradient.shape[:-2] else summed
             return matmul(left, right, out_dtype=dtype, fp8=ctx.fp8, **settings).sum_to_size(target.shape)
@@ -207,41 +165,33 @@ class _Differentiable(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             for_a = product_for(a, operand, b.mH).reshape(a_shape)
         if ctx.needs_input_grad[1]:
-            for_b = product_for(b, a.mH, quantize(operand, (128, 1), **settings) if ctx.fp8 else operand).reshape(
-                b_shape
-            )
+            right = quantize(operand, COLUMN_BLOCK, **settings) if ctx.fp8 else operand
+            for_b = product_for(b, a.mH, right).reshape(b_shape)
         if ctx.needs_input_grad[2]:
             for_bias = gradient.flatten(0, -2).sum(0, dtype=summed)
         return for_a, for_b, for_bias, None, None
 
 
-def _traced(
-    result: Result,
-    settings: dict[str, Any],
-    a: Any,
-    b: Any,
-    out: Tensor | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    accumulate: bool,
-    fp8: bool,
-) -> Tensor:
-    if _is_wide(a, result) and not torch.compiler.is_dynamo_compiling():  # torch's own product serves them all
+def _traced(result: Result, settings: dict[str, Any], *arguments: Any) -> Tensor:
+    a, b, out, bias, _, accumulate, _ = arguments
+    if (
+        _is_high_precision(a, result) and not torch.compiler.is_dynamo_compiling()
+    ):  # torch's own product serves them all
         if not tracing.is_traced():
-            return _operation.eagerly((a, b, out, bias), (out_dtype, accumulate, fp8), settings)
-        if tracing.is_transformed() or tracing.may_have_tangents():
-            return wide.torch_matmul(a, b, out, bias, accumulate)
+            return operation.eagerly(arguments[:4], arguments[4:], settings)
+        if tracing.is_transformed() or torch_private.may_have_tangents():
+            return high_precision.torch_matmul(a, b, out, bias, accumulate)
     check_traceable(a=a, b=b, out=out, bias=bias)
     if needs_gradient(a, b, bias):
         return _Differentiable.apply(a, b, bias, result, settings)
     operands = *library.flattened(a), *library.flattened(b)
-    return library.product("matmul", out, result, settings, *operands, bias, accumulate, result.fp8)
+    return library.product("matmul", out, result, settings, *operands, bias, accumulate, library.text_of(result.format))
 
 
-_operation = Operation(("a", "b", "out", "bias"), _check, _find_route, _traced)
+operation = Operation(("a", "b", "out", "bias"), check_matmul, _plan, _traced)
 
 
-@library.define_product("matmul", f"{library.operands('a', 'b')}, Tensor? bias, bool accumulate, bool fp8")
+@library.define_product("matmul", f"{library.operands('a', 'b')}, Tensor? bias, bool accumulate, str? format")
 def _matmul_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
-    (a, b), (bias, accumulate, fp8) = library.unflattened(arguments, 2)
-    return _operation.eagerly((a, b, out, bias), (None, accumulate, fp8), settings)
+    (a, b), (bias, accumulate, format) = library.unflattened(arguments, 2)
+    return operation.eagerly((a, b, out, bias), (None, accumulate, SCALED.get(format)), settings)

@@ -1,37 +1,34 @@
 """`moe`."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from finegemm import backends, reference
-from finegemm.backends.interface import Mixture
+from finegemm import reference
+from finegemm.backends.interface import Activation, Moe
+from finegemm.base.formats import ROW_BLOCK, SCALED, dtype_name
 from finegemm.base.groups import sorted_by_group
-from finegemm.base.integers import ceil_div
 from finegemm.base.monitoring import Work
-from finegemm.base.options import Settings
+from finegemm.base.operand import as_operand
 from finegemm.base.quantized import Quantized, unchecked
-from finegemm.ops import library
-from finegemm.ops.aliasing import guarded
-from finegemm.ops.calls import dtype_name, monitored, stored
-from finegemm.ops.checks import Result, check_traceable, needs_gradient
-from finegemm.ops.dispatch import Operation, Route
-from finegemm.ops.grouped_checks import check_moe, named_weights
+from finegemm.ops.checks import Result, check_traceable, needs_gradient, requested_format
+from finegemm.ops.dispatch import library
+from finegemm.ops.dispatch.aliasing import overwriting
+from finegemm.ops.dispatch.operation import Operation
+from finegemm.ops.dispatch.plan import Plan
+from finegemm.ops.grouped_checks import check_moe
 from finegemm.ops.grouped_mm import grouped_mm
-from finegemm.ops.product import matrices_of
-from finegemm.ops.quantize import quantizer
+from finegemm.ops.quantize import into_workspace
 
-Operand = Tensor | Quantized
-Fill = Callable[..., object]  # takes out, expert_ids, expert_weights, x, and the two or three weights
+_NAMES = "x", "expert_ids", "expert_weights", "gate_up", "gate", "up", "down", "out"
 
 
 def moe(
-    x: Operand,
-    gate_up: Operand | tuple[Operand, Operand],
-    down: Operand,
+    x: Tensor | Quantized,
+    gate_up: Tensor | Quantized | tuple[Tensor | Quantized, Tensor | Quantized],
+    down: Tensor | Quantized,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -55,128 +52,85 @@ def moe(
         swiglu_limit: caps the gate from above, and the up value on both sides.
         out, out_dtype, fp8, **settings: as for `matmul`.
     """
-    weights = named_weights(gate_up, down)
-    values = x, expert_ids, expert_weights, *weights.values(), out
-    return (_paired if len(weights) == 3 else _fused)(values, (out_dtype, swiglu_limit, fp8), settings)
+    first: tuple[Any, ...] = (None, *gate_up) if isinstance(gate_up, (tuple, list)) else (gate_up, None, None)
+    if len(first) != 3:
+        raise ValueError(f"gate_up has {len(first) - 1} parts; expected one tensor, or a pair (gate, up)")
+    values = x, expert_ids, expert_weights, *first, down, out
+    return operation(values, (out_dtype, requested_format(fp8), swiglu_limit), settings)
 
 
-def _weights(*weights: Any) -> dict[str, Operand]:
-    """The two or three, by name."""
-    return named_weights(weights[:2] if len(weights) == 3 else weights[0], weights[-1])
-
-
-def _named(x: Operand, ids: Tensor, factors: Tensor, *weights: Any) -> dict[str, Operand]:
-    """In the order of a Fill's arguments."""
-    return {"expert_ids": ids, "expert_weights": factors, "x": x, **_weights(*weights)}
-
-
-def _check(x: Operand, ids: Tensor, factors: Tensor, *others: Any) -> Result:
-    *weights, out, out_dtype, limit, fp8 = others
-    return check_moe(x, _weights(*weights), ids, factors, out, out_dtype, limit, fp8)
-
-
-def _find_route(result: Result, settings: Settings, *arguments: Any) -> Route:
-    *values, out, _, limit, _ = arguments
-    named = _named(*values)
-    allocate = partial(torch.empty, result.shape, dtype=result.dtype, device=values[0].device)
-
-    def differentiable(_: None, *arguments: Operand) -> Tensor:
-        return _composed(arguments, result, limit, settings._asdict())
-
-    def into_new(_: None, *arguments: Operand) -> Tensor:
-        fill(out := allocate(), *arguments)
+def _plan(plan: Plan, result: Result, *arguments: Any) -> Any:
+    (*values, out), limit, format = arguments[:8], arguments[-1], result.format
+    composed = partial(_composed, result, limit, plan.settings._asdict())
+    if needs_gradient(*values):
+        return lambda *given: composed(*given[:7])
+    if out:
+        plan.add(overwriting("out", out, dict(zip(_NAMES, values, strict=False))))
+    out = out or plan.contiguous(result.shape, result.dtype)
+    x, ids, factors, *weights = values
+    if ids.is_empty or 0 in weights[-1].shape:
+        plan.call(Tensor.zero_, out)
         return out
 
-    route: Route = differentiable
-    if not needs_gradient(*values):
-        fill = _find_fill(allocate() if out is None else out, tuple(named.values()), result, limit, settings)
-        route = into_new if out is None else guarded(fill, out, **named)
-    return lambda x, ids, factors, *others: route(others[-1], ids, factors, x, *others[:-1])
-
-
-def _halves(gate_up: Any) -> tuple[Any, Any]:
-    inner = gate_up.shape[1] // 2
-    if isinstance(gate_up, Tensor):
-        return gate_up[:, :inner], gate_up[:, inner:]
-    data, scales, blocks = gate_up.data, gate_up.scales, ceil_div(inner, 128)
-    gate = unchecked(data[:, :inner], scales[:, :blocks], gate_up.block, gate_up.power_of_two)
-    return gate, unchecked(data[:, inner:], scales[:, blocks:], gate_up.block, gate_up.power_of_two)
-
-
-def _power_of_two(arguments: tuple[Any, ...]) -> bool:
-    """For all that is quantised on the way."""
-    return any(isinstance(value, Quantized) and value.power_of_two for value in arguments)
-
-
-def _find_fill(
-    out: Tensor, arguments: tuple[Any, ...], result: Result, limit: float | None, settings: Settings
-) -> Fill:
-    """Either hands the layer to a back end, or takes one step towards that."""
-    ids, _, x, *weights = arguments
-    if 0 in (*ids.shape, *weights[-1].shape):
-        return lambda out, *_: out.zero_()
+    x, inner, weights = as_operand(x), weights[-1].shape[2], [as_operand(w) for w in weights if w]
     if len(weights) == 2:
-        rest = _find_fill(out, (*arguments[:3], *_halves(weights[0]), weights[1]), result, limit, settings)
-        return lambda out, ids, factors, x, gate_up, down: rest(out, ids, factors, x, *_halves(gate_up), down)
-    # Back ends quantise x themselves, unless it is FP64.
-    floats = [i for i, value in enumerate(arguments) if i >= 2 and result.fp8 and isinstance(value, Tensor)]
-    if floats and (floats[-1] > 2 or x.dtype == torch.float64):
-        at = floats[-1]
-        block = (1, 128) if at == 2 else (128, 128)
-        quantize_one, blank = quantizer(arguments[at], block, _power_of_two(arguments), settings, row_major=True)
-        rest = _find_fill(out, (*arguments[:at], blank, *arguments[at + 1 :]), result, limit, settings)
-        return lambda out, *given: rest(out, *given[:at], quantize_one(given[at]), *given[at + 1 :])
-
-    backend = backends.choose(settings.backend, out.device)
-    if backend.prepare_mixture is None:
-        return lambda out, *given: out.copy_(_composed(given, result, limit, settings._asdict()))
-    job, prepare = describe(out, arguments, limit), backend.prepare_mixture
-    run = monitored(lambda: prepare(job, settings), _work(job, backend.NAME), out.device)
-    return lambda out, ids, factors, x, gate, up, down: run(
-        *stored(x), *stored(gate), *stored(up), *stored(down), ids, factors, out
+        weights = [weights[0].rows(0, inner), weights[0].rows(inner, 2 * inner), weights[1]]
+    gate, up, down = (
+        into_workspace(plan, w.data, format, row_major=True) if format and not w.scales else w for w in weights
     )
+    if format and x.data.dtype == torch.float64:  # back ends quantise the other types themselves
+        x = into_workspace(plan, x.data, format.in_blocks(ROW_BLOCK))
+
+    def compose() -> None:
+        plan.call(lambda out, *given: out.copy_(composed(*given)), out, x, ids, factors, None, gate, up, down)
+
+    operands = [y.matrices for y in (x, gate, up, down, ids, factors, out)]
+    job = Moe._make([*operands, Activation("swiglu", limit), format and format.in_blocks(ROW_BLOCK)])
+    plan.submit(job, _work, compose)
+    return out
 
 
-def describe(out: Tensor, arguments: tuple[Any, ...], limit: float | None) -> Mixture:
-    ids, factors, x, gate, up, down = map(matrices_of, arguments)
-    power_of_two = _power_of_two(arguments)
-    return Mixture(x, gate, up, down, ids.data, factors.data, matrices_of(out).data, limit, power_of_two, out.device)
-
-
-def _work(job: Mixture, backend: str) -> Work:
+def _work(job: Moe) -> Work:
     """As if every id were an expert's, and they were spread over as many experts as can be."""
     (_, tokens, top_k), (experts, hidden, inner) = job.ids.shape, job.down.data.shape
-    weight_bytes = 3 * min(experts, tokens * top_k) * hidden * inner * job.down.data.dtype.itemsize
+    weight_bytes = 3 * min(experts, tokens * top_k) * hidden * inner * job.down.format.bits // 8
     flops, traffic = 6 * tokens * top_k * hidden * inner, weight_bytes + job.x.data.bytes + job.out.bytes
-    shape = tokens, top_k, experts, hidden, inner
-    return Work("moe", shape, dtype_name(job.down.data.dtype), backend, "", flops, traffic)
+    return Work("moe", (tokens, top_k, experts, hidden, inner), dtype_name(job.down.data.dtype), "", "", flops, traffic)
 
 
-def rows_of(x: Operand, tokens: Tensor) -> Operand:
+def _pair(gate_up: Any, gate: Any, up: Any) -> tuple[Any, ...]:
+    if gate_up is None:
+        return gate, up
+    if isinstance(gate_up, Tensor):
+        return gate_up.tensor_split(2, 1)
+    data, scales = gate_up.data.tensor_split(2, 1), gate_up.scales.tensor_split(2, 1)
+    return unchecked(data[0], scales[0], gate_up._format), unchecked(data[1], scales[1], gate_up._format)
+
+
+def rows_of(x: Tensor | Quantized, tokens: Tensor) -> Tensor | Quantized:
     if isinstance(x, Tensor):
         return x[tokens]
-    return unchecked(x.data[tokens], x.scales[tokens // x.block[0]], (1, 128), x.power_of_two)
+    return unchecked(x.data[tokens], x.scales[tokens // x.block[0]], x._format.in_blocks(ROW_BLOCK))
 
 
-def _composed(arguments: tuple[Any, ...], result: Result, limit: float | None, settings: dict[str, Any]) -> Tensor:
+def _composed(result: Result, limit: float | None, settings: dict[str, Any], *values: Any) -> Tensor:
     """The layer from grouped products and plain torch, with the fused kernels' roundings. It has gradients."""
-    ids, factors, x, *given = arguments
-    down: Any
-    power_of_two = _power_of_two(arguments)
-    *weights, down = (
-        unchecked(w.data, w.scales, w.block, power_of_two) if isinstance(w, Quantized) else w for w in given
+    (x, ids, factors), format = values[:3], result.format
+    # Every product quantises its float operand with the same kind of scales.
+    gate, up, down = (
+        unchecked(w.data, w.scales, format) if format and isinstance(w, Quantized) else w
+        for w in (*_pair(*values[3:6]), values[6])
     )
-    gate, up = weights if len(weights) == 2 else _halves(weights[0])
     experts, (tokens, top_k) = down.shape[0], ids.shape
     routed = (ids >= 0) & (ids < experts)
     slot_of_row, ends = sorted_by_group(ids.flatten(), experts)
-    named = {"offs": ends, "fp8": result.fp8, **settings}
+    named = {"offs": ends, "fp8": format is not None, **settings}
 
     rows = rows_of(x, slot_of_row // max(top_k, 1))
     gates, ups = (grouped_mm(rows, w.mT, out_dtype=torch.float32, **named) for w in (gate, up))
     if settings.get("batch_invariant"):  # on a CPU, exp rounds the last few values of a tensor in another way
         gates, ups = gates.double(), ups.double()
-    activation = reference.swiglu(gates, ups, limit).to(torch.float32 if result.fp8 else down.dtype)
+    activation = reference.swiglu(gates, ups, limit).to(torch.float32 if format else values[6].dtype)
     results = grouped_mm(activation, down.mT, **named)[slot_of_row.argsort()].view(tokens, top_k, down.shape[1])
 
     total = torch.zeros(result.shape, dtype=torch.float32, device=ids.device)
@@ -186,26 +140,22 @@ def _composed(arguments: tuple[Any, ...], result: Result, limit: float | None, s
 
 
 def _traced(result: Result, settings: dict[str, Any], *arguments: Any) -> Tensor:
-    *values, out, _, limit, _ = arguments
-    check_traceable(**(named := _named(*values)), out=out)
+    (*values, out), limit = arguments[:8], arguments[-1]
+    check_traceable(**dict(zip(_NAMES, arguments[:8], strict=True)))
     if needs_gradient(*values):
-        return _composed(tuple(named.values()), result, limit, settings)
-    x, ids, factors, *weights, down = values
-    operands = x, *(weights if len(weights) == 2 else _halves(weights[0])), down
-    flat = [part for operand in operands for part in library.flattened(operand)]
-    return library.product("moe", out, result, settings, *flat, ids, factors, limit, result.fp8)
+        return _composed(result, limit, settings, *values)
+    x, ids, factors, *first, down = values
+    flat = [part for operand in (x, *_pair(*first), down) for part in library.flattened(operand)]
+    return library.product("moe", out, result, settings, *flat, ids, factors, library.text_of(result.format), limit)
 
 
-_fused, _paired = (
-    Operation(("x", "expert_ids", "expert_weights", *first, "down", "out"), _check, _find_route, _traced)
-    for first in (["gate_up"], ["gate", "up"])
-)
+operation = Operation(_NAMES, check_moe, _plan, _traced)
 
 
 @library.define_product(
     "moe",
-    f"{library.operands('x', 'gate', 'up', 'down')}, Tensor ids, Tensor weights, float? swiglu_limit, bool fp8",
+    f"{library.operands('x', 'gate', 'up', 'down')}, Tensor ids, Tensor weights, str? format, float? swiglu_limit",
 )
 def _moe_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
-    (x, *weights), (ids, factors, limit, fp8) = library.unflattened(arguments, 4)
-    return _paired.eagerly((x, ids, factors, *weights, out), (None, limit, fp8), settings)
+    (x, *weights), (ids, factors, format, limit) = library.unflattened(arguments, 4)
+    return operation.eagerly((x, ids, factors, None, *weights, out), (None, SCALED.get(format), limit), settings)

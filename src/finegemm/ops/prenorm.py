@@ -5,12 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from finegemm.backends.interface import Prenorm, Prepared
-from finegemm.base.layout import plain_layout
+from finegemm.backends.interface import Prenorm
+from finegemm.base.layout import Layout
 from finegemm.base.monitoring import Work
-from finegemm.base.options import Settings
-from finegemm.ops.calls import Run, monitored, special
 from finegemm.ops.checks import HALVES, check_shape, check_tensor
+from finegemm.ops.dispatch.aliasing import overwriting
+from finegemm.ops.dispatch.plan import Plan
 
 
 def _composed(in_order: bool, a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor) -> None:
@@ -24,8 +24,13 @@ def _composed(in_order: bool, a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor) 
     products[0], squares[0], products[1:], squares[1:] = totals[:, :-1], totals[:, -1], 0, 0
 
 
-def prepare(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, splits: int | None, settings: Settings) -> Run:
-    """As Prenorm says, for tensors laid out like these. With `splits`, the results have one more axis of that size."""
+def _work(job: Prenorm) -> Work:
+    (_, m, k), n = job.a.shape, job.b.shape[1]
+    return Work("prenorm", (m, n, k), "tf32", "torch", "fp64", 2 * m * n * k, sum(x.bytes for x in job))
+
+
+def prenorm(plan: Plan, a: Layout, b: Layout, d: Layout, sqr_sum: Layout, splits: int | None) -> None:
+    """As Prenorm says. With `splits`, the results have one more axis of that size."""
     check_tensor("a", a, HALVES)
     check_shape("a", a, (None, None), "a", a)
     if splits is not None and splits < 1:
@@ -34,12 +39,15 @@ def prepare(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, splits: int | None
     for name, value in ("b", b), ("d", d), ("sqr_sum", sqr_sum):
         check_tensor(name, value, (torch.float32,))
     check_shape("b", b, (None, k), "a", a)
-    check_shape("d", d, (*leading, m, len(b)), "a", a)
+    check_shape("d", d, (*leading, m, b.shape[0]), "a", a)
     check_shape("sqr_sum", sqr_sum, (*leading, m), "a", a)
-    composed = partial(_composed, settings.batch_invariant)
-    if not a.numel() or not b.numel():
-        return composed
-    left, right, out, squares = layouts = [plain_layout(x) for x in (a, b, d, sqr_sum[..., None])]
-    work = Work("prenorm", (m, len(b), k), "tf32", "", "", 2 * m * len(b) * k, sum(x.bytes for x in layouts))
-    run = special(Prenorm(left, right, out, squares, a.device), work, a.device, settings)
-    return run or monitored(lambda: Prepared("fp64", composed), work._replace(backend="torch"), a.device)
+    plan.add(overwriting("d", d, {"a": a, "b": b, "sqr_sum": sqr_sum}))
+    plan.add(overwriting("sqr_sum", sqr_sum, {"a": a, "b": b}))
+    job = Prenorm(a.matrices, b.matrices, d.matrices, sqr_sum.unsqueeze(-1).matrices)
+
+    def compose() -> None:
+        plan.call(partial(_composed, plan.settings.batch_invariant), a, b, d, sqr_sum, report=partial(_work, job))
+
+    if a.is_empty or b.is_empty:
+        return compose()
+    plan.submit(job, _work, compose)

@@ -1,69 +1,56 @@
-"""The heart of `matmul`: operands that need no more preparing go to a back end."""
+"""Hands a dense or grouped product to a back end. What its kernels cannot fuse runs as a step of its own."""
 
-from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from finegemm import backends
-from finegemm.backends.interface import Operand, Product
-from finegemm.base.layout import Layout, layout_of, plain_layout
+from finegemm.backends.interface import GroupedProduct, Product, Prologue
+from finegemm.base.formats import dtype_name
+from finegemm.base.layout import Layout
 from finegemm.base.monitoring import Work
-from finegemm.base.options import Settings
-from finegemm.base.quantized import Quantized
-from finegemm.ops.calls import Run, dtype_name, monitored
-from finegemm.ops.checks import LONGEST_AXIS
-
-# Takes a, b, out and bias.
-Fill = Callable[..., object]
+from finegemm.ops import quantize
+from finegemm.ops.dispatch.plan import Plan
 
 
-def operand_of(value: Tensor | Quantized, batch_shape: tuple[int, ...], row_axes: int = 1) -> Operand | None:
-    def layout(tensor: Tensor) -> Layout | None:
-        return layout_of(tensor.expand(*batch_shape, *tensor.shape[-2:]), row_axes)
-
-    if isinstance(value, Tensor):
-        data = layout(value)
-        return data and Operand(data)
-    data, scales = layout(value.data), layout(value.scales)
-    return data and scales and Operand(data, scales, value.block[0])
-
-
-def matrices_of(value: Tensor | Quantized) -> Operand:
-    """For two or three axes, which any strides allow."""
-    if isinstance(value, Tensor):
-        return Operand(plain_layout(value))
-    return Operand(plain_layout(value.data), plain_layout(value.scales), value.block[0])
+def work_of(job: Product | GroupedProduct) -> Work:
+    """As if any groups filled all their room: the host does not know better."""
+    product = job if isinstance(job, Product) else job.product
+    (batch, m, k), n, dtype = product.a.data.shape, product.b.data.shape[1], dtype_name(product.a.data.dtype)
+    if isinstance(job, GroupedProduct):
+        k = job.groups.length if job.cuts_k else k
+        return Work("grouped_mm", (job.groups.number, m, n, k), dtype, "", "", 2 * batch * m * n * k, product.bytes)
+    operation, shape = "batch_sum" if batch > job.out.shape[0] else "matmul", (batch, m, n, k)[batch == 1 :]
+    return Work(operation, shape, dtype, "", "", 2 * batch * m * n * k, job.bytes)
 
 
-def describe(
-    a: Tensor | Quantized, b: Tensor | Quantized, out: Tensor, bias: Tensor | None, accumulate: bool
-) -> Product | None:
-    """The product of two matrices or batches, unless their batch axes cannot be read as one."""
-    batch_shape = tuple(out.shape[:-2])
-    # Against one matrix, a batch is best read as more rows.
-    stacks = b.shape[:-2].numel() == 1 and (isinstance(a, Tensor) or a.block[0] == 1)
-    for stacked in (True, False) if stacks else (False,):
-        row_axes = out.ndim - 1 if stacked else 1
-        left, result = operand_of(a, batch_shape, row_axes), layout_of(out, row_axes)
-        right = operand_of(b.mT, (1,) * len(batch_shape) if stacked else batch_shape, 1)
-        if left and right and result and max(result.shape) <= LONGEST_AXIS:
-            return Product(left, right, result, None if bias is None else layout_of(bias[None]), accumulate, out.device)
-    return None
+def submit(plan: Plan, job: Product | GroupedProduct) -> None:
+    product = job if isinstance(job, Product) else job.product
+    compose = _quantize_first if product.prologue.quantize else _spread_after if product.epilogue.gaps else None
+    plan.submit(job, work_of, compose and partial(compose, plan, job))  # type: ignore[arg-type]
 
 
-def work_of(job: Product, backend: str = "") -> Work:
-    (batch, m, n), k = job.out.shape, job.a.data.shape[2]
-    shape = (batch, m, n, k) if batch > 1 else (m, n, k)
-    return Work("matmul", shape, dtype_name(job.a.data.dtype), backend, "", 2 * batch * m * n * k, job.bytes)
+def _quantize_first(plan: Plan, job: Product | GroupedProduct) -> None:
+    product, groups = (job, None) if isinstance(job, Product) else (job.product, job.groups)
+    x, format = product.a.data, product.prologue.quantize
+    assert format
+    if isinstance(job, GroupedProduct) and job.cuts_k:
+        a = quantize.into_workspace(plan, x.select(0).mT, format.mT, groups).mT
+    else:
+        own = x if x.strides[0] or groups else x.narrow(0, 0, 1)  # one matrix may serve the whole batch
+        a = quantize.into_workspace(plan, own, format, groups if groups and groups.form == "counts" else None)
+    product = product._replace(a=a.viewed(Layout.expand, x.shape[:1]).matrices, prologue=Prologue())
+    submit(plan, product if isinstance(job, Product) else job._replace(product=product))
 
 
-def run_of(job: Product, settings: Settings) -> Run:
-    backend = backends.choose(settings.backend, job.device)
-    return monitored(lambda: backend.prepare_product(job, settings), work_of(job, backend.NAME), job.device)
+def _spread_after(plan: Plan, job: Product) -> None:
+    assert job.epilogue.gaps
+    (first, middle, last), shape = job.epilogue.gaps, (1, job.out.shape[1], job.b.data.shape[1])
+    packed = plan.workspace.rows(shape, job.out.dtype).matrices
 
+    def spread(out: Tensor, heads: Tensor) -> None:
+        slots, parts = out.unflatten(2, (-1, first + middle + last)), heads.unflatten(2, (-1, first + last))
+        slots[..., :first], slots[..., first + middle :] = torch.split(parts, [first, last], -1)
 
-def on_backend(job: Product, settings: Settings) -> Fill:
-    run = run_of(job, settings)
-    if job.a.scales:
-        return lambda a, b, out, bias: run(a._data, a._scales, b._data, b._scales, out, bias)
-    return lambda a, b, out, bias: run(a, None, b, None, out, bias)
+    submit(plan, job._replace(out=packed, epilogue=job.epilogue._replace(gaps=None)))
+    plan.call(spread, job.out, packed)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegemm.base.quantized import Quantized, unchecked
+from finegemm.base.formats import SCALED
+from finegemm.base.quantized import Quantized, stored, unchecked
 from finegemm.base.quantized_groups import QuantizedGroups, in_groups
-from finegemm.ops.calls import stored
 
 
 def save(ctx: Any, *values: Tensor | Quantized) -> None:
@@ -16,7 +16,7 @@ def save(ctx: Any, *values: Tensor | Quantized) -> None:
     if not torch.compiler.is_compiling():
         tensors = [x.clone() if x is not None and x.is_inference() else x for x in tensors]
     ctx.save_for_backward(*tensors)
-    ctx.forms = [(x._block, x._power_of_two, x._transposed) if isinstance(x, Quantized) else None for x in values]
+    ctx.forms = [(x._format.text, x._transposed) if isinstance(x, Quantized) else None for x in values]
     ctx.offsets = [x._offsets if isinstance(x, QuantizedGroups) else None for x in values]
 
 
@@ -25,7 +25,7 @@ def floats(ctx: Any) -> list[Tensor]:
     tensors, found = ctx.saved_tensors, []
     for data, scales, form, offsets in zip(tensors[::2], tensors[1::2], ctx.forms, ctx.offsets, strict=True):
         if offsets is not None:
-            found.append(in_groups(data, scales, form[1], offsets, form[2]).dequantize())
+            found.append(in_groups(data, scales, SCALED[form[0]], offsets, form[1]).dequantize())
         else:
-            found.append(data if form is None else unchecked(data, scales, *form).dequantize())
+            found.append(data if form is None else unchecked(data, scales, SCALED[form[0]], form[1]).dequantize())
     return found

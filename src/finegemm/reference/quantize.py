@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from finegemm.base.quantized import FP8, SMALLEST_AMAX, Block, Quantized, scales_shape
+from finegemm.base.formats import E4M3, SMALLEST_AMAX, Block, fp8
+from finegemm.base.quantized import Quantized
 
 LARGEST_E4M3 = 448.0
 
@@ -13,7 +14,7 @@ def quantize(
     x: Tensor, block: Block = (1, 128), power_of_two: bool = False, smallest_amax: float = SMALLEST_AMAX
 ) -> Quantized:
     *batch, rows, columns = x.shape
-    row_blocks, column_blocks = scales_shape(x.shape, block)[-2:]
+    row_blocks, column_blocks = fp8(block).scales_shape(x.shape)[-2:]
     padded = pad(x.float(), (0, column_blocks * block[1] - columns, 0, row_blocks * block[0] - rows)).contiguous()
     blocks = padded.view(*batch, row_blocks, block[0], column_blocks, block[1])
 
@@ -21,5 +22,5 @@ def quantize(
     if power_of_two:
         rounded_up = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         scales = torch.where(scales.isnan(), scales, rounded_up)
-    data = (blocks * scales.reciprocal()).to(FP8).view(padded.shape)
+    data = (blocks * scales.reciprocal()).to(E4M3).view(padded.shape)
     return Quantized(data[..., :rows, :columns], scales[..., 0, :, 0], block, power_of_two)

@@ -5,15 +5,9 @@ import torch
 from finegemm.backends.cpu import target
 from finegemm.backends.cpu.product import prepare_grouped_product, prepare_product
 from finegemm.backends.cpu.quantize import prepare_quantization
-from finegemm.base.options import Settings
 
-__all__ = ["EMULATES", "emulator", "obstacle", "prepare_grouped_product", "prepare_product", "prepare_quantization"]
-
+KERNELS = {"product": prepare_product, "grouped product": prepare_grouped_product, "quantization": prepare_quantization}
 EMULATES = False  # a CPU multiplies bytes too few times faster than FP64 for that to pay
-
-
-def emulator(device: torch.device, settings: Settings) -> None:
-    return None
 
 
 def obstacle(device: torch.device) -> str | None:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from finegemm.backends.cpu import target
 from finegemm.backends.cpu.compiler import compiled
@@ -13,41 +12,45 @@ from finegemm.backends.cpu.kernels.product import Constants, finish
 from finegemm.backends.cpu.kernels.strips import strips
 from finegemm.backends.cpu.kernels.tiles import tile_of, tiles
 from finegemm.backends.cpu.plan import TILES, Planner
-from finegemm.backends.cpu.tasks import Launch, Part, constants_of
-from finegemm.backends.interface import GroupedProduct, Prepared, Product
+from finegemm.backends.cpu.tasks import Part, Tasks, constants_of
+from finegemm.backends.interface import GroupedProduct, Product
+from finegemm.backends.launches import Bound, Declined, Launch, Prepared, Workspace
 from finegemm.backends.segments import Segment, segments, ungrouped
+from finegemm.base.layout import Buffers
 from finegemm.base.options import Settings
+
+_UNSCALED = Declined("scaled operands", is_slow=False)  # torch multiplies 16-bit ones as fast
 
 
 class _Launcher:
     def __init__(self, job: Product, settings: Settings, flat: bool = False, cuts_rows: bool = False) -> None:
         """Compiles every kernel that the product's parts may need."""
-        host, (a, b), rows = target.host(), job[:2], job.out.shape[1]
+        host, (a, b), rows, (bias, accumulate) = target.host(), job[:2], job.out.shape[1], job.epilogue[:2]
         self._planner = planner = Planner(job, settings.batch_invariant, tile_of(host))
         self._kernels = {
             kind: compiled(tiles, host) if kind == TILES else compiled(strips, host, height=kind)
             for kind in (planner.kernels_up_to(rows) if cuts_rows else [planner.kernel_for(rows)])
         }
         self.name = "+".join(sorted({"tiles" if kind == TILES else "strips" for kind in self._kernels}))
-        dtypes = {"dtype": job.out.dtype, "bias_dtype": job.bias.dtype if job.bias else None}
+        dtypes = {"dtype": job.out.dtype, "bias_dtype": bias.dtype if bias else None}
         own = Constants(
-            a.rows_per_scale.bit_length() - 1,
-            b.rows_per_scale.bit_length() - 1,
+            a.format.block[0].bit_length() - 1,
+            b.format.block[0].bit_length() - 1,
             a.data.shape[1] * flat,
             b.data.shape[1] * flat,
             a.data.shape[2],
             not b.data.is_row_major,
             compiled(copy_bytes, host).address,
-            compiled(finish, host, **dtypes, accumulate=job.accumulate).address,
+            compiled(finish, host, **dtypes, accumulate=accumulate).address,
         )
-        self._constants = constants_of((a.data, a.scales, b.data, b.scales, job.out, job.bias), own)
+        self._constants = constants_of(job.layouts, own)
 
-    def launches(self, parts: Iterable[Part], threads: int) -> list[Launch]:
+    def tasks(self, parts: Iterable[Part], threads: int) -> list[Tasks]:
         by_kernel: dict[int, list[Part]] = {}
         for part in parts:
             by_kernel.setdefault(self._planner.kernel_for(part.rows), []).append(part)
         return [
-            Launch(self._kernels[kind], self._constants, self._planner.in_tasks(own, kind, threads), cost=1)
+            Tasks(self._kernels[kind], self._constants, self._planner.in_tasks(own, kind, threads), cost=1)
             for kind, own in by_kernel.items()
         ]
 
@@ -57,25 +60,22 @@ def _whole(job: Product) -> Part:
     return Part(0, batch, 0, m, 0, n, m, n, depth=job.a.data.shape[2])
 
 
-def prepare_product(job: Product, settings: Settings) -> Prepared | None:
+def prepare_product(job: Product, settings: Settings, workspace: Workspace) -> Prepared | Declined:
     if not job.a.scales:
-        return None
+        return _UNSCALED
     launcher = _Launcher(job, settings)
-    launch_for = functools.cache(lambda threads: launcher.launches([_whole(job)], threads)[0])
+    tasks_for = functools.cache(lambda threads: launcher.tasks([_whole(job)], threads)[0])
 
-    def run(*tensors: Tensor | None) -> None:
-        launch_for(torch.get_num_threads())(*tensors)
+    def bind(*addresses: int) -> Bound:
+        return lambda buffers: tasks_for(torch.get_num_threads()).bind(*addresses)(buffers)
 
-    def launch(*addresses: int) -> None:
-        launch_for(torch.get_num_threads()).at(*addresses)
-
-    return Prepared(launcher.name, run, launch if launch_for(1).takes_addresses else None)
+    return Prepared(launcher.name, [Launch(bind, job.layouts)])
 
 
-def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared | None:
+def prepare_grouped_product(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
     product, groups, whole = job.product, job.groups, _whole(job.product)
     if not product.a.scales:
-        return None
+        return _UNSCALED
     launcher = _Launcher(product, settings, job.flat, not job.cuts_k)
 
     def part_of(s: Segment) -> Part:
@@ -85,11 +85,11 @@ def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared
         place = s.place if groups.form == "ends" else s.start
         return whole._replace(matrix=s.group, matrices=1, place=place, depth=s.size)
 
-    def run(*tensors: Tensor) -> None:
-        found = segments(groups, tensors[6])
-        for launch in launcher.launches([part_of(s) for s in found if s.size or job.cuts_k], torch.get_num_threads()):
-            launch(*tensors[:6])
+    def run(addresses: tuple[int, ...], buffers: Buffers) -> None:
+        found = segments(groups, groups.entries.tensor(buffers))
+        for tasks in launcher.tasks([part_of(s) for s in found if s.size or job.cuts_k], torch.get_num_threads()):
+            tasks.bind(*addresses)(buffers)
         for start, end in ungrouped(groups, found) if job.clears_tail else ():
-            product.out.view(tensors[4].detach())[:, start:end].zero_()
+            product.out.narrow(1, start, end).tensor(buffers).zero_()
 
-    return Prepared(launcher.name, run)
+    return Prepared(launcher.name, [Launch(lambda *addresses: functools.partial(run, addresses), product.layouts)])

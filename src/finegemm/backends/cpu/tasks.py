@@ -4,18 +4,17 @@ Records hold 64-bit integers. Threads take the next task from a counter, and a t
 bit depends on which thread has it.
 """
 
+import functools
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from finegemm.backends.cpu import threads
 from finegemm.backends.cpu.code import I64, Number, Value, as_long_as, as_value, least, load, take_ticket
 from finegemm.backends.cpu.compiler import Kernel
+from finegemm.backends.launches import Bound
 from finegemm.base.layout import Layout
-from finegemm.jit.driver import address
 
 Word = Any  # an int on the host, and a Value in a kernel
 
@@ -55,7 +54,7 @@ def constants_of(layouts: Iterable[Layout | None], own: Iterable[int]) -> "array
     return array("q", itertools.chain(*(layout.byte_strides if layout else (0, 0, 0) for layout in layouts), own))
 
 
-class Launch:
+class Tasks:
     """A kernel with its tasks. It may be called from several threads at once."""
 
     def __init__(self, kernel: Kernel, constants: "array[int]", parts: Iterable[Part], cost: int) -> None:
@@ -69,15 +68,13 @@ class Launch:
             work += part.matrices * part.rows * part.columns * max(part.depth, 1) * cost
         self._head = tuple(_Head(0, tasks, self._parts.buffer_info()[0], constants.buffer_info()[0]))
         self._work = work if tasks > 1 else 0
-        self.takes_addresses = work < threads.WORTH_STARTING
 
-    def __call__(self, *tensors: Tensor | None) -> None:
-        self.at(*map(address, tensors), memory=(self, tensors))
+    def bind(self, *addresses: int) -> Bound:
+        return functools.partial(self._run, self._head + addresses)
 
-    def at(self, *addresses: int, memory: object = None) -> None:
-        """Bare addresses are enough if it `takes_addresses`."""
-        record = array("q", self._head + addresses)
-        threads.run(self._kernel, record, self._work, memory)
+    def _run(self, words: tuple[int, ...], buffers: object) -> None:
+        record = array("q", words)
+        threads.run(self._kernel, record, self._work, (self, buffers))
         if record[0] < record[1]:  # tasks are left
             raise MemoryError("there is no memory for the buffers of the 'cpu' back end's kernel")
 

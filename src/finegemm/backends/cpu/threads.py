@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from finegemm.backends.cpu.compiler import Kernel
+from finegemm.base.torch_private import EXTENSION_FILE
 
 # The least work, in multiplications or what takes as long, for which more threads pay.
 WORTH_WAKING, WORTH_STARTING = 100_000, 8_000_000
@@ -27,7 +28,7 @@ def _torchs_team() -> Callable[..., None] | None:
     """OpenMP's call that runs a function on each thread. After an operation of torch's those threads spin for a
     while, so they start at once, and any others would have to fight them for the cores."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(EXTENSION_FILE).GOMP_parallel
     except (AttributeError, OSError):
         return None
     parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None

@@ -32,7 +32,7 @@ def _argument(buffer: Any, layout: Layout) -> Argument:
 
 def _packed(region: Region) -> Region:
     """Room for the same elements without gaps, with the axes in the same order."""
-    shape, strides, dtype, _ = region.layout
+    shape, strides, dtype = region.layout[:3]
     packed, count = [0, 0, 0], 1
     for axis in sorted(range(3), key=strides.__getitem__):
         if strides[axis]:

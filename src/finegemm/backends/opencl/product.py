@@ -1,12 +1,14 @@
 """Dense and grouped products. A grouped one is a dense one for each group."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from finegemm.backends.interface import GroupedProduct, Prepared, Product
+from finegemm.backends.interface import GroupedProduct, Product
+from finegemm.backends.launches import Prepared, Workspace, on_tensors
+from finegemm.backends.opencl import device as devices
 from finegemm.backends.opencl.device import Device
 from finegemm.backends.opencl.memory import ABSENT
 from finegemm.backends.opencl.plan import Plan, Problem, plan_for
@@ -15,6 +17,7 @@ from finegemm.backends.opencl.regions import Region, Regions, cut, optional_regi
 from finegemm.backends.segments import Segment, segments, ungrouped
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.layout import Layout, contiguous_strides
+from finegemm.base.options import Settings
 
 OUT = 4  # among a product's regions, which are in the order of its tensors
 
@@ -49,12 +52,13 @@ class Multiplier(NamedTuple):
     def compile(self, problem: Problem) -> str:
         """Gives the kernel's name."""
 
-        def build() -> None:
-            for program in self._programs(problem)[1]:
+        def build() -> str:
+            plan, programs = self._programs(problem)
+            for program in programs:
                 self.device.kernel(program)
+            return str(plan.variant)
 
-        self.device.run(build)
-        return str(self._programs(problem)[0].variant)
+        return self.device.run(build)
 
     def _launch(self, a: Region, a_scales: Region, b: Region, b_scales: Region, out: Region, bias: Region) -> None:
         device, memory, problem = self.device, self.device.memory, _problem(a.layout, b.layout)
@@ -80,28 +84,25 @@ class Multiplier(NamedTuple):
             self.device.run(self._launch, *piece)
 
 
-def _regions_of(job: Product, matrices: int) -> Callable[..., Regions]:
-    """From the job's tensors. The bias gets that many matrices."""
-    bias = job.bias and job.bias._replace(shape=(matrices, 1, job.out.shape[2]))
-    layouts = job.a.data, job.a.scales, job.b.data, job.b.scales, job.out, bias
-    return lambda *tensors: list(map(optional_region, tensors, layouts))
+def _multiplier(job: Product, settings: Settings) -> Multiplier:
+    heights = job.a.format.block[0], job.b.format.block[0]
+    return Multiplier(
+        devices.chosen(settings.opencl_device), heights, job.epilogue.accumulate, settings.batch_invariant
+    )
 
 
-def _multiplier(job: Product, device: Device, batch_invariant: bool) -> Multiplier:
-    return Multiplier(device, (job.a.rows_per_scale, job.b.rows_per_scale), job.accumulate, batch_invariant)
-
-
-def prepare_dense(job: Product, device: Device, batch_invariant: bool) -> Prepared:
-    multiplier, regions_of = _multiplier(job, device, batch_invariant), _regions_of(job, job.out.shape[0])
-    kernel = multiplier.compile(_problem(job.a.data, job.b.data))
-    return Prepared(kernel, lambda *tensors: multiplier.multiply([regions_of(*tensors)]))
+def prepare_dense(job: Product, settings: Settings, workspace: Workspace) -> Prepared:
+    multiplier, bias = _multiplier(job, settings), job.epilogue.bias
+    layouts = *job.layouts[:-1], bias and bias.expand(job.out.shape[:1])
+    launch = on_tensors(lambda *tensors: multiplier.multiply([list(map(optional_region, tensors))]), *layouts)
+    return Prepared(multiplier.compile(_problem(job.a.data, job.b.data)), [launch])
 
 
 def _rows_of_group(job: GroupedProduct, regions: Regions, axes: tuple[str, ...], segment: Segment) -> Iterator[Regions]:
     """Rows that start inside a block of a's scales are a product of their own."""
     shared = "..." if job.groups.form != "counts" else "g.."
     own = cut(regions, (shared, shared, "g..", "g..", shared, "g.."), "g", segment.group, segment.group + 1)
-    edge = min(round_up(segment.start, job.product.a.rows_per_scale), segment.end)
+    edge = min(round_up(segment.start, job.product.a.format.block[0]), segment.end)
     for start, stop in (segment.start, edge), (edge, segment.end):
         if start < stop:
             yield cut(own, axes, "m", start, stop)
@@ -123,17 +124,14 @@ def _sum_of_group(job: GroupedProduct, regions: Regions, segment: Segment) -> Re
     return [a, a_scales, b, b_scales, *ends]
 
 
-def prepare_grouped(job: GroupedProduct, device: Device, batch_invariant: bool) -> Prepared:
-    multiplier, regions_of = (
-        _multiplier(job.product, device, batch_invariant),
-        _regions_of(job.product, job.groups.number),
-    )
+def prepare_grouped(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared:
+    multiplier = _multiplier(job.product, settings)
     whole = _problem(job.product.a.data, job.product.b.data)._replace(batch=1)
     for rows in () if job.cuts_k else (1, 2, 16, 64, 128):  # a group of any size then finds its kernel
         multiplier.compile(whole._replace(m=min(rows, whole.m)))
 
     def run(*tensors: Tensor) -> None:
-        regions, found = regions_of(*tensors[:-1]), segments(job.groups, tensors[-1])
+        regions, found = list(map(optional_region, tensors[:-1])), segments(job.groups, tensors[-1])
         if job.cuts_k:
             multiplier.multiply(_sum_of_group(job, regions, segment) for segment in found)
             return
@@ -142,4 +140,4 @@ def prepare_grouped(job: GroupedProduct, device: Device, batch_invariant: bool) 
             for start, end in ungrouped(job.groups, found):
                 out.cut(1, start, end).elements().fill(0)
 
-    return Prepared(multiplier.compile(whole), run)
+    return Prepared(multiplier.compile(whole), [on_tensors(run, *job.layouts)])

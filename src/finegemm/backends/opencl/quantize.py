@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from finegemm.backends.interface import Prepared, Quantization
-from finegemm.backends.opencl.device import Device
+from finegemm.backends.interface import Quantization
+from finegemm.backends.launches import Prepared, Workspace, on_tensors
+from finegemm.backends.opencl import device as devices
 from finegemm.backends.opencl.programs import Program
 from finegemm.backends.opencl.regions import Region, Regions, cut, region_of, within
 from finegemm.backends.segments import segments
 from finegemm.base.integers import ceil_div, round_up
+from finegemm.base.options import Settings
 
 
 def _groups(job: Quantization, regions: list[Region], entries: Tensor | None) -> Iterator[Regions]:
@@ -26,13 +28,14 @@ def _groups(job: Quantization, regions: list[Region], entries: Tensor | None) ->
             yield [regions[0].cut(2, segment.start, segment.end), *blocks]
 
 
-def prepare(job: Quantization, device: Device) -> Prepared:
-    is_square = job.block == (128, 128)
-    transposed = job.block == (128, 1) or (is_square and not job.x.is_row_major)
+def prepare(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
+    device = devices.chosen(settings.opencl_device)
+    is_square = job.format.block == (128, 128)
+    transposed = job.format.block == (128, 1) or (is_square and not job.x.is_row_major)
     layouts = [layout.mT if transposed else layout for layout in (job.x, job.data, job.scales)]
     axes = "grk", "grk", "gRK" if is_square else "grK"
     program = Program("quantize", job.x.dtype, 1 if device.limits.kind == "CPU" else device.limits.simple_items)
-    options = is_square, job.power_of_two, int(np.float32(job.smallest_amax).view(np.int32))
+    options = is_square, job.format.power_of_two, int(np.float32(job.smallest_amax).view(np.int32))
     device.run(device.kernel, program)
 
     def launch(x: Region, data: Region, scales: Region) -> None:
@@ -41,8 +44,8 @@ def prepare(job: Quantization, device: Device) -> Prepared:
         device.launch(program, batch * ceil_div(rows, 128) * ceil_div(columns, 128), matrices, *options)
 
     def run(x: Tensor, data: Tensor, scales: Tensor, entries: Tensor | None) -> None:
-        groups = _groups(job, list(map(region_of, (x, data, scales), layouts)), entries)
+        groups = _groups(job, list(map(region_of, (x, data, scales))), entries)
         for piece in [piece for group in groups for piece in within(device.limits.buffer_bytes, group, axes)]:
             device.run(launch, *piece)
 
-    return Prepared("quantize", run)
+    return Prepared("quantize", [on_tensors(run, *layouts, job.layouts[3])])

@@ -21,7 +21,7 @@ class Region(NamedTuple):
     layout: Layout
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         return self.layout.shape
 
     @property
@@ -30,16 +30,11 @@ class Region(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The bytes from its first element to the end of its last."""
-        (batch, rows, columns), strides, dtype, _ = self.layout
-        return ((batch - 1) * strides[0] + (rows - 1) * strides[1] + (columns - 1) * strides[2] + 1) * dtype.itemsize
+        return self.layout.span
 
     def cut(self, axis: int, start: int, stop: int) -> "Region":
-        shape, strides, dtype, _ = self.layout
-        sizes = list(shape)
-        sizes[axis] = max(min(stop, shape[axis]) - start, 0)
-        address = self.address + start * strides[axis] * dtype.itemsize
-        return Region(self.owner, address, Layout((sizes[0], sizes[1], sizes[2]), strides, dtype))
+        part = self.layout.narrow(axis, start, stop)
+        return Region(self.owner, self.address + part.offset - self.layout.offset, part)
 
     def memory(self) -> Array:
         """All of its span, gaps included."""

@@ -60,7 +60,10 @@ class Residents:
 
     def of(self, region: Region, size: int) -> Resident:
         """For the region's whole span, or for its elements packed into `size` bytes. A new one has no buffer yet."""
-        key, storage = (region.address, size if size == region.span else region.layout), region.owner.untyped_storage()
+        key, storage = (
+            (region.address, size if size == region.span else region.layout[:3]),
+            region.owner.untyped_storage(),
+        )
         resident = self._kept.pop(key, None)
         if resident is None:
             excess = self.bytes + size - self.room

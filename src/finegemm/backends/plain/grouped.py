@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from finegemm.backends.interface import GroupedProduct, Groups, Prepared
+from finegemm.backends.interface import GroupedProduct, Groups
+from finegemm.backends.launches import Prepared, Workspace, on_tensors
 from finegemm.backends.plain.product import Values, kernel_name, multiply, values_of
 from finegemm.base.groups import Spans, counted_rows, spans
 from finegemm.base.integers import ceil_div
@@ -39,7 +40,7 @@ def _ragged_rows(
     results = out[0, tile_rows]
     for group, rows, result in zip(tile_groups, tile_rows, results, strict=True):
         biases = None if bias is None else bias[group]
-        multiply(_rows(a, rows), _of_group(b, group), result[None], biases, job.product.accumulate, settings)
+        multiply(_rows(a, rows), _of_group(b, group), result[None], biases, job.product.epilogue.accumulate, settings)
 
     owners = groups.group_of_rows()
     owned = results.flatten(0, 1)[torch.arange(length, device=out.device) + shifts[owners]]
@@ -54,7 +55,7 @@ def _labelled(
     for label, rows, old in zip(labels[::run, None].long(), all_rows.split(run), out.split(run, 1), strict=True):
         group, result = label.clamp(0, job.groups.number - 1), old.clone()
         biases = None if bias is None else bias[group]
-        multiply(_rows(a, rows), _of_group(b, group), result, biases, job.product.accumulate, settings)
+        multiply(_rows(a, rows), _of_group(b, group), result, biases, job.product.epilogue.accumulate, settings)
         old.copy_(torch.where(group == label, result, 0))
 
 
@@ -62,7 +63,7 @@ def _masked(
     job: GroupedProduct, a: Values, b: Values, out: Tensor, bias: Tensor | None, counts: Tensor, settings: Settings
 ) -> None:
     results = out.clone()
-    multiply(a, b, results, bias, job.product.accumulate, settings)
+    multiply(a, b, results, bias, job.product.epilogue.accumulate, settings)
     out.copy_(torch.where(counted_rows(counts, job.groups.length), results, out))
 
 
@@ -92,25 +93,13 @@ def _ragged_sum(
         multiply(block_of(a, block), block_of(b, block), block_sum, None, False, settings)
         totals.index_add_(0, group, block_sum)
     results = totals[:-1] if bias is None else totals[:-1].add_(bias)
-    out.copy_(results.add_(out) if job.product.accumulate else results)
+    out.copy_(results.add_(out) if job.product.epilogue.accumulate else results)
 
 
-def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared:
+def prepare_grouped_product(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared:
     form = _ragged_sum if job.cuts_k else {"counts": _masked, "labels": _labelled}.get(job.groups.form, _ragged_rows)
-    product = job.product
 
-    @torch.no_grad()
-    def run(
-        a: Tensor,
-        a_scales: Tensor | None,
-        b: Tensor,
-        b_scales: Tensor | None,
-        out: Tensor,
-        bias: Tensor | None,
-        entries: Tensor,
-    ) -> None:
-        left, right = values_of(product.a, a, a_scales), values_of(product.b, b, b_scales)
-        biases = product.bias.view(bias) if product.bias and bias is not None else None
-        form(job, left, right, product.out.view(out), biases, entries, settings)
+    def run(*tensors: Tensor) -> None:
+        form(job, *values_of(job.product, *tensors), tensors[4], tensors[5], tensors[6][0, 0], settings)
 
-    return Prepared(kernel_name(settings), run)
+    return Prepared(kernel_name(settings), [on_tensors(run, *job.layouts)])

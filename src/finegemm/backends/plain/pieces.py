@@ -9,7 +9,7 @@ PIECE_ELEMENTS = 1 << 20  # of one temporary; a few are alive at a time
 
 
 def pieces(
-    shape: tuple[int, int, int], least_side: int, elements: int = PIECE_ELEMENTS
+    shape: tuple[int, ...], least_side: int, elements: int = PIECE_ELEMENTS
 ) -> Iterator[tuple[slice, slice, slice]]:
     """Cuts [batch, rows, columns] at multiples of 128, so that no piece splits a block.
 

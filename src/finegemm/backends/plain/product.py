@@ -1,16 +1,17 @@
 """Multiplies by torch.bmm, piece by piece."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from finegemm.backends.interface import Operand, Prepared, Product
+from finegemm.backends.interface import Product
+from finegemm.backends.launches import Prepared, Workspace, on_tensors
 from finegemm.backends.plain.pieces import blocks, pieces
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 from finegemm.base.precision import full_precision
-from finegemm.base.shielding import shielded
+from finegemm.base.torch_private import has_tuned_cpu_product
 
 HALF_K_STEP = 512
 FEW_ROWS = 8  # up to which the loops that torch has for any processor beat widening
@@ -32,9 +33,9 @@ class Values(NamedTuple):
         return self.scales[..., block].repeat_interleave(self.rows_per_scale, -1)[:, : self.data.shape[1]]
 
 
-def values_of(operand: Operand, data: Tensor, scales: Tensor | None) -> Values:
-    viewed = operand.scales.view(scales) if operand.scales and scales is not None else None
-    return Values(operand.data.view(data), viewed, operand.rows_per_scale)
+def values_of(job: Product, *tensors: Any) -> tuple[Values, Values]:
+    """From the tensors of the job's layouts."""
+    return Values(tensors[0], tensors[1], job.a.format.block[0]), Values(tensors[2], tensors[3], job.b.format.block[0])
 
 
 def _add_scaled(total: Tensor, a: Values, b: Values, exact: bool) -> None:
@@ -78,43 +79,31 @@ def kernel_name(settings: Settings) -> str:
 def _suits_torchs_own(job: Product, settings: Settings) -> bool:
     """On a CPU, torch's 16-bit product sums in FP32 and rounds once. On a GPU it may round partial sums."""
     (batch, rows, _), a, b = job.out.shape, job.a.data, job.b.data
-    has_one_type = all(layout.dtype == a.dtype for layout in (job.out, job.bias) if layout)
-    if job.device.type != "cpu" or not has_one_type or job.accumulate or settings.batch_invariant or batch > 1:
+    has_one_type = all(layout.dtype == a.dtype for layout in (job.out, job.epilogue.bias) if layout)
+    if a.device.type != "cpu" or not has_one_type or job.epilogue.accumulate or settings.batch_invariant or batch > 1:
         return False
-    kind = "bf16" if a.dtype == torch.bfloat16 else "fp16"
-    is_tuned = torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")()
+    is_tuned = has_tuned_cpu_product(job.a.format.name)
     return job.out.is_row_major and (is_tuned or (rows <= FEW_ROWS and a.is_row_major and b.is_row_major))
 
 
-def _as_matrix(layout: Layout) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Its shape and strides. Where an axis of size 1 has stride 0, torch would copy the matrix."""
+def _as_matrix(layout: Layout) -> Layout:
+    """Where an axis of size 1 has stride 0, torch would copy the matrix."""
     (_, rows, columns), (_, down, across) = layout.shape, layout.strides
-    return (rows, columns), (down if rows > 1 else columns * across or 1, across if columns > 1 else 1)
+    return layout.as_strided(
+        (rows, columns), (down if rows > 1 else columns * across or 1, across if columns > 1 else 1)
+    )
 
 
-def _by_torchs_own(job: Product) -> Prepared:
-    left, right, result = map(_as_matrix, (job.a.data, job.b.data.mT, job.out))
-
-    @shielded
-    def run(a: Tensor, _: None, b: Tensor, __: None, out: Tensor, bias: Tensor | None) -> None:
-        a, b, out = a.detach().as_strided(*left), b.detach().as_strided(*right), out.detach().as_strided(*result)
-        if bias is None:
-            torch.mm(a, b, out=out)
-        else:
-            torch.addmm(bias.detach(), a, b, out=out)
-
-    return Prepared("torch.mm", run)
+def _torchs_own(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
 
-def prepare_product(job: Product, settings: Settings) -> Prepared:
+def prepare_product(job: Product, settings: Settings, workspace: Workspace) -> Prepared:
     if _suits_torchs_own(job, settings):
-        return _by_torchs_own(job)
+        matrices, bias = map(_as_matrix, (job.a.data, job.b.data.mT, job.out)), job.epilogue.bias
+        return Prepared("torch.mm", [on_tensors(_torchs_own, *matrices, bias and bias.select(0).select(0))])
 
-    @torch.no_grad()
-    def run(
-        a: Tensor, a_scales: Tensor | None, b: Tensor, b_scales: Tensor | None, out: Tensor, bias: Tensor | None
-    ) -> None:
-        left, right = values_of(job.a, a, a_scales), values_of(job.b, b, b_scales)
-        multiply(left, right, job.out.view(out), bias, job.accumulate, settings)
+    def run(*tensors: Tensor) -> None:
+        multiply(*values_of(job, *tensors), tensors[4], tensors[5], job.epilogue.accumulate, settings)
 
-    return Prepared(kernel_name(settings), run)
+    return Prepared(kernel_name(settings), [on_tensors(run, *job.layouts)])

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from finegemm import reference
-from finegemm.backends.interface import Prepared, Quantization
+from finegemm.backends.interface import Quantization
+from finegemm.backends.launches import Prepared, Workspace, on_tensors
 from finegemm.backends.plain.pieces import PIECE_ELEMENTS, blocks, pieces
 from finegemm.base.groups import counted_rows, spans
 from finegemm.base.options import Settings
@@ -13,27 +14,26 @@ from finegemm.base.options import Settings
 CPU_PIECE_ELEMENTS = 1 << 17
 
 
-def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
-    elements = CPU_PIECE_ELEMENTS if job.device.type == "cpu" else PIECE_ELEMENTS
+def prepare_quantization(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
+    elements = CPU_PIECE_ELEMENTS if job.x.device.type == "cpu" else PIECE_ELEMENTS
 
-    @torch.no_grad()
     def run(x: Tensor, data: Tensor, scales: Tensor, entries: Tensor | None) -> None:
-        x, data, scales = job.x.view(x), job.data.view(data).view(torch.uint8), job.scales.view(scales)
+        data = data.view(torch.uint8)
         counted = sources = None
         if job.groups and entries is not None:
             if job.groups.form == "ends":
-                sources = spans(entries, job.groups.length).rows_in_blocks()[1].flatten()
+                sources = spans(entries[0, 0], job.groups.length).rows_in_blocks()[1].flatten()
             else:
-                counted = counted_rows(entries, job.groups.length)
+                counted = counted_rows(entries[0, 0], job.groups.length)
 
         for batch, rows, columns in pieces(job.data.shape, 128, elements):
             if sources is None:
                 values = x[batch, rows, columns]
             else:
                 values = torch.where(sources[rows, None] < 0, 0, x[batch, sources[rows], columns])
-            piece = reference.quantize(values, job.block, job.power_of_two, job.smallest_amax)
-            piece_scales = scales[batch, blocks(rows, job.block[0]), blocks(columns, job.block[1])]
+            piece = reference.quantize(values, job.format.block, job.format.power_of_two, job.smallest_amax)
+            piece_scales = scales[batch, blocks(rows, job.format.block[0]), blocks(columns, job.format.block[1])]
             for old, new in (data[batch, rows, columns], piece.data.view(torch.uint8)), (piece_scales, piece.scales):
                 old.copy_(new if counted is None else torch.where(counted[batch, rows], new, old))
 
-    return Prepared("reference", run)
+    return Prepared("reference", [on_tensors(run, *job.layouts)])

@@ -101,4 +101,4 @@ def plan_for(problem: Problem, target: Target, settings: Settings) -> Plan:
         config = config._replace(stages=config.stages - 1)
     pdl = settings.overlap and target.capability >= 90
     # Beside a product that is not split, a kernel that waits costs more than it gains.
-    return config._replace(early=pdl, next_may_start=pdl and config.splits > 1 and settings.next_may_start)
+    return config._replace(early=pdl, next_may_start=pdl and config.splits > 1 and settings.pdl_trigger)

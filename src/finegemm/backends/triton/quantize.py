@@ -1,28 +1,27 @@
 """Launches the quantiser."""
 
 import torch
-from torch import Tensor
 
-from finegemm.backends.interface import Prepared, Quantization
+from finegemm.backends.interface import Quantization
+from finegemm.backends.launches import Prepared, Workspace, on_addresses
 from finegemm.backends.triton.kernels.quantize import quantize
 from finegemm.backends.triton.launch import Launcher, Size, group_arguments, matrices, tiling
 from finegemm.backends.triton.targets import INTERPRETED, target_of
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
-from finegemm.jit.driver import address
 
 _FREE_SIDE = 128 if INTERPRETED else 32  # of a tile, across its blocks; the interpreter pays for each program
 
 
-def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
-    (batch, height, width), (rows, columns) = job.data.shape, (max(side, _FREE_SIDE) for side in job.block)
+def prepare_quantization(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
+    (batch, height, width), (rows, columns) = job.data.shape, (max(side, _FREE_SIDE) for side in job.format.block)
     programs, tiles = tiling(batch, ceil_div(height, rows), ceil_div(width, columns))
-    target = target_of(job.device)
+    target = target_of(job.x.device)
     converts = target.capability and target.decoding(settings) == "none"
     launch = Launcher(
         quantize,
         programs,
-        job.device,
+        job.x.device,
         x=matrices(0, job.x),
         data=matrices(1, job.data, None if converts else torch.uint8),
         scales=matrices(2, job.scales, vectors=False),
@@ -30,15 +29,11 @@ def prepare_quantization(job: Quantization, settings: Settings) -> Prepared:
         shape=(height if job.x.is_row_major and job.data.is_row_major else Size(height), Size(width)),
         tiles=tiles,
         smallest_amax=torch.tensor(job.smallest_amax, dtype=torch.float32, device="cpu").view(torch.int32).item(),
-        power_of_two=int(job.power_of_two),
+        power_of_two=int(job.format.power_of_two),
         ROWS=rows,
         COLUMNS=columns,
-        BLOCK_ROWS=job.block[0],
-        BLOCK_COLUMNS=job.block[1],
+        BLOCK_ROWS=job.format.block[0],
+        BLOCK_COLUMNS=job.format.block[1],
         num_warps=4 if rows * columns < 128 * 128 else 8,
     )
-
-    def run(*tensors: Tensor | None) -> None:
-        launch(*map(address, tensors))
-
-    return Prepared(f"quantize_{job.block[0]}x{job.block[1]}", run, launch)
+    return Prepared("quantize_{}x{}".format(*job.format.block), [on_addresses(launch, *job.layouts)])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import finegemm as fg
 from finegemm import reference
+from finegemm.base import torch_private
 from finegemm.base.groups import counted_rows, spans
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.bench.contenders import Check, Contender, check_of_buffer, modes, pitched, through_interfaces
@@ -142,7 +143,7 @@ def deepgemm(work: Workload, peer: Any) -> tuple[Call, Check]:
 
 def contenders(work: Workload) -> list[Contender]:
     def by_torch(i: int) -> Tensor:
-        return torch._grouped_mm(work.a, work.rights[i % work.copies], offs=work.groups["offs"])
+        return torch_private.grouped_mm(work.a, work.rights[i % work.copies], offs=work.groups["offs"])
 
     ours = [Contender(OURS, mode, _ours(work, mode == "overlapped"), work.check) for mode in modes(work.out.device)]
     torchs = Contender("torch._grouped_mm", "plain", by_torch, lambda call: work.expected.worst_error(call(0)))

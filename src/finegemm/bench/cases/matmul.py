@@ -7,6 +7,7 @@ from torch import Tensor
 
 import finegemm as fg
 from finegemm import reference
+from finegemm.base import torch_private
 from finegemm.bench.contenders import Check, Contender, backend_on, check_of_buffer, modes, pitched, through_interfaces
 from finegemm.bench.results import OURS
 from finegemm.bench.timing import Call
@@ -46,7 +47,9 @@ def _torch(work: Workload) -> Call:
 def _block_scaled(work: Workload) -> Call:
     x_scales = pitched(work.x.scales, column_major=True)
     weights = [(w.data.mT, x_scales, pitched(w.scales, column_major=False).mT) for w in work.weights]
-    return lambda i: torch._scaled_mm(work.x.data, *weights[i % work.copies], out_dtype=work.out.dtype, out=work.out)
+    return lambda i: torch_private.scaled_mm(
+        work.x.data, *weights[i % work.copies], out_dtype=work.out.dtype, out=work.out
+    )
 
 
 def _unscaled(work: Workload) -> Contender:
@@ -55,7 +58,9 @@ def _unscaled(work: Workload) -> Contender:
 
     def call(i: int) -> None:
         w = work.weights[i % work.copies].data
-        torch._scaled_mm(work.x.data, w.mT, one, one, out_dtype=work.out.dtype, use_fast_accum=True, out=work.out)
+        torch_private.scaled_mm(
+            work.x.data, w.mT, one, one, out_dtype=work.out.dtype, use_fast_accum=True, out=work.out
+        )
 
     def worst_error() -> float:
         exact, slack = reference.matmul(work.x.data, work.weights[0].data.mT)

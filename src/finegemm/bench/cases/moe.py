@@ -8,8 +8,8 @@ from torch import Tensor
 
 import finegemm as fg
 from finegemm import reference
+from finegemm.base.formats import E4M3
 from finegemm.base.integers import round_up
-from finegemm.base.quantized import FP8
 from finegemm.bench.cases.grouped import PADDING
 from finegemm.bench.contenders import Check, Contender, in_each_mode, interfaces, modes
 from finegemm.bench.results import OURS, PARTIAL_PEER
@@ -57,7 +57,7 @@ class Workload:
 def _quantized(values: Tensor) -> tuple[Tensor, Tensor]:
     blocks = values.float().unflatten(-1, (-1, 128))
     scales = blocks.abs().amax(-1).clamp(min=1e-4) * (1 / 448)
-    return (blocks * (1 / scales)[..., None]).to(FP8).flatten(-2).view(torch.int64), scales
+    return (blocks * (1 / scales)[..., None]).to(E4M3).flatten(-2).view(torch.int64), scales
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ class Pipeline:
         self.activation = self.activation_buffers
 
     def _multiply(self, a: Pair, w: fg.Quantized, out: Tensor, layout: Tensor) -> None:
-        data, scales, b = a[0].view(FP8), a[1].mT, (w.data, w.scales)
+        data, scales, b = a[0].view(E4M3), a[1].mT, (w.data, w.scales)
         if self.masked:
             self.peer.fp8_m_grouped_gemm_nt_masked((data, scales), b, out, layout, self.mean_rows)
         else:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 import finegemm as fg
 from finegemm import reference
+from finegemm.base.formats import Block
 from finegemm.base.integers import round_up
-from finegemm.base.quantized import Block
 from finegemm.bench.contenders import Contender, modes
 from finegemm.bench.results import OURS
 from finegemm.bench.suites import Case

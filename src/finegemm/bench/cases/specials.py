@@ -9,8 +9,8 @@ from torch import Tensor
 
 import finegemm as fg
 from finegemm import reference
+from finegemm.base.formats import E4M3
 from finegemm.base.integers import ceil_div
-from finegemm.base.quantized import FP8
 from finegemm.bench.contenders import Check, Contender, check_of_buffer, pitched, through_interfaces
 from finegemm.bench.results import DROP_IN, OURS
 from finegemm.bench.suites import Case
@@ -45,7 +45,7 @@ def _logits_check(q: Tensor, weights: Tensor, seen: Callable[[int], tuple[Tensor
 def _logits(case: Case, device: torch.device) -> Setup:
     """Queries and keys. The queries are a sequence's last tokens, and each sees the keys up to its own."""
     rows, count = case.shape
-    q, weights = normal((rows, HEADS, HEAD_SIZE), device, 0).to(FP8), normal((rows, HEADS), device, 1).float()
+    q, weights = normal((rows, HEADS, HEAD_SIZE), device, 0).to(E4M3), normal((rows, HEADS), device, 1).float()
     quantized = fg.quantize(normal((count, HEAD_SIZE), device, 2))
     keys, scales = quantized.data, quantized.scales[:, 0].contiguous()
     ends = torch.arange(count - rows + 1, count + 1, dtype=torch.int32, device=device)
@@ -68,7 +68,7 @@ def _paged_logits(case: Case, device: torch.device) -> Setup:
     quantized = fg.quantize(normal((len(order) * PAGE_KEYS, HEAD_SIZE), device, 2))
     keys, scales = quantized.data.view(-1, PAGE_KEYS, HEAD_SIZE), quantized.scales.reshape(-1, PAGE_KEYS)
     cache = torch.cat([x.view(torch.uint8).flatten(1) for x in (keys, scales)], 1).unflatten(1, (PAGE_KEYS, 1, -1))
-    q = normal((batch, tokens, HEADS, HEAD_SIZE), device, 0).to(FP8)
+    q = normal((batch, tokens, HEADS, HEAD_SIZE), device, 0).to(E4M3)
     weights, columns = normal((batch * tokens, HEADS), device, 1).float(), max(counts) * PAGE_KEYS
     ends = (torch.tensor(lengths)[:, None] + torch.arange(1 - tokens, 1)).int().to(device)
 
@@ -78,7 +78,7 @@ def _paged_logits(case: Case, device: torch.device) -> Setup:
 
     def seen(row: int) -> tuple[Tensor, Tensor]:
         pages, end = table[row // tokens], ends.view(-1)[row]
-        return keys.view(torch.uint8)[pages].view(FP8).flatten(0, 1)[:end], scales[pages].flatten()[:end]
+        return keys.view(torch.uint8)[pages].view(E4M3).flatten(0, 1)[:end], scales[pages].flatten()[:end]
 
     pairs = int(ends.sum())
     check = _logits_check(q.flatten(0, 1), weights, seen)

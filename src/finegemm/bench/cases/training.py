@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import finegemm as fg
+from finegemm.base import torch_private
 from finegemm.bench.cases.grouped import group_sizes
 from finegemm.bench.contenders import Contender, in_each_mode
 from finegemm.bench.results import OURS
@@ -52,7 +53,9 @@ class Workload:
 
             def with_torch(swiglu: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
                 first, second = layer.gate_up_proj, layer.down_proj
-                return lambda: torch._grouped_mm(swiglu(torch._grouped_mm(x, first.mT, offs)), second.mT, offs)
+                return lambda: torch_private.grouped_mm(
+                    swiglu(torch_private.grouped_mm(x, first.mT, offs)), second.mT, offs
+                )
 
             self.ours, self.peers = lambda: layer(x, offs=offs), {BF16: with_torch(_swiglu)}
             if device.type == "cuda":

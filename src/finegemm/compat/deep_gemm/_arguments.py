@@ -1,6 +1,7 @@
 """From DeepGEMM's arguments to ours, and from our errors to those that its callers catch."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -8,9 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from finegemm.base.formats import fp8
 from finegemm.base.integers import ceil_div
-from finegemm.base.quantized import SCALE_TYPES, Quantized
+from finegemm.base.layout import Layout
+from finegemm.base.operand import Described, Operand
+from finegemm.base.quantized import SCALE_TYPES, check_parts
 from finegemm.base.tracing import check_memory
+from finegemm.ops.checks import check_tensor
 
 Pair = Sequence[Tensor]  # FP8 data and its scales
 Rows = tuple[int | None, int | None]  # that one scale of a and of b covers; None if no recipe says
@@ -71,7 +76,7 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
 
 def group_sizes(ks_cpu: Any, multiple: int) -> tuple[int, ...]:
     sizes = integers("ks_cpu", ks_cpu)
-    if [size for size in sizes if size < 0 or size % multiple]:
+    if math.gcd(*sizes) % multiple or min(sizes, default=0) < 0:
         raise ValueError(f"ks_cpu is {list(sizes)}; expected multiples of {multiple}, and none negative")
     return sizes
 
@@ -100,16 +105,11 @@ def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
 
 def parts(name: str, pair: Pair, k_axis: int = -1) -> Pair:
     """The data, and its scales in FP32."""
-    if not (
-        isinstance(pair, (tuple, list))
-        and len(pair) == 2
-        and isinstance(pair[0], Tensor)
-        and isinstance(pair[1], Tensor)
-    ):
+    if type(pair) is tuple and len(pair) == 2 and getattr(pair[1], "dtype", None) is torch.float32:
+        return pair  # the usual case, which the operation goes on to check
+    if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and all(isinstance(x, Tensor) for x in pair)):
         raise TypeError(f"{name} is a {type(pair).__name__}; expected a pair of tensors (data, scales)")
     data, scales = pair
-    if scales.dtype is torch.float32:
-        return pair
     check_memory(**{f"{name}'s scales": scales})
     if scales.dtype == torch.int32 and min(data.ndim, scales.ndim) >= 2:  # packed powers of two
         unpacked = unpack_ue8m0_from_int(scales.movedim(k_axis, -1))[..., : ceil_div(data.shape[k_axis], 128)]
@@ -120,29 +120,28 @@ def parts(name: str, pair: Pair, k_axis: int = -1) -> Pair:
 
 
 def operand(
-    name: str, data: Tensor, scales: Tensor | None, rows: int | None, axes: int, transposed: bool = False
-) -> Tensor | Quantized:
+    name: str, data: Layout, scales: Layout | None, rows: int | None, axes: int, transposed: bool = False
+) -> Described:
     """As [..., rows, K]. If `transposed`, the last two axes are the other way round."""
-    check_axes(axes, **{name: data})
+    check_axes(axes, name, data)
     if scales is None:
         return data.mT if transposed else data
     if data.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2):
         raise NotImplementedError(f"{name} is {data.dtype}, so FP4, for which finegemm has no kernels; use FP8")
-    check_axes(axes, **{f"{name}'s scales": scales})
+    check_axes(axes, f"{name}'s scales", scales)
     if transposed:
         data, scales = data.mT, scales.mT
     if rows is None:  # packed scales come with one for each row of b too
         rows = 1 if name == "a" or scales.shape[-2] == data.shape[-2] > 1 else 128
     try:
-        return Quantized(data, scales, (rows, 128))
+        check_parts(data, scales, format := fp8((rows, 128)))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}'s {error}") from None
+    return Operand(data, scales, format)
 
 
-def check_axes(axes: int, **values: Any) -> None:
+def check_axes(axes: int, name: str, value: Any) -> None:
     """Our operations would broadcast, or take another form, where DeepGEMM refuses."""
-    for name, value in values.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
-        if value.ndim != axes:
-            raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {axes} axes")
+    check_tensor(name, value)
+    if value.ndim != axes:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {axes} axes")

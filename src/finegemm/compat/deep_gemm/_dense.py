@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finegemm.backends.interface import Epilogue, Gaps
+from finegemm.base.formats import E4M3
 from finegemm.base.integers import ceil_div
-from finegemm.base.options import Settings
-from finegemm.base.quantized import FP8
+from finegemm.base.layout import Layout
+from finegemm.base.operand import Described, as_operand
 from finegemm.compat.deep_gemm._arguments import (
     Pair,
     Rows,
@@ -21,30 +23,45 @@ from finegemm.compat.deep_gemm._arguments import (
     refuse,
     rows_per_scale,
 )
-from finegemm.compat.deep_gemm._routes import Route, into_d, routed
-from finegemm.ops import prepared
+from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of
+from finegemm.ops import product
+from finegemm.ops.checks import HALVES, check_matmul, check_operands
+from finegemm.ops.dispatch.plan import Plan
+from finegemm.ops.matmul import matmul, multiply
 
 LAYOUTS = "nt", "nn", "tn", "tt"
 
 
-@routed
+def dense(plan: Plan, d: Layout, c: Layout | None, a: Described, b: Described, out: Layout) -> None:
+    """`out` is a view of `d`."""
+    adds = c is not None
+    check_matmul(a, b, out, None, None, adds)
+    into_d(plan, d, c, a, b)
+    if isinstance(a, Layout) and a.dtype not in HALVES:
+        check_operands(a, b)
+        return plan.call(lambda a, b, out: matmul(a, b, out=out, accumulate=adds, emulate="never"), a, b, out)
+    multiply(plan, as_operand(a), as_operand(b), out, Epilogue(None, adds), None)
+
+
+@operation(tensors=6)
 def _dense(
-    d: Tensor,
-    c: Tensor | None,
-    a: Tensor,
-    a_scales: Tensor | None,
-    b: Tensor,
-    b_scales: Tensor | None,
+    plan: Plan,
+    d: Layout,
+    c: Layout | None,
+    a: Layout,
+    a_scales: Layout | None,
+    b: Layout,
+    b_scales: Layout | None,
     rows: Rows,
     layout: str,
     batch_invariant: bool,
-    settings: Settings,
-) -> Route:
-    check_axes(2, d=d)
+) -> None:
+    check_axes(2, "d", d)
+    if batch_invariant:
+        plan.settings = plan.settings._replace(batch_invariant=True)
     left = operand("a", a, a_scales, rows[0], 2, layout[0] == "t")
-    right = operand("b", b, b_scales, rows[1], 2, layout[1] == "n").mT
-    settings = settings._replace(batch_invariant=batch_invariant or settings.batch_invariant)
-    return into_d(prepared.dense(left, right, d, c is not None, settings), d, c, a, a_scales, b, b_scales)
+    dense(plan, d, c, left, operand("b", b, b_scales, rows[1], 2, layout[1] == "n").mT, d)
 
 
 def _fp8_gemm(layout: str) -> Callable[..., None]:
@@ -63,9 +80,10 @@ def _fp8_gemm(layout: str) -> Callable[..., None]:
         alpha: Any = None,
         epilogue: Any = None,
     ) -> None:
-        refuse(alpha=alpha, epilogue=epilogue)
+        if alpha is not None or epilogue is not None:
+            refuse(alpha=alpha, epilogue=epilogue)
         tensors = d, c, *parts("a", a, a_k_axis), *parts("b", b, b_k_axis)
-        _dense(tensors, rows_per_scale(recipe, recipe_a, recipe_b), layout, False)
+        _dense(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), layout, False), knobs)
 
     return named(f"fp8_gemm_{layout}", gemm)
 
@@ -86,11 +104,12 @@ def _unscaled_gemm(family: str, layout: str) -> Callable[..., None]:
         alpha: Any = None,
         epilogue: Any = None,
     ) -> None:
-        refuse(alpha=alpha, epilogue=epilogue)
-        if family == "cublaslt" and all(isinstance(x, Tensor) and x.dtype == FP8 for x in (a, b)):
-            _dense((d, c, a, _unit_scales(a), b, _unit_scales(b)), (128, 128), layout, False)
+        if alpha is not None or epilogue is not None:
+            refuse(alpha=alpha, epilogue=epilogue)
+        if family == "cublaslt" and all(isinstance(x, Tensor) and x.dtype == E4M3 for x in (a, b)):
+            _dense((d, c, a, _unit_scales(a), b, _unit_scales(b)), ((128, 128), layout, False), knobs)
         else:
-            _dense((d, c, a, None, b, None), (None, None), layout, batch_invariant)
+            _dense((d, c, a, None, b, None), ((None, None), layout, batch_invariant), knobs)
 
     return named(f"{family}_gemm_{layout}", gemm)
 
@@ -102,23 +121,24 @@ cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
 )
 
 
-@routed
+@operation(tensors=5)
 def _gapped(
-    d: Tensor,
-    c: None,
-    a: Tensor,
-    a_scales: Tensor,
-    b: Tensor,
-    b_scales: Tensor,
-    rows: Rows,
-    head_splits: tuple[int, int, int],
-    settings: Settings,
-) -> Route:
-    check_axes(2, d=d)
-    if len(head_splits) != 3:
-        raise TypeError(f"head_splits is {head_splits}; expected three ints")
+    plan: Plan, d: Layout, a: Layout, a_scales: Layout, b: Layout, b_scales: Layout, rows: Rows, splits: tuple[int, ...]
+) -> None:
+    check_axes(2, "d", d)
+    if len(splits) != 3:
+        raise TypeError(f"head_splits is {splits}; expected three ints")
     left, right = operand("a", a, a_scales, rows[0], 2), operand("b", b, b_scales, rows[1], 2).mT
-    return into_d(prepared.gapped(left, right, d, head_splits, settings), d, c, a, a_scales, b, b_scales)
+    head, columns = splits[0] + splits[2], right.shape[1]
+    if min(splits) < 0 or head == 0 or columns % head:
+        raise ValueError(f"head_splits is {splits}; its first and last must add up to a divisor of N = {columns}")
+    check_product(left, right, d, (left.shape[0], columns // head * sum(splits)))
+    if d.is_empty:
+        return
+    if left.shape[1] == 0:
+        raise ValueError("K is 0; expected at least 1")
+    into_d(plan, d, None, left, right)
+    product.submit(plan, product_of(left, right, d, Epilogue(gaps=Gaps(*splits))))
 
 
 @entry
@@ -132,4 +152,5 @@ def fp8_gemm_nt_skip_head_mid(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """Each head's columns go to the two ends of its slot in `d`, and those between are untouched."""
-    _gapped((d, None, *parts("a", a), *parts("b", b)), rows_per_scale(recipe), integers("head_splits", head_splits))
+    choices = rows_per_scale(recipe), integers("head_splits", head_splits)
+    _gapped((d, *parts("a", a), *parts("b", b)), choices, knobs)

@@ -1,48 +1,68 @@
 """The einsums, and the hyper-connection product."""
 
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from finegemm.base.options import Settings
+from finegemm.backends.interface import Epilogue
+from finegemm.base.layout import Layout
 from finegemm.compat.deep_gemm._arguments import Pair, Rows, check_axes, entry, operand, parts, refuse, rows_per_scale
-from finegemm.compat.deep_gemm._routes import Action, Route, into_d, routed
-from finegemm.ops import prenorm, prepared
-from finegemm.ops.aliasing import check_distinct_elements, overlap_check
-from finegemm.ops.calls import pinned
+from finegemm.compat.deep_gemm._dense import dense
+from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of
 from finegemm.ops.checks import check_shape
+from finegemm.ops.dispatch.plan import Plan
+from finegemm.ops.matmul import matmul
+from finegemm.ops.prenorm import prenorm
+from finegemm.ops.product import work_of
 
 _EXPRESSIONS = "bhr,hdr->bhd", "bhd,hdr->bhr", "bmk,bnk->mn"
 
 
-@routed
+def _batch_sum(plan: Plan, d: Layout, c: Layout | None, a: Layout, b: Layout) -> None:
+    check_shape("b", b, (a.shape[0], None, a.shape[2]), "a", a)
+    check_product(a, b.mT, d, (a.shape[1], b.shape[1]))
+    into_d(plan, d, c, a, b)
+    job, settings = product_of(a, b.mT, d, Epilogue(None, c is not None)), plan.settings._asdict()
+
+    def as_one_product(a: Tensor, b: Tensor, d: Tensor) -> None:
+        left, right = (x.transpose(0, 1).flatten(1) for x in (a, b))
+        matmul(left, right.mT, out=d, accumulate=c is not None, **settings)
+
+    def report() -> Any:
+        return work_of(job)._replace(backend="torch", kernel="composed of matmul")
+
+    compose = partial(plan.call, as_one_product, a, b, d, report=report)
+    return compose() if a.is_empty or b.is_empty else plan.submit(job, work_of, compose)
+
+
+@operation(tensors=6)
 def _einsum(
-    d: Tensor,
-    c: Tensor | None,
-    a: Tensor,
-    a_scales: Tensor | None,
-    b: Tensor,
-    b_scales: Tensor | None,
+    plan: Plan,
+    d: Layout,
+    c: Layout | None,
+    a: Layout,
+    a_scales: Layout | None,
+    b: Layout,
+    b_scales: Layout | None,
     rows: Rows,
     expr: str,
-    settings: Settings,
-) -> Route:
+) -> None:
     known = _EXPRESSIONS if a_scales is None else _EXPRESSIONS[:1]
     if expr not in known:
         raise ValueError(f"expr is {expr!r}; expected {' or '.join(known)}")
-    check_axes(3, a=a, b=b, **{} if a_scales is None else {"a's scales": a_scales})
-    check_axes(2 if expr == "bmk,bnk->mn" else 3, d=d)
+    for name, value in ("a", a), ("b", b), ("a's scales", a_scales or a):
+        check_axes(3, name, value)
+    check_axes(2 if expr == "bmk,bnk->mn" else 3, "d", d)
     if expr == "bmk,bnk->mn":
-        run = prepared.batch_sum(a, b, d, c is not None, settings)
-    else:
-        check_shape("b", b, (a.shape[1], None, None), "a", a)
-        left = operand("a", a.transpose(0, 1), None if a_scales is None else a_scales.transpose(0, 1), rows[0], 3)
-        right = operand("b", b, b_scales, rows[1], 3, expr == "bhd,hdr->bhr").mT
-        if a_scales is None and d.is_cuda:  # callers expect the bits of torch.einsum, which sums K in order
-            settings = settings._replace(batch_invariant=True)
-        run = prepared.dense(left, right, d.transpose(0, 1), c is not None, settings)
-    return into_d(run, d, c, a, a_scales, b, b_scales)
+        return _batch_sum(plan, d, c, a, b)
+    check_shape("b", b, (a.shape[1], None, None), "a", a)
+    left = operand("a", a.permute(1, 0, 2), a_scales and a_scales.permute(1, 0, 2), rows[0], 3)
+    right = operand("b", b, b_scales, rows[1], 3, expr == "bhd,hdr->bhr").mT
+    if a_scales is None and d.device.type == "cuda":  # callers expect the bits of torch.einsum, which sums K in order
+        plan.settings = plan.settings._replace(batch_invariant=True)
+    dense(plan, d, c, left, right, d.permute(1, 0, 2))
 
 
 @entry
@@ -56,7 +76,7 @@ def einsum(
     epilogue: Any = None,
 ) -> None:
     refuse(epilogue=epilogue)
-    _einsum((d, c, a, None, b, None), (None, None), expr)
+    _einsum((d, c, a, None, b, None), ((None, None), expr), knobs)
 
 
 @entry
@@ -71,32 +91,13 @@ def fp8_einsum(
     use_128x4_sfd_layout: bool = False,
 ) -> None:
     refuse(epilogue=epilogue, use_128x4_sfd_layout=use_128x4_sfd_layout)
-    _einsum((d, c, *parts("a", a), *parts("b", b)), rows_per_scale(recipe), expr)
+    _einsum((d, c, *parts("a", a), *parts("b", b)), (rows_per_scale(recipe), expr), knobs)
 
 
-@routed
-def _prenorm(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None, settings: Settings) -> Route:
-    run = prenorm.prepare(a, b, d, sqr_sum, num_splits, settings)
-    check_distinct_elements("d", d)
-    check_distinct_elements("sqr_sum", sqr_sum)
-    check_d = overlap_check("d", d, {"a": a, "b": b, "sqr_sum": sqr_sum})
-    check_sums = overlap_check("sqr_sum", sqr_sum, {"a": a, "b": b})
-
-    def route(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor) -> Action:
-        check_d(d, a, b, sqr_sum)
-        check_sums(sqr_sum, a, b)
-        multiply = pinned(run, a, b, d, sqr_sum)
-
-        def action(*tensors: Tensor) -> None:
-            multiply(*tensors)
-            torch.autograd.graph.increment_version(tensors[2:])
-
-        return action
-
-    return route
+_prenorm = operation(tensors=4)(prenorm)
 
 
 @entry
 def tf32_hc_prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None = None) -> None:
     """d = a @ b.mT, and sqr_sum = each row's sum of squares. With num_splits, both for that many ranges of K."""
-    _prenorm((a, b, d, sqr_sum), num_splits)
+    _prenorm((a, b, d, sqr_sum), (num_splits,), knobs)

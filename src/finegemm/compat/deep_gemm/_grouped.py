@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from finegemm.backends.interface import Form
-from finegemm.base.options import Settings
+from finegemm.backends.interface import Epilogue, Form
+from finegemm.base.layout import Layout
 from finegemm.compat.deep_gemm._arguments import (
     Pair,
     Rows,
@@ -19,31 +19,35 @@ from finegemm.compat.deep_gemm._arguments import (
     refuse,
     rows_per_scale,
 )
-from finegemm.compat.deep_gemm._routes import Route, into_d, routed
+from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of, submit_grouped
 from finegemm.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
-from finegemm.ops import prepared
+from finegemm.ops.checks import check_shape
+from finegemm.ops.dispatch.plan import Plan
 
 
-@routed
+@operation(tensors=6)
 def _rows(
-    d: Tensor,
-    c: None,
-    a: Tensor,
-    a_scales: Tensor | None,
-    b: Tensor,
-    b_scales: Tensor | None,
-    grouped_layout: Tensor,
+    plan: Plan,
+    d: Layout,
+    a: Layout,
+    a_scales: Layout | None,
+    b: Layout,
+    b_scales: Layout | None,
+    grouped_layout: Layout,
     rows: Rows,
     layout: str,
     form: Form,
     alignment: int,
-    settings: Settings,
-) -> Route:
+) -> None:
     axes = 3 if form == "counts" else 2
-    check_axes(axes, d=d)
+    check_axes(axes, "d", d)
     left, right = operand("a", a, a_scales, rows[0], axes), operand("b", b, b_scales, rows[1], 3, layout == "nn").mT
-    run = prepared.grouped_rows(left, right, d, grouped_layout, form, alignment, settings)
-    return into_d(run, d, c, a, a_scales, b, b_scales, grouped_layout)
+    check_product(left, right, d, (*left.shape[:-1], right.shape[-1]))
+    if form == "counts":
+        check_shape("a", left, (right.shape[0], None, None), "b", right)
+    into_d(plan, d, None, left, right, grouped_layout)
+    submit_grouped(plan, product_of(left, right, d, Epilogue()), grouped_layout, form, alignment)
 
 
 def _contiguous_form(use_psum_layout: bool, expected_m: int | None) -> tuple[Form, int]:
@@ -74,9 +78,9 @@ def _fp8_contiguous(layout: str) -> Callable[..., None]:
     ) -> None:
         refuse(epilogue=epilogue)
         groups = either("grouped_layout", grouped_layout, "m_indices", m_indices)
-        tensors = d, None, *parts("a", a), *parts("b", b, -2 if layout == "nn" else -1), groups
+        tensors = d, *parts("a", a), *parts("b", b, -2 if layout == "nn" else -1), groups
         form = _contiguous_form(use_psum_layout, expected_m_for_psum_layout)
-        _rows(tensors, rows_per_scale(recipe, recipe_a, recipe_b), layout, *form)
+        _rows(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), layout, *form), knobs)
 
     return named(f"m_grouped_fp8_gemm_{layout}_contiguous", gemm)
 
@@ -98,7 +102,7 @@ def _bf16_contiguous(layout: str) -> Callable[..., None]:
         refuse(epilogue=epilogue)
         groups = either("grouped_layout", grouped_layout, "m_indices", m_indices)
         form = _contiguous_form(use_psum_layout, expected_m_for_psum_layout)
-        _rows((d, None, a, None, b, None, groups), (None, None), layout, *form)
+        _rows((d, a, None, b, None, groups), ((None, None), layout, *form), knobs)
 
     return named(f"m_grouped_bf16_gemm_{layout}_contiguous", gemm)
 
@@ -127,8 +131,8 @@ def m_grouped_fp8_gemm_nt_masked(
 ) -> None:
     """The last three are SGLang's. Its overlap mode waits for signals that our kernels do not send."""
     refuse(epilogue=epilogue, enable_overlap=enable_overlap, signal=signal)
-    tensors = d, None, *parts("a", a), *parts("b", b), masked_m
-    _rows(tensors, rows_per_scale(recipe, recipe_a, recipe_b), "nt", "counts", 1)
+    tensors = d, *parts("a", a), *parts("b", b), masked_m
+    _rows(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), "nt", "counts", 1), knobs)
 
 
 @entry
@@ -136,4 +140,4 @@ def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk", epilogue: Any = None
 ) -> None:
     refuse(epilogue=epilogue)
-    _rows((d, None, a, None, b, None, masked_m), (None, None), "nt", "counts", 1)
+    _rows((d, a, None, b, None, masked_m), ((None, None), "nt", "counts", 1), knobs)

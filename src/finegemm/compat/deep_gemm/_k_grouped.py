@@ -1,11 +1,13 @@
 """Products whose groups cut K, as weight gradients do."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from finegemm.base.options import Settings
+from finegemm.backends.interface import Epilogue
+from finegemm.base.layout import Layout
 from finegemm.compat.deep_gemm._arguments import (
     Pair,
     check_axes,
@@ -18,40 +20,43 @@ from finegemm.compat.deep_gemm._arguments import (
     refuse,
     rows_per_scale,
 )
-from finegemm.compat.deep_gemm._routes import Route, into_d, routed
-from finegemm.ops import prepared
+from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of, submit_grouped
+from finegemm.ops.dispatch.plan import Plan
 
 
-def _as_matrix(name: str, flat: Tensor, rows: int, total: int) -> Tensor:
-    if flat.numel() != rows * total or not flat.is_contiguous():
-        raise ValueError(f"{name} has shape {tuple(flat.shape)}; expected {rows} x {total} contiguous values")
-    return flat.view(rows, total)
+def _as_matrix(name: str, flat: Layout, rows: int, total: int) -> Layout:
+    if math.prod(flat.shape) != rows * total or not flat.is_contiguous:
+        raise ValueError(f"{name} has shape {flat.shape}; expected {rows} x {total} contiguous values")
+    return flat.as_strided((rows, total), (total, 1))
 
 
-@routed
+@operation(tensors=7)
 def _sums(
-    d: Tensor,
-    c: Tensor | None,
-    a: Tensor,
-    a_scales: Tensor | None,
-    b: Tensor,
-    b_scales: Tensor | None,
-    grouped_layout: Tensor,
+    plan: Plan,
+    d: Layout,
+    c: Layout | None,
+    a: Layout,
+    a_scales: Layout | None,
+    b: Layout,
+    b_scales: Layout | None,
+    grouped_layout: Layout,
     flat: bool,
     count: int,
     total: int,
-    settings: Settings,
-) -> Route:
+) -> None:
     """The host's sizes only have to fit the operands. The kernel reads those on the device."""
-    check_axes(3, d=d)
+    check_axes(3, "d", d)
     left, right = (
         operand(name, _as_matrix(name, data, rows, total) if flat else data, scales, 1, 2, transposed=not flat)
         for name, data, scales, rows in (("a", a, a_scales, d.shape[1]), ("b", b, b_scales, d.shape[2]))
     )
-    if (count, total) != (len(d), left.shape[1]):
-        raise ValueError(f"ks_cpu has {count} sizes that add up to {total}; expected {len(d)} and {left.shape[1]}")
-    run = prepared.grouped_sums(left, right.mT, d, grouped_layout, c is not None, flat, settings)
-    return into_d(run, d, c, a, a_scales, b, b_scales, grouped_layout)
+    if (count, total) != (d.shape[0], left.shape[1]):
+        raise ValueError(f"ks_cpu has {count} sizes that add up to {total}; expected {d.shape[0]} and {left.shape[1]}")
+    check_product(left, right.mT, d, (count, left.shape[0], right.shape[0]))
+    into_d(plan, d, c, left, right, grouped_layout)
+    job = product_of(left, right.mT, d, Epilogue(None, c is not None))
+    submit_grouped(plan, job, grouped_layout, "sizes", 128 if a_scales else 1, flat)
 
 
 def _count_and_total(ks_cpu: Any, multiple: int) -> tuple[int, int]:
@@ -83,7 +88,7 @@ def _fp8_k_grouped(layout: str) -> Callable[..., None]:
             raise ValueError(f"recipe is {recipe}; expected (1, 1, 128)")
         on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
         tensors = d, c, *parts("a", a, k_axis), *parts("b", b, k_axis), on_device
-        _sums(tensors, layout == "nt", *_count_and_total(either("ks_cpu", ks_cpu, "ks", ks), 128))
+        _sums(tensors, (layout == "nt", *_count_and_total(either("ks_cpu", ks_cpu, "ks", ks), 128)), knobs)
 
     return named(f"k_grouped_fp8_gemm_{layout}_contiguous", gemm)
 
@@ -108,4 +113,5 @@ def k_grouped_bf16_gemm_tn_contiguous(
 ) -> None:
     refuse(use_psum_layout=use_psum_layout, epilogue=epilogue)
     on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
-    _sums((d, c, a, None, b, None, on_device), False, *_count_and_total(either("ks_cpu", ks_cpu, "ks", ks), 1))
+    choices = False, *_count_and_total(either("ks_cpu", ks_cpu, "ks", ks), 1)
+    _sums((d, c, a, None, b, None, on_device), choices, knobs)

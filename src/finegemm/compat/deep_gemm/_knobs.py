@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-settings: dict[str, Any] = {}
+knobs: dict[str, Any] = {}  # as the keywords of finegemm's operations
 _tensor_core_share = 100
 
 
@@ -23,28 +23,28 @@ def set_num_sms(num_sms: int) -> None:
     """0 restores all."""
     _check_range("num_sms", num_sms, _device_sms())
     # A cap also turns overlapped launch off, which restoring the full count must not do.
-    settings["num_sms"] = num_sms % _device_sms() or None
+    knobs["num_sms"] = num_sms % _device_sms() or None
 
 
 def get_num_sms() -> int:
-    return settings.get("num_sms") or _device_sms()
+    return knobs.get("num_sms") or _device_sms()
 
 
 def set_pdl(enabled: bool) -> None:
-    settings["overlap"] = bool(enabled)
+    knobs["overlap"] = bool(enabled)
 
 
 def get_pdl() -> bool:
-    return settings.get("overlap", False)
+    return knobs.get("overlap", False)
 
 
 def use_deterministic_algorithms(enabled: bool) -> None:
     """Every call is deterministic anyway. This makes them batch-invariant."""
-    settings["batch_invariant"] = True if enabled else None
+    knobs["batch_invariant"] = True if enabled else None
 
 
 def get_deterministic_algorithms() -> bool:
-    return bool(settings.get("batch_invariant"))
+    return bool(knobs.get("batch_invariant"))
 
 
 # These tune DeepGEMM's own kernels, and mean nothing to ours.

@@ -1,27 +1,20 @@
 """The indexer's logits, in the call forms of all versions."""
 
-import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from finegemm.compat.deep_gemm._arguments import Pair, check_axes, entry, refuse
-from finegemm.compat.deep_gemm._knobs import get_num_sms
-from finegemm.compat.deep_gemm._routes import at_any_address, routed
+from finegemm.compat.deep_gemm._knobs import get_num_sms, knobs
+from finegemm.compat.deep_gemm._operations import operation
 from finegemm.ops import indexer
 
 _UNPAGED = "clean_logits", "max_seqlen_k", "logits_dtype", "schedule_meta"
 _PAGED = {bool: "clean_logits", torch.dtype: "logits_dtype", type(None): "indices"}
-
-
-def _routed(prepare: Callable[..., Callable[..., Tensor]]) -> Callable[..., Tensor]:
-    return routed(functools.wraps(prepare)(lambda *arguments: at_any_address(prepare(*arguments))))
-
-
-_logits, _paged_logits = _routed(indexer.logits), _routed(indexer.paged_logits)
+_logits, _paged_logits = operation(tensors=6)(indexer.logits), operation(tensors=5)(indexer.paged_logits)
 
 
 def _bound(names: Sequence[str], arguments: tuple[Any, ...], keywords: dict[str, Any], known: Collection[str]) -> Any:
@@ -69,10 +62,8 @@ def fp8_mqa_logits(
     if not isinstance(kv, (tuple, list)) or len(kv) != 2:
         raise TypeError(f"kv is a {type(kv).__name__}; expected a pair of tensors (keys, scales)")
     window = operator.index(given.get("max_seqlen_k", 0))
-    result = indexer.Result(
-        window, given.get("logits_dtype", torch.float32), bool(given.get("clean_logits", not window))
-    )
-    return _logits((_queries(q), *kv, weights, cu_seq_len_k_start, cu_seq_len_k_end), result)
+    output = window, given.get("logits_dtype", torch.float32), bool(given.get("clean_logits", not window))
+    return _logits((_queries(q), *kv, weights, cu_seq_len_k_start, cu_seq_len_k_end), output, knobs)
 
 
 @entry
@@ -93,8 +84,8 @@ def fp8_paged_mqa_logits(
     )
     refuse(indices=given.get("indices"))
     dtype, cleans = given.get("logits_dtype", torch.float32), bool(given.get("clean_logits"))
-    result = indexer.Result(operator.index(max_context_len), dtype, cleans)
-    return _paged_logits((_queries(q), kv_cache, weights, context_lens, block_table), result)
+    output = operator.index(max_context_len), dtype, cleans
+    return _paged_logits((_queries(q), kv_cache, weights, context_lens, block_table), output, knobs)
 
 
 @entry
@@ -102,7 +93,8 @@ def get_mqa_logits_metadata(
     cu_seq_len_k_start: Tensor, cu_seq_len_k_end: Tensor, num_kv_tokens: int, num_heads: int
 ) -> Tensor:
     """Nothing reads it: the kernel shares out its work itself."""
-    check_axes(1, cu_seq_len_k_start=cu_seq_len_k_start, cu_seq_len_k_end=cu_seq_len_k_end)
+    check_axes(1, "cu_seq_len_k_start", cu_seq_len_k_start)
+    check_axes(1, "cu_seq_len_k_end", cu_seq_len_k_end)
     return torch.zeros(get_num_sms() + 1, 2, dtype=torch.int32, device=cu_seq_len_k_start.device)
 
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.emulator import PRECISIONS, Emulator
+from finegemm.base import forks
+from finegemm.base.cache import Cache
 from finegemm.base.notices import warn_once
 from finegemm.base.options import Settings
-from finegemm.base.tracing import may_have_tangents
-from finegemm.ops.calls import Routes
+from finegemm.base.torch_private import may_have_tangents
 from finegemm.ops.emulation import cost, devices, product
 from finegemm.ops.emulation.cost import Pieces, Rates, Shape
 from finegemm.ops.emulation.product import USUAL_MODULI, Operands, Refusal
@@ -41,7 +42,7 @@ class Choice(NamedTuple):
         return pieces
 
 
-_choices: Routes[Choice | str] = Routes()
+_choices: Cache[Choice | str] = Cache()
 
 
 def may_emulate(m: int, n: int, k: int, device: torch.device, settings: Settings) -> bool:
@@ -90,10 +91,10 @@ def weigh(
 
 def _choice(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, settings: Settings) -> Choice | str:
     backend, always = backends.choose(settings.backend, device), settings.emulate == "always"
-    emulator = backend.Emulator(device, settings)
-    if not (always or backend.EMULATES):
-        return f"faster than the {backend.NAME} back end"
-    rates = devices.H100 if always else devices.rates_of(backend.NAME, device)  # "always" needs them only to cut pieces
+    emulator = backend.emulator(device, settings)
+    if not (always or backend.package.EMULATES):
+        return f"faster than the {backend.name} back end"
+    rates = devices.H100 if always else devices.rates_of(backend.name, device)  # "always" needs them only to cut pieces
     return weigh(emulator, m, n, k, dtype, devices.workspace_of(device, settings), rates, always)
 
 
@@ -110,7 +111,10 @@ def choice_for(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device,
     if might_be_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "TF32 is allowed"
     try:
-        return known or _choices.keep(key, lambda: _choice(*key))
+        if known is None:
+            with forks.delayed():  # measuring may import and compile
+                known = _choices.keep(key, _choice(*key))
+        return known
     except torch.OutOfMemoryError:  # while the rates were measured
         return "out of memory"
 

@@ -40,7 +40,7 @@ def measured_rates(backend: str, device: torch.device) -> Rates:
         return 2 * side**3 / seconds(functools.partial(torch.mm, x, x, out=torch.empty_like(x)))
 
     fp32_flops, fp64_flops = flops(torch.float32), flops(torch.float64)
-    emulator = backends.ALL[backend].Emulator(device, Settings())
+    emulator = backends.ALL[backend].emulator(device, Settings())
     x, y = torch.randint(
         163, (2, residue_bytes(moduli, side, side)), dtype=torch.uint8, device=device, generator=generator
     )

@@ -23,7 +23,7 @@ from finegemm.backends.cpu.kernels.memory import load_some, store_some
 from finegemm.backends.cpu.kernels.numbers import INFINITY, MAGNITUDE, bits_of, encoded, widened
 from finegemm.backends.cpu.target import Target
 from finegemm.backends.cpu.tasks import Word, arguments, own_tasks
-from finegemm.base.quantized import Block
+from finegemm.base.formats import Block
 from finegemm.reference.quantize import LARGEST_E4M3
 
 SIDE = 128

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from finegemm.backends.interface import Groups
+from finegemm.base.formats import dtype_name
 from finegemm.base.layout import Layout
 from finegemm.jit.compiler import Program
 from finegemm.jit.structs import parse_enum, parse_structs
@@ -58,8 +59,9 @@ def cache_policy(name: str) -> int:
     return int(re.findall(rf"\b{name} = (\w+)", text("common/ptx.cuh"))[0], 0)
 
 
+@functools.cache
 def type_code(dtype: torch.dtype) -> int:
-    return code_of("Type", str(dtype).removeprefix("torch."))
+    return code_of("Type", dtype_name(dtype))
 
 
 def matrices(layout: Layout) -> Any:

@@ -70,7 +70,7 @@ def _encoder(layout: Layout, axes: list[Axis], shift: int = 0, fetch: int = LINE
 
 def _pitch(layout: Layout) -> int:
     """An axis of size 1 has no stride of its own, but the driver wants a valid one."""
-    return layout.byte_strides[1] or padded_strides(layout.shape, layout.dtype)[1] * layout.dtype.itemsize
+    return (layout.strides[1] or padded_strides(layout.shape, layout.dtype)[1]) * layout.dtype.itemsize
 
 
 def _batch_axis(layout: Layout) -> Axis:

@@ -1,4 +1,4 @@
-"""Runs a grouped product."""
+"""Prepares a grouped product."""
 
 import ctypes
 import itertools
@@ -6,20 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from finegemm.backends.hopper.common import device, sources, tensor_maps
-from finegemm.backends.hopper.common.detours import readable
+from finegemm.backends.hopper.common.detours import Copies
 from finegemm.backends.hopper.common.sources import divisor, structs
 from finegemm.backends.hopper.gemm import launch
 from finegemm.backends.hopper.gemm.dense import problem_of
 from finegemm.backends.hopper.gemm.planning import grouped_planner
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
-from finegemm.backends.hopper.gemm.variants import COUNTERS, Grouping
-from finegemm.backends.interface import GroupedProduct, Prepared
+from finegemm.backends.hopper.gemm.variants import COUNTERS
+from finegemm.backends.interface import GroupedProduct
+from finegemm.backends.launches import Launch, Prepared, Workspace
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
-from finegemm.jit.driver import Launcher, address, current_queue
+from finegemm.jit.driver import current_queue
 from finegemm.jit.structs import TensorMap
 
 SWIZZLE = 8  # rows of cluster tiles in a swizzle group
@@ -27,7 +27,7 @@ SWIZZLE = 8  # rows of cluster tiles in a swizzle group
 # Padded groups do, and counts, which bound nothing, could.
 MASKED_STREAMING_ROWS = 32
 
-_counters: dict[tuple[int, int, int], int] = {}
+_counters: dict[tuple[int, ...], int] = {}
 _unused_counters = itertools.count()
 
 
@@ -48,7 +48,7 @@ def template(struct: Any, job: GroupedProduct, problem: Problem, config: Config,
     p.down, p.across = ceil_div(problem.m, rows), grouped_planner.tiles_across(config, problem)
     p.raster, p.cluster_rows = launch.raster(problem, config), divisor(rows)
     p.raster.swizzle, p.raster.per_swizzle = divisor(SWIZZLE), divisor(SWIZZLE * p.across)
-    p.clears = not job.product.accumulate or bool(job.product.bias) if job.cuts_k else job.clears_tail
+    p.clears = not job.product.epilogue.accumulate or bool(job.product.epilogue.bias) if job.cuts_k else job.clears_tail
     return p
 
 
@@ -80,25 +80,26 @@ def _operand_maps(job: GroupedProduct, config: Config, blank: Any) -> Callable[[
     return fill
 
 
-def launcher(job: GroupedProduct, problem: Problem, config: Config, settings: Settings) -> Launcher:
-    """Call it with a dense launcher's addresses, that of the groups' entries, a counter and any room for maps."""
+def launch_of(
+    job: GroupedProduct, problem: Problem, config: Config, settings: Settings, workspace: Workspace
+) -> Launch:
     blank, result = template(structs().GroupedParams, job, problem, config, settings), job.product.out
     fill_maps, out_map = _operand_maps(job, config, blank), None
     if config.variant.tma_dtype:
         out_map = tensor_maps.encoder(result, 16) if job.cuts_k else tensor_maps.windows_up_to_each_row(result)
 
-    def parameter(
-        a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int, entries: int, counter: int, maps: int = 0
-    ) -> Any:
+    def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int, entries: int, maps: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
         p.a_scales.at.data, p.b_scales.at.data, p.out.at.data, p.out.bias = a_scales, b_scales, out, bias
-        p.groups.data, p.counter, p.group_maps = entries, counter, maps
+        p.groups.data, p.counter, p.group_maps = entries, counter_for(result.device.index), maps
         fill_maps(p, a, b)
         if out_map:
             p.out_map = out_map(out)
         return p
 
-    return launch.start(config, job.product.device.index, settings.overlap, parameter)
+    maps = 2 * config.clusters * config.multicast_ctas * (config.stages + 1)  # see producer/flat.cuh
+    room = workspace.rows((maps, ctypes.sizeof(TensorMap)), torch.uint8) if job.flat else None
+    return Launch(launch.start(config, result.device.index, settings.overlap, parameter).bind, (*job.layouts, room))
 
 
 def grouped_problem_of(job: GroupedProduct) -> Problem:
@@ -108,26 +109,16 @@ def grouped_problem_of(job: GroupedProduct) -> Problem:
     return problem
 
 
-def prepare_grouped_product(job: GroupedProduct, settings: Settings) -> Prepared:
+def config_for(job: GroupedProduct, problem: Problem, settings: Settings) -> Config:
+    gpu = device.describe(job.product.out.device.index)
+    return grouped_planner.best_config("k" if job.cuts_k else "rows", problem, job.groups, gpu, settings)
+
+
+def prepare(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared:
     # A box cannot start in the middle of a line, so the axis that the groups cut must not be the contiguous one.
-    a, repack_a = readable("grouped_mm", "a", job.product.a, k_major=not job.cuts_k)
-    b, repack_b = readable("grouped_mm", "b", job.product.b, k_major=False if job.cuts_k else None)
+    copies = Copies("grouped_mm", workspace)
+    a = copies.readable("a", job.product.a, k_major=not job.cuts_k)
+    b = copies.readable("b", job.product.b, k_major=False if job.cuts_k else None)
     job = job._replace(product=job.product._replace(a=a, b=b))
-    problem, index = grouped_problem_of(job), job.product.device.index
-    grouping: Grouping = "k" if job.cuts_k else "rows"
-    config = grouped_planner.best_config(grouping, problem, job.groups, device.describe(index), settings)
-    start = launcher(job, problem, config, settings)
-    maps = 2 * config.clusters * config.multicast_ctas * (config.stages + 1) * job.flat  # see producer/flat.cuh
-
-    def with_counter(*addresses: int) -> None:
-        room = (
-            torch.empty(maps * ctypes.sizeof(TensorMap), dtype=torch.uint8, device=job.product.device) if maps else None
-        )
-        start(*addresses, counter_for(index), address(room))
-
-    def run(a: Tensor, a_scales: Tensor | None, b: Tensor, *others: Tensor | None) -> None:
-        a, b = repack_a(a) if repack_a else a, repack_b(b) if repack_b else b
-        with_counter(a.data_ptr(), address(a_scales), b.data_ptr(), *map(address, others))
-
-    name = config.name
-    return Prepared(f"{name} after a copy", run) if repack_a or repack_b else Prepared(name, run, with_counter)
+    config = config_for(job, problem := grouped_problem_of(job), settings)
+    return copies.before(config.name, launch_of(job, problem, config, settings, workspace))

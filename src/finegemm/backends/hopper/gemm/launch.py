@@ -9,9 +9,10 @@ from finegemm.backends.hopper.common.sources import cache_policy, divisor, matri
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import variants
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
-from finegemm.backends.interface import Operand, Product
+from finegemm.backends.interface import Product
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
+from finegemm.base.operand import Operand
 from finegemm.base.options import Settings
 from finegemm.jit.driver import Geometry, Launcher
 
@@ -69,14 +70,14 @@ def scales(operand: Operand) -> Any:
         return structs().Scales()
     return structs().Scales(
         at=matrices(operand.scales),
-        row_shift=operand.rows_per_scale.bit_length() - 1,
+        row_shift=operand.format.block[0].bit_length() - 1,
         last_row=operand.data.shape[1] - 1,
-        contiguous=operand.rows_per_scale == 1 and operand.scales.mT.has_aligned_rows(),
+        contiguous=operand.format.block[0] == 1 and operand.scales.mT.has_aligned_rows(),
     )
 
 
 def _output(job: Product) -> Any:
-    out, bias = job.out, job.bias
+    out, bias = job.out, job.epilogue.bias
     return structs().Output(
         at=matrices(out),
         bias_stride=bias.byte_strides[2] if bias else 0,
@@ -85,7 +86,7 @@ def _output(job: Product) -> Any:
         rows=out.shape[1],
         columns=out.shape[2],
         type=type_code(out.dtype),
-        accumulate=job.accumulate,
+        accumulate=job.epilogue.accumulate,
         vectors=out.has_aligned_quads,
     )
 
@@ -107,7 +108,7 @@ def template(struct: Any, job: Product, problem: Problem, config: Config, settin
     return struct(
         splits=divisor(config.splits),
         k_steps=k_steps,
-        triggers_pdl=settings.next_may_start,
+        triggers_pdl=settings.pdl_trigger,
         shared=structs().SharedLayout(
             stages=config.stages,
             # The stage to borrow is the one that the next K step would have filled.
@@ -131,7 +132,7 @@ def start(config: Config, device: int, pdl: bool, parameter: Callable[..., Any])
 
 
 def launcher(job: Product, problem: Problem, config: Config, settings: Settings, **fields: Any) -> Launcher:
-    """Call it with the addresses of a, a's scales, b, b's scales, out and the bias; 0 for those that are absent.
+    """It takes the addresses of the job's layouts.
 
     `fields` are those of the parameter struct that only some variants have.
     """
@@ -157,4 +158,4 @@ def launcher(job: Product, problem: Problem, config: Config, settings: Settings,
             p.out_map = out_map(out)
         return p
 
-    return start(config, job.device.index, settings.overlap and _gains_by_pdl(problem, config), parameter)
+    return start(config, job.out.device.index, settings.overlap and _gains_by_pdl(problem, config), parameter)

@@ -6,6 +6,7 @@ from typing import Any
 from finegemm.backends.hopper.common import sources
 from finegemm.backends.hopper.common.sources import divisor, matrices, structs, type_code
 from finegemm.backends.interface import Product
+from finegemm.backends.launches import Launch
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
@@ -20,8 +21,7 @@ def program() -> Program:
     return sources.program("add_slabs", "gemm/add_slabs.cu", "AddSlabsParams", {"THREADS": THREADS})
 
 
-def adder(slabs: Layout, job: Product, settings: Settings) -> Launcher:
-    """Call it with the addresses of the slabs and of the job's result."""
+def adding(slabs: Layout, job: Product, settings: Settings) -> Launch:
     _, rows, columns = job.out.shape
     blank = structs().AddSlabsParams(
         slabs=matrices(slabs),
@@ -31,8 +31,8 @@ def adder(slabs: Layout, job: Product, settings: Settings) -> Launcher:
         rows=rows,
         columns=columns,
         out_type=type_code(job.out.dtype),
-        accumulate=job.accumulate,
-        triggers_pdl=settings.next_may_start,
+        accumulate=job.epilogue.accumulate,
+        triggers_pdl=settings.pdl_trigger,
     )
 
     def parameter(*addresses: int) -> Any:
@@ -41,4 +41,5 @@ def adder(slabs: Layout, job: Product, settings: Settings) -> Launcher:
         return p
 
     ctas = ceil_div(4 * rows * blank.quads_per_row.value, THREADS)
-    return Launcher(program(), job.device.index, Geometry((ctas, 1, 1), THREADS, overlap=settings.overlap), parameter)
+    geometry = Geometry((ctas, 1, 1), THREADS, pdl=settings.overlap)
+    return Launch(Launcher(program(), job.out.device.index, geometry, parameter).bind, (slabs, job.out))

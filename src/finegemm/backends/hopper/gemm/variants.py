@@ -10,48 +10,62 @@ from finegemm.backends.hopper.common import sources
 from finegemm.backends.hopper.common.device import SHARED_BYTES
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, type_code
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
+from finegemm.base.formats import BF16, SMALLEST_AMAX, Format
 from finegemm.base.integers import round_up
-from finegemm.base.quantized import FP8, SMALLEST_AMAX
 from finegemm.jit.compiler import Program
 
 BOX_BYTES = 16 * LINE_BYTES  # what a warp stores at a time
 QUEUE_BYTES = 200  # of scheduler/queue.cuh
 COUNTERS = 1 << 14  # of scheduler/dynamic.cuh, in each grouped kernel
 
-# The groups cut nothing, A's rows, or K; or they cut A's rows, which are gathered, and SwiGLU follows.
-Grouping = Literal["dense", "rows", "k", "gated"]
+# What the scheduler's tiles follow: a plain raster; K that runs on through the batch; groups of A's rows, or of K.
+Grouping = Literal["dense", "batch", "rows", "k"]
+# What is fused into the kernel's two ends, as a Product's prologue and epilogue ask. Any variant adds a bias.
+LoadFusion = Literal["", "gather"]
+StoreFusion = Literal["", "gaps", "swiglu", "residues"]  # the last takes each matrix modulo a number of its own
+
+
+def has_row_scales(format: Format) -> bool:
+    return format.is_scaled and format.block[0] == 1
 
 
 class Variant(NamedTuple):
     """The kernel computes A B^T in tiles of `block_m` rows of A by `block_n` rows of B."""
 
-    dtype: torch.dtype
+    format: Format  # B's. A has its elements, and scale blocks of any height.
     block_m: int  # 64 for each consumer warpgroup
     block_n: int
     tma_dtype: torch.dtype | None = None  # the result's type if TMA stores it; None picks the split-K epilogue
     buffers: int = 0  # boxes that a warp can have on their way out
     swapped: bool = False  # A is the product's right operand
-    column_scales: bool = False  # B has a scale for each row, not one for 128
     a_k_major: bool = True
     b_k_major: bool = True
     grouping: Grouping = "dense"
-    gaps: bool = False  # the result leaves out some boxes' columns
-    sums_batch: bool = False  # K runs on through the operands' batch
+    prologue: LoadFusion = ""
+    epilogue: StoreFusion = ""
 
     @property
     def scaled(self) -> bool:
-        return self.dtype == FP8
+        return self.format.is_scaled
 
     @property
-    def residues(self) -> bool:
-        """Whether each matrix of the batch is multiplied modulo a number of its own."""
-        return self.dtype == torch.uint8
+    def column_scales(self) -> bool:
+        return has_row_scales(self.format)
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.grouping in ("rows", "k")
 
     @property
     def parameter(self) -> str:
         """The name of the kernel's parameter struct."""
-        dense = "ResidueGemmParams" if self.residues else "GemmParams"
-        return {"dense": dense, "gated": "GatedParams"}.get(self.grouping, "GroupedParams")
+        usual = "GroupedParams" if self.is_grouped else "GemmParams"
+        return {"residues": "ResidueGemmParams", "swiglu": "GatedParams"}.get(self.epilogue, usual)
+
+    @property
+    def producer(self) -> str:
+        """Its header in producer/."""
+        return "gated" if self.prologue == "gather" else "grouped" if self.is_grouped else "dense"
 
     @property
     def mainloop(self) -> str:
@@ -63,11 +77,11 @@ class Variant(NamedTuple):
         return "fp8_narrow" if self.block_n <= 128 and self.block_m <= 128 else "fp8_wide"
 
     @property
-    def epilogue(self) -> str:
+    def store(self) -> str:
         """Its header in epilogue/."""
-        if self.residues:
-            return "residues"
-        return "swiglu" if self.grouping == "gated" else "tma_store" if self.tma_dtype else "split_k_reduce"
+        if self.epilogue in ("swiglu", "residues"):
+            return self.epilogue
+        return "tma_store" if self.tma_dtype else "split_k_reduce"
 
     @property
     def consumer_warps(self) -> int:
@@ -106,7 +120,7 @@ class Variant(NamedTuple):
     def can_borrow(self) -> bool:
         fits = self.consumer_warps * self.warp_buffer_bytes(1) <= self.tile_bytes
         # The host must know which stage is the last, so all tiles need the same number of K steps.
-        return self.grouping == "dense" and not self.sums_batch and self.tma_dtype is not None and fits
+        return self.grouping == "dense" and self.tma_dtype is not None and fits
 
     @property
     def most_stages(self) -> int:
@@ -119,7 +133,7 @@ class Variant(NamedTuple):
 
     @property
     def scales_at(self) -> int:
-        return round_up(self.queue_at + QUEUE_BYTES * (self.grouping != "dense"), 128)
+        return round_up(self.queue_at + QUEUE_BYTES * self.is_grouped, 128)
 
     @property
     @functools.cache  # noqa: B019 (there are few variants)
@@ -155,30 +169,32 @@ class Variant(NamedTuple):
     @property
     def ctas_per_sm(self) -> int:
         fits_twice = self.registers <= {64: 128, 128: 80 if self.scaled else 96}.get(self.block_m, 0)
-        return 2 if fits_twice and self.grouping == "dense" else 1
+        return 2 if fits_twice and not self.is_grouped else 1
 
     @property
     def register_split(self) -> tuple[int, int]:
         """Registers of a producer and of a consumer thread, where equal counts would leave the consumers too few."""
-        if self.grouping == "gated":
+        if self.prologue == "gather":
             return 56, 224
         if self.block_m == 192:
             return 32, 160
         return (40, 232) if self.block_m == 128 and self.registers > 160 else (0, 0)
 
     @property
+    @functools.cache  # noqa: B019
     def threads(self) -> int:
         # setmaxnreg moves registers between whole warpgroups only.
         return 32 * self.consumer_warps + (128 if self.scaled or any(self.register_split) else 64)
 
     @property
+    @functools.cache  # noqa: B019
     def name(self) -> str:
         majors = "".join("k" if k_major else "m" for k_major in (self.a_k_major, self.b_k_major))
         words = [
-            f"gemm_{SHORT_NAMES[self.dtype]}_{self.block_m}x{self.block_n}",
-            {"dense": "", "rows": "ragged", "k": "raggedk", "gated": "swiglu"}[self.grouping],
+            f"gemm_{self.format.name}_{self.block_m}x{self.block_n}",
+            "swiglu" if self.epilogue == "swiglu" else {"rows": "ragged", "k": "raggedk"}.get(self.grouping, ""),
             "swapped" if self.swapped else "colscaled" * self.column_scales,
-            "gaps" * self.gaps + "batchsum" * self.sums_batch,
+            "gaps" * (self.epilogue == "gaps") + "batchsum" * (self.grouping == "batch"),
             majors * (majors != "kk"),
             f"to_{SHORT_NAMES[self.tma_dtype]}x{self.buffers}" if self.tma_dtype else "sums",
         ]
@@ -190,9 +206,9 @@ def _wgmmas(variant: Variant) -> str:
     if variant.scaled:
         outer = sources.wgmma("wgmma_outer", wgmma_n, "k8.f32.tf32.tf32", sources.NO_SWIZZLE)
         return sources.wgmma("wgmma", wgmma_n, sources.FP8_WGMMA) + outer * (variant.mainloop == "fp8_outer")
-    if variant.residues:
+    if variant.format.bits == 8:
         return sources.wgmma("wgmma", wgmma_n, "k32.s32.u8.u8")
-    kind = "k16.f32.bf16.bf16" if variant.dtype == torch.bfloat16 else "k16.f32.f16.f16"
+    kind = "k16.f32.bf16.bf16" if variant.format == BF16 else "k16.f32.f16.f16"
     transposes = f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}"
     return sources.wgmma("wgmma", wgmma_n, kind, transposes=transposes)
 
@@ -200,18 +216,18 @@ def _wgmmas(variant: Variant) -> str:
 @functools.cache
 def program(variant: Variant) -> Program:
     constants = {
-        "OPERAND_TYPE": type_code(variant.dtype),
+        "OPERAND_TYPE": type_code(variant.format.dtype),
         "OUT_TYPE": type_code(variant.tma_dtype or torch.float32),
         "WARPGROUPS": variant.block_m // 64,
         "WGMMA_N": variant.block_n // variant.parts,
         "PARTS": variant.parts,
-        "RAGGED_ROWS": variant.grouping in ("rows", "gated"),
+        "RAGGED_ROWS": variant.grouping == "rows",
         "RAGGED_K": variant.grouping == "k",
-        "THREADS_FILL_STAGES": variant.grouping == "gated" or variant.mainloop == "fp8_outer",
+        "THREADS_FILL_STAGES": variant.prologue == "gather" or variant.mainloop == "fp8_outer",
         "COUNTERS": COUNTERS,
         "MAINLOOP_KEEPS_PACE": variant.mainloop == "fp8_outer",
-        "GAPS": variant.gaps,
-        "SUMS_BATCH": variant.sums_batch,
+        "GAPS": variant.epilogue == "gaps",
+        "SUMS_BATCH": variant.grouping == "batch",
         "SWAPPED": variant.swapped,
         "A_K_MAJOR": variant.a_k_major,
         "B_K_MAJOR": variant.b_k_major,
@@ -229,10 +245,11 @@ def program(variant: Variant) -> Program:
         "PRODUCER_REGISTERS": variant.register_split[0],
         "CONSUMER_REGISTERS": variant.register_split[1],
     }
-    producer = "grouped" if variant.grouping in ("rows", "k") else variant.grouping
-    parts = {"producer": producer, "mainloop": variant.mainloop, "epilogue": variant.epilogue}
+    parts = {"producer": variant.producer, "mainloop": variant.mainloop, "epilogue": variant.store}
     headers = "".join(f'#define {part.upper()}_HEADER "gemm/{part}/{file}.cuh"\n' for part, file in parts.items())
-    epilogue = variant.epilogue.title().replace("_", "")
-    extra = f"{headers}#define EPILOGUE {epilogue}\nusing Sum = {'u32' if variant.residues else 'float'};\n"
+    epilogue = variant.store.title().replace("_", "")
+    extra = (
+        f"{headers}#define EPILOGUE {epilogue}\nusing Sum = {'u32' if variant.epilogue == 'residues' else 'float'};\n"
+    )
     extra += f"#define SMALLEST_AMAX {SMALLEST_AMAX.hex()}f\n"
     return sources.program(variant.name, "gemm/gemm.cu", variant.parameter, constants, extra + _wgmmas(variant))

@@ -5,13 +5,12 @@ import itertools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from finegemm.backends.hopper.common import device, sources, tensor_maps
-from finegemm.backends.hopper.common.detours import declined
 from finegemm.backends.hopper.common.device import LARGEST_CLUSTER, SHARED_BYTES, Device
 from finegemm.backends.hopper.common.sources import matrices, structs
-from finegemm.backends.interface import Prenorm, Prepared
+from finegemm.backends.interface import Prenorm
+from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
@@ -64,7 +63,7 @@ def best_config(rows: int, k_steps: int, splits: int, gpu: Device) -> Config:
 
 
 def launcher(job: Prenorm, chosen: Config, settings: Settings) -> Launcher:
-    """Call it with the addresses of the job's tensors."""
+    """It takes the addresses of the job's layouts."""
     (splits, rows, columns), block_n = job.out.shape, round_up(job.out.shape[2], 8)
     blank = structs().PrenormParams(
         out=matrices(job.out),
@@ -75,7 +74,7 @@ def launcher(job: Prenorm, chosen: Config, settings: Settings) -> Launcher:
         columns=columns,
         splits=splits,
         out_vectors=job.out.has_aligned_quads,
-        triggers_pdl=settings.next_may_start,
+        triggers_pdl=settings.pdl_trigger,
     )
     fill_a_maps, b_map = tensor_maps.maps(job.a, chosen.block_m, k_major=True), tensor_maps.encoder(job.b, columns)
 
@@ -87,18 +86,13 @@ def launcher(job: Prenorm, chosen: Config, settings: Settings) -> Launcher:
 
     grid = ceil_div(rows, chosen.block_m), chosen.ctas, chosen.splits
     geometry = Geometry(grid, 32 * _warps(block_n), SHARED_BYTES, (1, chosen.ctas, 1), settings.overlap)
-    return Launcher(program(block_n), job.device.index, geometry, parameter)
+    return Launcher(program(block_n), job.out.device.index, geometry, parameter)
 
 
-def prepare(job: Prenorm, settings: Settings) -> Prepared | None:
+def prepare(job: Prenorm, settings: Settings, workspace: Workspace) -> Prepared | Declined:
     (splits, rows, columns), k = job.out.shape, job.a.shape[2]
     if job.a.dtype != torch.bfloat16 or columns > BLOCK_NS[-1] or not all(map(tensor_maps.can_map, (job.a, job.b))):
-        return declined("the hyper-connection product", f"a BF16 a, N up to {BLOCK_NS[-1]}, and aligned rows")
+        return Declined(f"a BF16 a, N up to {BLOCK_NS[-1]}, and aligned rows")
     planned_rows = INVARIANT_ROWS if settings.batch_invariant else round_up(rows, 16)
-    config = best_config(planned_rows, ceil_div(k, BLOCK_K), splits, device.describe(job.device.index))
-    start = launcher(job, config, settings)
-
-    def run(a: Tensor, b: Tensor, out: Tensor, squares: Tensor) -> None:
-        start(a.data_ptr(), b.data_ptr(), out.data_ptr(), squares.data_ptr())
-
-    return Prepared(program(round_up(columns, 8)).name, run, start)
+    config = best_config(planned_rows, ceil_div(k, BLOCK_K), splits, device.describe(job.out.device.index))
+    return Prepared(program(round_up(columns, 8)).name, [Launch(launcher(job, config, settings).bind, job)])

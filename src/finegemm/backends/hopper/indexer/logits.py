@@ -4,17 +4,16 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from finegemm.backends.hopper.common import device, sources, tensor_maps
-from finegemm.backends.hopper.common.detours import declined
 from finegemm.backends.hopper.common.sources import divisor, matrices, structs, type_code
-from finegemm.backends.interface import Logits, Prepared
+from finegemm.backends.interface import Logits
+from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import ALIGNMENT
 from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
-from finegemm.jit.driver import Geometry, Launcher, address
+from finegemm.jit.driver import Geometry, Launcher
 
 STAGE_KEYS, BOX_KEYS = 64, 32
 TEAM_COST = 2  # of changing to another team's queries, in stages
@@ -100,13 +99,13 @@ def _can_run(job: Logits, most_work: int) -> bool:
     return fits and aligned and (whole_pages or not job.table)
 
 
-def prepare(job: Logits, settings: Settings) -> Prepared | None:
+def prepare(job: Logits, settings: Settings, workspace: Workspace) -> Prepared | Declined:
     variant, (rows, heads, size), (pages, page_keys, _) = _variant_for(job, settings), job.q.shape, job.keys.shape
     (_, sequences, tokens), keys = job.ends.shape, page_keys * (job.table.shape[2] if job.table else 1)
     teams = sequences * ceil_div(tokens, variant.team)
     if not _can_run(job, max(teams * (ceil_div(keys, STAGE_KEYS) + TEAM_COST), keys)):
         needs = f"up to 64 heads of up to 128, aligned rows, FP32 weights, and pages of a multiple of {BOX_KEYS} keys"
-        return declined("the indexer", needs)
+        return Declined(needs)
 
     indices = {name: layout for name in ("starts", "ends", "table") if (layout := getattr(job, name))}
     blank = structs().LogitsParams(
@@ -127,23 +126,19 @@ def prepare(job: Logits, settings: Settings) -> Prepared | None:
         staggered=job.staggered,
         windowed=job.windowed,
         cleans=job.cleans,
-        triggers_pdl=settings.next_may_start,
+        triggers_pdl=settings.pdl_trigger,
     )
     key_map = tensor_maps.encoder(job.keys, BOX_KEYS)
 
-    def parameter(q: int, keys: int, scales: int, *others: int) -> Any:
+    def parameter(q: int, keys: int, *others: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
-        p.q.data, p.key_map, p.scales.data = q, key_map(keys), scales + job.scales_offset
-        p.weights.data, p.starts.data, p.ends.data, p.table.data, p.out.data = others
+        p.q.data, p.key_map = q, key_map(keys)
+        p.scales.data, p.weights.data, p.starts.data, p.ends.data, p.table.data, p.out.data = others
         return p
 
-    sms = device.describe(job.device.index).sms
+    sms = device.describe(job.out.device.index).sms
     # Several CTAs to an SM would spread over more of them than num_sms allows.
     ctas = min(settings.num_sms, sms) or sms * variant.ctas_per_sm
-    geometry = Geometry((ctas, 1, 1), variant.threads, variant.shared_bytes, overlap=settings.overlap)
-    start = Launcher(program(variant), job.device.index, geometry, parameter)
-
-    def run(*tensors: Tensor | None) -> None:
-        start(*map(address, tensors))
-
-    return Prepared(program(variant).name, run)
+    geometry = Geometry((ctas, 1, 1), variant.threads, variant.shared_bytes, pdl=settings.overlap)
+    start = Launcher(program(variant), job.out.device.index, geometry, parameter)
+    return Prepared(program(variant).name, [Launch(start.bind, job[:8])])

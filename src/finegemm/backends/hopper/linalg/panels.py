@@ -103,7 +103,7 @@ def every_program() -> list[Program]:
 @functools.lru_cache(4096)
 def _launcher(kernel: Kernel, across: int, down: int, gpu: int) -> Launcher:
     """Call it with the fields of its struct."""
-    geometry = Geometry((across, down, 1), kernel.threads, kernel.shared_bytes, together=kernel.cooperative)
+    geometry = Geometry((across, down, 1), kernel.threads, kernel.shared_bytes, cooperative=kernel.cooperative)
     return Launcher(program(kernel), gpu, geometry, getattr(structs(), kernel.parameter))
 
 

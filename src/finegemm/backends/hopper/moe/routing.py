@@ -8,7 +8,8 @@ import torch
 from finegemm.backends.hopper.common import device, sources
 from finegemm.backends.hopper.common.device import LARGEST_CLUSTER
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, divisor, matrices, structs, type_code
-from finegemm.backends.interface import Mixture
+from finegemm.backends.interface import Moe
+from finegemm.backends.launches import Launch
 from finegemm.base.groups import MOST_GROUPS
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
@@ -35,17 +36,16 @@ def every_program() -> list[Program]:
     return [sort_program(), *map(combine_program, (torch.bfloat16, torch.float16))]
 
 
-def sorter(job: Mixture, settings: Settings) -> Launcher:
-    """Call it with the addresses of the ids, the experts' ends, each row's token and each slot's row."""
+def sorting(job: Moe, ends: Layout, token_of_row: Layout, row_of_slot: Layout, settings: Settings) -> Launch:
     _, tokens, top_k = job.ids.shape
-    ctas = min(ceil_div(tokens * top_k, MOST_GROUPS), device.describe(job.device.index).largest_cluster)
+    ctas = min(ceil_div(tokens * top_k, MOST_GROUPS), device.describe(job.out.device.index).largest_cluster)
     blank = structs().SortParams(
         ids=matrices(job.ids),
         top_k=divisor(top_k),
         is_int64=job.ids.dtype == torch.int64,
         experts=job.down.data.shape[0],
         slots=tokens * top_k,
-        triggers_pdl=settings.next_may_start,
+        triggers_pdl=settings.pdl_trigger,
     )
 
     def parameter(*addresses: int) -> Any:
@@ -53,12 +53,12 @@ def sorter(job: Mixture, settings: Settings) -> Launcher:
         p.ids.data, p.ends, p.token_of_row, p.row_of_slot = addresses
         return p
 
-    geometry = Geometry((ctas, 1, 1), MOST_GROUPS, cluster=(ctas, 1, 1), overlap=settings.overlap)
-    return Launcher(sort_program(), job.device.index, geometry, parameter)
+    geometry = Geometry((ctas, 1, 1), MOST_GROUPS, cluster=(ctas, 1, 1), pdl=settings.overlap)
+    launcher = Launcher(sort_program(), job.out.device.index, geometry, parameter)
+    return Launch(launcher.bind, (job.ids, ends, token_of_row, row_of_slot))
 
 
-def combiner(job: Mixture, results: Layout, settings: Settings) -> Launcher:
-    """Call it with the addresses of the experts' results, each slot's row, the routing weights and out."""
+def combining(job: Moe, results: Layout, row_of_slot: Layout, settings: Settings) -> Launch:
     _, tokens, columns = job.out.shape
     ctas_per_token = ceil_div(columns, 8 * COMBINE_THREADS)
     blank = structs().CombineParams(
@@ -71,7 +71,7 @@ def combiner(job: Mixture, results: Layout, settings: Settings) -> Launcher:
         weight_type=type_code(job.weights.dtype),
         out_type=type_code(job.out.dtype),
         out_vectors=job.out.has_aligned_quads,
-        triggers_pdl=settings.next_may_start,
+        triggers_pdl=settings.pdl_trigger,
     )
 
     def parameter(*addresses: int) -> Any:
@@ -79,5 +79,6 @@ def combiner(job: Mixture, results: Layout, settings: Settings) -> Launcher:
         p.results.data, p.row_of_slot, p.weights.data, p.out.data = addresses
         return p
 
-    geometry = Geometry((tokens * ctas_per_token, 1, 1), COMBINE_THREADS, overlap=settings.overlap)
-    return Launcher(combine_program(results.dtype), job.device.index, geometry, parameter)
+    geometry = Geometry((tokens * ctas_per_token, 1, 1), COMBINE_THREADS, pdl=settings.overlap)
+    launcher = Launcher(combine_program(results.dtype), job.out.device.index, geometry, parameter)
+    return Launch(launcher.bind, (results, row_of_slot, job.weights, job.out))

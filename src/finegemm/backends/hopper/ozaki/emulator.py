@@ -13,9 +13,11 @@ from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import launch
 from finegemm.backends.hopper.gemm.planning.config import Problem
 from finegemm.backends.hopper.ozaki import programs
-from finegemm.backends.interface import Operand, Product
+from finegemm.backends.interface import Product
+from finegemm.base.formats import BYTES
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout, plain_layout
+from finegemm.base.operand import Operand
 from finegemm.base.options import Settings
 from finegemm.jit.driver import Geometry, Launcher, address
 
@@ -73,14 +75,14 @@ def _products(count: int, m: int, n: int) -> Layout:
 def _multiplier(
     count: int, m: int, n: int, k: int, skipped: int, gpu: torch.device, room: device.Device, settings: Settings
 ) -> Launcher:
-    problem = Problem(count, m - skipped, n, k, torch.uint8, torch.uint8)
+    problem = Problem(count, m - skipped, n, k, BYTES, torch.uint8)
 
     def operand(rows: int, wanted: int) -> Operand:
         """Every box is then one run in memory."""
         shape = count * problem.k_steps, wanted, LINE_BYTES
-        return Operand(Layout(shape, (rows * LINE_BYTES, LINE_BYTES, 1), torch.uint8))
+        return Operand(Layout(shape, (rows * LINE_BYTES, LINE_BYTES, 1), torch.uint8), None, BYTES)
 
-    job = Product(operand(m, problem.m), operand(n, n), _products(count, problem.m, n), None, False, gpu)
+    job = Product(operand(m, problem.m), operand(n, n), _products(count, problem.m, n)._replace(device=gpu))
     config = programs.best_config(problem, room, settings.num_sms)
     return launch.launcher(job, problem, config, settings, moduli=programs.moduli_table(count, 1, False))
 

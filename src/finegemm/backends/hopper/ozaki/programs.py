@@ -14,11 +14,12 @@ from finegemm.backends.hopper.common.sources import SHORT_NAMES, program, struct
 from finegemm.backends.hopper.gemm import variants
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.base import moduli
+from finegemm.base.formats import BYTES
 from finegemm.base.integers import ceil_div
 from finegemm.base.moduli import MODULI, MOST_MODULI
 from finegemm.jit.compiler import Program
 
-GEMM = variants.Variant(torch.uint8, 128, 256, torch.uint8, buffers=2)
+GEMM = variants.Variant(BYTES, 128, 256, torch.uint8, buffers=2, epilogue="residues")
 
 
 def survey_rows(dtype: torch.dtype) -> int:

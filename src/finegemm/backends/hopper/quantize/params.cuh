@@ -8,7 +8,7 @@ struct Quantized {
 };
 
 // Python reads these codes from here.
-enum Origin { PLAIN, SWIGLU, SWIGLU_GRADIENT };
+enum Prologue { PLAIN, SWIGLU, SWIGLU_GRADIENT };
 struct QuantizeParams {
   Matrices x;
   Quantized result, rowwise, gate_up;  // in a cast-transpose, `result` is the columnwise one

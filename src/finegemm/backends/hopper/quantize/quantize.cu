@@ -1,7 +1,7 @@
 // Quantises to FP8 in one pass. It reads x along its rows.
 //
 // The variant gives X_TYPE, the scale block's shape, and TRANSPOSES: whether the result is column-major. If GROUPED,
-// the rows belong to groups: see rows_of(). CAST_TRANSPOSE adds a rowwise result to that columnwise one, and ORIGIN
+// the rows belong to groups: see rows_of(). CAST_TRANSPOSE adds a rowwise result to that columnwise one, and PROLOGUE
 // says whether the values are x's own, their SwiGLU, or its gradient.
 #include "common/groups.cuh"
 #include "quantize/tile.cuh"
@@ -81,7 +81,7 @@ DEVICE void stash_gradients(const QuantizeParams& p, const Rows& rows, int row, 
   }
 }
 
-extern "C" __global__ __launch_bounds__(256, X_TYPE == FLOAT32 || ORIGIN != PLAIN ? 2 : 3)
+extern "C" __global__ __launch_bounds__(256, X_TYPE == FLOAT32 || PROLOGUE != PLAIN ? 2 : 3)
 void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
   const int batch = divide(blockIdx.x, p.tiles_per_batch), in_batch = remainder(blockIdx.x, p.tiles_per_batch);
   const int top = divide(in_batch, p.tiles_per_row) * 128, left = remainder(in_batch, p.tiles_per_row) * 128;
@@ -92,7 +92,7 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
   if (GROUPED && top >= rows.stored) return;
   const int row = top + first_own_row(), columns = p.result.columns;
   const auto load = [&](Run (&runs)[8], int first_column) {
-    const int column = first_column + first_own_column(), count = ORIGIN == PLAIN ? columns - column : 8;
+    const int column = first_column + first_own_column(), count = PROLOGUE == PLAIN ? columns - column : 8;
     const char* const from = element(p.x, batch, row + rows.shift, column);
     UNROLL for (int i = 0; i < 8; ++i)
       runs[i] = load_run(p, from + i * ROW_SPACING * p.x.row_stride, row + i * ROW_SPACING < rows.read ? count : 0);
@@ -107,10 +107,10 @@ void KERNEL_NAME(const __grid_constant__ QuantizeParams p) {
 
   Run x[8];
   const int to_ups = p.gate_up.columns / 2;
-  if constexpr (ORIGIN == PLAIN) {
+  if constexpr (PROLOGUE == PLAIN) {
     load(x, left);
     finish(x, left);
-  } else if constexpr (ORIGIN == SWIGLU) {
+  } else if constexpr (PROLOGUE == SWIGLU) {
     Run ups[8];
     load(x, left), load(ups, to_ups + left);
     quantize_tile<1, 128, false>(p, x, p.gate_up, in_rows(left));

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from finegemm.base.torch_private import spin
+
 
 def _wait() -> None:
     if torch.cuda.is_available():
@@ -23,7 +25,7 @@ def bench(fn: Callable[[], object], num_warmups: int = 5, num_tests: int = 10, h
         return (time.perf_counter() - begun) / num_tests
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     if high_precision:
-        torch.cuda._sleep(20_000_000)
+        spin(20_000_000)
     start.record()
     for _ in range(num_tests):
         fn()

@@ -91,7 +91,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
 ) -> Tensor:
     """From powers of two [sum of ks_cpu / gran_k, mn]. Each group's rows are packed in fours, on their own."""
     refuse(use_psum_layout=use_psum_layout, use_padded_sf_layout=use_padded_sf_layout)
-    check_axes(2, sf=sf)
+    check_axes(2, "sf", sf)
     check_tensor("sf", sf, (torch.float32,))
     if not isinstance(gran_k, int) or gran_k < 1:
         raise ValueError(f"gran_k is {gran_k!r}; expected a positive int")

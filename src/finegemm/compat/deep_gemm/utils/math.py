@@ -1,6 +1,7 @@
 """Casts to FP8 with DeepGEMM's rounding, whose smallest scale is far larger than `finegemm.quantize`'s."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -9,14 +10,15 @@ from torch.nn.functional import pad
 
 from finegemm.backends.interface import Quantization
 from finegemm.base import integers
-from finegemm.base.layout import plain_layout
-from finegemm.base.options import Settings
-from finegemm.base.quantized import FP8
+from finegemm.base.formats import E4M3, ROW_BLOCK, fp8
+from finegemm.base.layout import Layout
 from finegemm.base.tracing import check_memory, is_traced
 from finegemm.compat.deep_gemm._arguments import unpack_ue8m0_from_int
-from finegemm.compat.deep_gemm._routes import Route, at_any_address, routed
+from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operations import operation
 from finegemm.ops import quantize
 from finegemm.ops.checks import RESULT_TYPES
+from finegemm.ops.dispatch.plan import Plan
 
 __all__ = [
     "align",
@@ -66,7 +68,7 @@ def _cast(x: Tensor, axes: Sequence[int], use_ue8m0: bool) -> tuple[Tensor, Tens
     values = x.float()
     scales = (values.abs().amax(tuple(axes), keepdim=True) if axes else values.abs()).clamp(min=_SMALLEST_AMAX) / 448
     scales = ceil_to_ue8m0(scales) if use_ue8m0 else scales
-    return (values * (1 / scales)).to(FP8), scales
+    return (values * (1 / scales)).to(E4M3), scales
 
 
 def _cast_in_blocks(x: Tensor, height: int, width: int, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -81,25 +83,14 @@ def _cast_in_blocks(x: Tensor, height: int, width: int, use_ue8m0: bool) -> tupl
     return data.reshape(padded.shape)[:rows, :columns].contiguous(), scales[:, 0, :, 0].contiguous()
 
 
-@routed
-def _cast_rows(x: Tensor, use_ue8m0: bool, settings: Settings) -> Route:
+@operation(tensors=1)
+def _cast_rows(plan: Plan, x: Layout, use_ue8m0: bool) -> list[Layout]:
     """In one kernel, since layers do it on every call."""
-    (rows, columns), device = x.shape, x.device
-
-    def allocate() -> tuple[Tensor, Tensor]:
-        return torch.empty(rows, columns, dtype=FP8, device=device), x.new_empty(
-            rows, ceil_div(columns, 128), dtype=torch.float32
-        )
-
-    source, data, scales = map(plain_layout, (x, *allocate()))
-    job = Quantization(source, data, scales, (1, 128), use_ue8m0, device, smallest_amax=_SMALLEST_AMAX)
-    run = quantize.run_of(job, (rows, columns), settings)
-
-    def cast(x: Tensor) -> tuple[Tensor, Tensor]:
-        run(x, *(results := allocate()), None)
-        return results
-
-    return at_any_address(cast)
+    format = fp8(ROW_BLOCK, use_ue8m0)
+    data, scales = plan.contiguous(x.shape, E4M3), plan.contiguous(format.scales_shape(x.shape), torch.float32)
+    job = Quantization(x.matrices, data.matrices, scales.matrices, format, smallest_amax=_SMALLEST_AMAX)
+    plan.submit(job, partial(quantize.work_of, x.shape))
+    return [data, scales]
 
 
 def per_token_cast_to_fp8(
@@ -109,7 +100,7 @@ def per_token_cast_to_fp8(
         raise RuntimeError("use_packed_ue8m0 is True, but only powers of two can be packed; set use_ue8m0 too")
     usual = x.is_cuda and x.ndim == 2 and x.dtype in RESULT_TYPES and x.numel() and gran_k == 128
     if usual and not is_traced():
-        data, scales = _cast_rows((x,), bool(use_ue8m0))
+        data, scales = _cast_rows((x,), (bool(use_ue8m0),), knobs)
     else:
         data, scales = _cast_in_blocks(x, 1, gran_k, use_ue8m0)
     return data, pack_ue8m0_to_int(scales) if use_packed_ue8m0 else scales

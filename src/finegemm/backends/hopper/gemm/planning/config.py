@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
-from finegemm.backends.hopper.gemm.variants import Variant
+from finegemm.backends.hopper.gemm.variants import LoadFusion, StoreFusion, Variant
+from finegemm.base.formats import Format
 from finegemm.base.integers import ceil_div
 
 
@@ -16,18 +17,18 @@ class Problem(NamedTuple):
     m: int
     n: int
     k: int
-    dtype: torch.dtype
+    format: Format  # the right operand's
     out_dtype: torch.dtype
     tma_store: bool = True  # TMA can store the result
     accumulate: bool = False
-    column_scales: bool = False  # the right operand has a scale for each column
     a_k_major: bool = True
     b_k_major: bool = True
-    gaps: bool = False  # as in Variant
+    prologue: LoadFusion = ""
+    epilogue: StoreFusion = ""
 
     @property
     def k_steps(self) -> int:
-        return ceil_div(self.k * self.dtype.itemsize, LINE_BYTES)
+        return ceil_div(self.k * self.format.bits, 8 * LINE_BYTES)
 
 
 class Config(NamedTuple):

@@ -194,7 +194,7 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         swapped=variant.swapped,
         busy=balance * ctas / (ctas_per_sm * device.sms),
         balance=balance,
-        read_us=problem.batch * (problem.m + problem.n) * problem.k * problem.dtype.itemsize / device.bytes_per_us,
+        read_us=problem.batch * (problem.m + problem.n) * problem.k * problem.format.bits / 8 / device.bytes_per_us,
         write_us=result_bytes / device.bytes_per_us,
         spilled=max(1 - L2_ROOM_BYTES / result_bytes, 0),
     )

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from finegemm.backends.hopper.gemm.variants import Grouping, Variant
+from finegemm.backends.hopper.gemm.variants import Grouping, StoreFusion, Variant, has_row_scales
+from finegemm.base.formats import BF16, FP16, ROW_BLOCK, Format, fp8
 from finegemm.base.integers import ceil_div
-from finegemm.base.quantized import FP8
+
+FP8, FP8_BY_ROW = fp8(), fp8(ROW_BLOCK)
 
 
 def _tiles(block_ns_by_block_m: dict[int, tuple[int, ...]]) -> list[tuple[int, int]]:
@@ -31,26 +33,25 @@ def _buffers(block_n: int, outer: bool) -> int:
     return block_n // 32 if outer else ceil_div(block_n, 64) if block_n <= 192 else 2
 
 
-def _has_tma_store(dtype: torch.dtype, tma_dtype: torch.dtype | None) -> bool:
+def _has_tma_store(format: Format, tma_dtype: torch.dtype | None) -> bool:
     """From one 16-bit type to the other is too rare for kernels of its own."""
-    return tma_dtype is not None and (dtype in (FP8, tma_dtype) or tma_dtype == torch.float32)
+    return tma_dtype is not None and (format.is_scaled or tma_dtype in (format.dtype, torch.float32))
 
 
 @functools.cache
-def family(
-    dtype: torch.dtype, tma_dtype: torch.dtype | None, column_scales: bool, a_k_major: bool, b_k_major: bool
-) -> tuple[Variant, ...]:
+def family(format: Format, tma_dtype: torch.dtype | None, a_k_major: bool, b_k_major: bool) -> tuple[Variant, ...]:
     """The variants for one kind of product. `tma_dtype` is the result's type, if TMA can store it."""
+    column_scales = has_row_scales(format)
     common = a_k_major and b_k_major and not column_scales
     tma_tiles = _TMA_TILES if common and tma_dtype != torch.float32 else _FEW_TMA_TILES
     if column_scales:  # three accumulators
         tma_tiles = [tile for tile in tma_tiles if tile[1] <= 128]
-    if not _has_tma_store(dtype, tma_dtype):
+    if not _has_tma_store(format, tma_dtype):
         tma_tiles = []
 
-    base = Variant(dtype, 0, 0, column_scales=column_scales, a_k_major=a_k_major, b_k_major=b_k_major)
+    base = Variant(format, 0, 0, a_k_major=a_k_major, b_k_major=b_k_major)
     by_tma = base._replace(tma_dtype=tma_dtype)
-    swapped = Variant(dtype, 0, 0, swapped=True, column_scales=dtype == FP8, a_k_major=b_k_major)
+    swapped = Variant(FP8_BY_ROW if format.is_scaled else format, 0, 0, swapped=True, a_k_major=b_k_major)
     return (
         *(by_tma._replace(block_m=m, block_n=n, buffers=_buffers(n, column_scales)) for m, n in tma_tiles),
         *(base._replace(block_m=m, block_n=n) for m, n in (_SPLIT_K_TILES if common else _FEW_SPLIT_K_TILES)),
@@ -59,44 +60,41 @@ def family(
 
 
 GAPPED = tuple(
-    Variant(FP8, block_m, block_n, torch.bfloat16, _buffers(block_n, outer=False), gaps=True)
+    Variant(FP8, block_m, block_n, torch.bfloat16, _buffers(block_n, outer=False), epilogue="gaps")
     for block_m, block_n in _tiles({64: (64, 128, 256), 128: (64, 128, 256)})
 )
 BATCH_SUMS = (
-    *(Variant(torch.bfloat16, 128, block_n, torch.float32, 2, sums_batch=True) for block_n in (128, 192, 256)),
-    Variant(torch.bfloat16, 64, 64, torch.float32, 2, sums_batch=True),
+    *(Variant(BF16, 128, block_n, torch.float32, 2, grouping="batch") for block_n in (128, 192, 256)),
+    Variant(BF16, 64, 64, torch.float32, 2, grouping="batch"),
 )
 
 
 def grouped_variant(
-    grouping: Grouping, dtype: torch.dtype, tma_dtype: torch.dtype | None, column_scales: bool, b_k_major: bool
+    grouping: Grouping, format: Format, tma_dtype: torch.dtype | None, b_k_major: bool, epilogue: StoreFusion = ""
 ) -> Variant:
     """One variant serves each kind of grouped product, since its tiles fit themselves to the groups."""
-    a_k_major = grouping != "k" or dtype == FP8
-    square = Variant(dtype, 128, 128, None, 0, False, column_scales, a_k_major, b_k_major, grouping)
-    if grouping == "gated":
-        tma_dtype = dtype
-    elif not _has_tma_store(dtype, tma_dtype):
+    square = Variant(format, 128, 128, None, 0, False, grouping != "k" or format.is_scaled, b_k_major, grouping)
+    if epilogue == "swiglu":  # only `moe` asks for it, and gathers its rows
+        square, tma_dtype = square._replace(prologue="gather", epilogue=epilogue), format.dtype
+    elif not _has_tma_store(format, tma_dtype):
         return square
-    block_n = 128 if column_scales else 256
-    return square._replace(block_n=block_n, tma_dtype=tma_dtype, buffers=_buffers(block_n, column_scales))
+    block_n = 128 if square.column_scales else 256
+    return square._replace(block_n=block_n, tma_dtype=tma_dtype, buffers=_buffers(block_n, square.column_scales))
 
 
-_SWITCH, _HALVES = (False, True), (torch.bfloat16, torch.float16)
-_RESULTS = (*_HALVES, torch.float32)
+_SWITCH, _HALVES = (False, True), (BF16, FP16)
+_RESULTS = torch.bfloat16, torch.float16, torch.float32
 
 
 def dense_variants() -> list[Variant]:
-    kinds = [(FP8, column_scales, True, True) for column_scales in _SWITCH]
-    kinds += itertools.product(_HALVES, [False], _SWITCH, _SWITCH)
-    families = (family(dtype, out, *rest) for dtype, *rest in kinds for out in _RESULTS)
+    kinds = [(FP8, True, True), (FP8_BY_ROW, True, True), *itertools.product(_HALVES, _SWITCH, _SWITCH)]
+    families = (family(format, out, *majors) for format, *majors in kinds for out in _RESULTS)
     return list(dict.fromkeys(itertools.chain(*families)))
 
 
 def grouped_variants() -> list[Variant]:
-    kinds: list[tuple[Any, ...]] = [("rows", FP8, False, True), ("rows", FP8, True, True), ("k", FP8, True, True)]
-    kinds += itertools.product(["rows"], _HALVES, [False], _SWITCH)
-    kinds += itertools.product(["k"], _HALVES, [False], [False])
-    kinds += itertools.product(["gated"], (FP8, *_HALVES), [False], [True])
-    found = (grouped_variant(form, dtype, out, *rest) for form, dtype, *rest in kinds for out in (None, *_RESULTS))
+    kinds: list[tuple[Any, ...]] = [("rows", FP8, True), ("rows", FP8_BY_ROW, True), ("k", FP8_BY_ROW, True)]
+    kinds += *itertools.product(["rows"], _HALVES, _SWITCH), *itertools.product(["k"], _HALVES, [False])
+    kinds += itertools.product(["rows"], (FP8, *_HALVES), [True], ["swiglu"])
+    found = (grouped_variant(form, format, out, *rest) for form, format, *rest in kinds for out in (None, *_RESULTS))
     return list(dict.fromkeys(found))

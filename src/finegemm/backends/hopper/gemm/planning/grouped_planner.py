@@ -15,7 +15,7 @@ AWKWARD_ROWS = range(208, 768)
 
 def tiles_across(config: Config, problem: Problem) -> int:
     # A gated tile has a gate column and an up column for each of the result's.
-    return ceil_div(problem.n * (1 + (config.variant.grouping == "gated")), config.cluster_tile[1])
+    return ceil_div(problem.n * (1 + (problem.epilogue == "swiglu")), config.cluster_tile[1])
 
 
 def _most_cluster_tiles(config: Config, problem: Problem, groups: Groups) -> int:
@@ -36,11 +36,11 @@ def _multicast_operand(variant: Variant, problem: Problem, groups: Groups) -> st
     if variant.grouping != "k" and not awkward:
         return "b"
     # Gathered rows cannot be multicast.
-    return "a" if variant.grouping != "gated" and problem.n > variant.block_n else ""
+    return "a" if variant.prologue != "gather" and problem.n > variant.block_n else ""
 
 
 def best_config(grouping: Grouping, problem: Problem, groups: Groups, device: Device, settings: Settings) -> Config:
     tma_dtype = problem.out_dtype if problem.tma_store else None
-    variant = families.grouped_variant(grouping, problem.dtype, tma_dtype, problem.column_scales, problem.b_k_major)
+    variant = families.grouped_variant(grouping, problem.format, tma_dtype, problem.b_k_major, problem.epilogue)
     multicast = "" if settings.num_sms == 1 else _multicast_operand(variant, problem, groups)
     return config_of(variant, multicast, problem, groups, device, settings.num_sms)

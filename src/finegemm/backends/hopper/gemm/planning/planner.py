@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from finegemm.backends.hopper.common.device import Device, shared_bytes_of
 from finegemm.backends.hopper.gemm.planning import cost, families
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
-from finegemm.backends.hopper.gemm.variants import Variant
+from finegemm.backends.hopper.gemm.variants import Variant, has_row_scales
 from finegemm.base.integers import round_up
 from finegemm.base.options import Settings
 
@@ -18,7 +18,9 @@ def _suits(variant: Variant, problem: Problem, batch_invariant: bool) -> bool:
     if not variant.swapped:
         return variant.block_m < problem.m + 64
     # The outer-product mainloop rounds the factors in its own way, so its kind of product must keep to it.
-    return problem.m <= variant.block_n < 2 * max(problem.m, 8) and not (batch_invariant and problem.column_scales)
+    return problem.m <= variant.block_n < 2 * max(problem.m, 8) and not (
+        batch_invariant and has_row_scales(problem.format)
+    )
 
 
 def configs(variant: Variant, problem: Problem, device: Device, settings: Settings) -> Iterator[Config]:
@@ -48,19 +50,19 @@ def configs(variant: Variant, problem: Problem, device: Device, settings: Settin
 
 def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator[Config]:
     tma_dtype = problem.out_dtype if problem.tma_store else None
-    kind = problem.dtype, tma_dtype, problem.column_scales, problem.a_k_major, problem.b_k_major
-    for variant in families.GAPPED if problem.gaps else families.family(*kind):
+    kind = problem.format, tma_dtype, problem.a_k_major, problem.b_k_major
+    for variant in families.GAPPED if problem.epilogue == "gaps" else families.family(*kind):
         if _suits(variant, problem, settings.batch_invariant):
             yield from configs(variant, problem, device, settings)
 
 
 @functools.lru_cache(4096)
-def _cheapest(problem: Problem, device: Device, settings: Settings) -> Config:
+def _cheapest(problem: Problem, device: Device, batch_invariant: bool, num_sms: int) -> Config:
+    settings = Settings(batch_invariant=batch_invariant, num_sms=num_sms)
     return min(candidates(problem, device, settings), key=lambda config: cost.estimate(problem, config, device))
 
 
 def best_config(problem: Problem, device: Device, settings: Settings) -> Config:
     # No tile's edge falls between m and the rounded m, so a server that meets every M searches only now and then.
     m = round_up(problem.m, 8 if problem.m <= 64 else 64)
-    relevant = Settings(batch_invariant=settings.batch_invariant, num_sms=settings.num_sms)
-    return _cheapest(problem._replace(m=m), device, relevant)
+    return _cheapest(problem._replace(m=m), device, settings.batch_invariant, settings.num_sms)

@@ -1,7 +1,7 @@
 """The operations as torch.compile, tracers and dispatch modes see them: opaque operators.
 
-Eager calls go round these, since the dispatcher would cost as much as the launch. A call without `out` is an operator
-that makes its own result, so that whoever records or saves it gets the values.
+Eager calls go round these, since torch's dispatcher would cost as much as the launch. A call without `out` is an
+operator that makes its own result, so that whoever records or saves it gets the values.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from finegemm.base import options
+from finegemm.base.formats import SCALED, Format
 from finegemm.base.options import Settings
-from finegemm.base.quantized import Quantized
+from finegemm.base.quantized import Quantized, unchecked
 from finegemm.ops.checks import Result
 
 Function = Callable[..., Any]
@@ -29,19 +30,24 @@ def setting_arguments(settings: Mapping[str, Any]) -> list[Any]:
 
 def operands(*names: str) -> str:
     """The schema of operands that may be Quantized."""
-    return ", ".join(f"Tensor {x}, Tensor? {x}_scales, int[] {x}_block, bool {x}_power_of_two" for x in names)
+    return ", ".join(f"Tensor {x}, Tensor? {x}_scales, str? {x}_format" for x in names)
 
 
-def flattened(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, list[int], bool]:
+def text_of(format: Format | None) -> str | None:
+    return None if format is None else format.text
+
+
+def flattened(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, str | None]:
     if isinstance(x, Tensor):
-        return x, None, [0, 0], False
-    return x.data.detach(), x.scales.detach(), list(x.block), x.power_of_two
+        return x, None, None
+    return x.data.detach(), x.scales.detach(), x._format.in_blocks(x.block).text
 
 
 def unflattened(arguments: Sequence[Any], count: int) -> tuple[list[Any], Sequence[Any]]:
     """The `count` operands that the arguments start with, and the other arguments."""
-    parts = (arguments[4 * i : 4 * i + 4] for i in range(count))
-    return [part[0] if part[1] is None else Quantized(*part) for part in parts], arguments[4 * count :]
+    parts = (arguments[3 * i : 3 * i + 3] for i in range(count))
+    values = [data if scales is None else unchecked(data, scales, SCALED[text]) for data, scales, text in parts]
+    return values, arguments[3 * count :]
 
 
 def define(opening: str, results: str = "()", blank: Function = lambda *_: None) -> Callable[[Function], Function]:

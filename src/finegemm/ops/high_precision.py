@@ -1,6 +1,7 @@
 """`matmul` in FP32, FP64 and their complex types: each matrix is emulated, or left to torch."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from finegemm import backends
 from finegemm.base import monitoring
-from finegemm.base.layout import layout_of
+from finegemm.base.formats import dtype_name
+from finegemm.base.layout import Layout, layout_of
 from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.base.shielding import shielded
+from finegemm.base.torch_private import DisableAutocast
 from finegemm.jit.cache import seconds_compiling
-from finegemm.ops.calls import dtype_name
 from finegemm.ops.emulation import choice as emulation
 from finegemm.ops.emulation.choice import Choice
 from finegemm.ops.emulation.product import Refusal
@@ -23,7 +25,7 @@ NATIVE = "torch.matmul"
 
 @shielded
 def torch_matmul(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, accumulate: bool) -> Tensor:
-    with torch._C._DisableAutocast():  # it would round the operands
+    with DisableAutocast():  # it would round the operands
         if a.ndim == b.ndim == 2 and not (accumulate and bias is not None):
             addend = out if accumulate else bias
             return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
@@ -35,20 +37,23 @@ def torch_matmul(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, 
         return result if out is None else out.add_(result) if accumulate else out.copy_(result)
 
 
-def _work(a: Tensor, b: Tensor, shape: tuple[int, ...], kernel: str) -> Work:
-    count, k = torch.Size(shape).numel(), a.shape[-1]
-    flops, traffic = (8 if a.is_complex() else 2) * count * k, (a.numel() + b.numel() + count) * a.itemsize
+def _work(a: Tensor | Layout, b: Tensor | Layout, shape: tuple[int, ...], kernel: str) -> Work:
+    count, k = math.prod(shape), a.shape[-1]
+    flops = (8 if a.dtype.is_complex else 2) * count * k
+    traffic = (math.prod(a.shape) + math.prod(b.shape) + count) * a.dtype.itemsize
     return Work("matmul", (*shape, k), dtype_name(a.dtype), "torch", kernel, flops, traffic)
 
 
-def _stacks(a: Tensor, b: Tensor) -> bool:
+def _stacks(a: Tensor | Layout, b: Tensor | Layout) -> bool:
     """Against one matrix, a batch is best read as more rows."""
-    return a.ndim > 2 and b.shape[:-2].numel() == 1 and layout_of(a, a.ndim - 1) is not None
+    if a.ndim <= 2 or math.prod(b.shape[:-2]) != 1:
+        return False
+    return (a if isinstance(a, Layout) else layout_of(a)).folded(a.ndim - 1) is not None
 
 
-def sides(a: Tensor, b: Tensor) -> tuple[int, int, int]:
+def sides(a: Tensor | Layout, b: Tensor | Layout) -> tuple[int, int, int]:
     """M, N and K of each product of matrices."""
-    m = a.shape[:-1].numel() if _stacks(a, b) else a.shape[-2:-1].numel()
+    m = math.prod(a.shape[:-1] if _stacks(a, b) else a.shape[-2:-1])
     return m, b.shape[-1] if b.ndim > 1 else 1, a.shape[-1]
 
 
@@ -59,7 +64,7 @@ def _matrices(a: Tensor, b: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tenso
         a, out = a[None], out[..., None, :]
     if out.ndim == 2:
         yield a, b, out
-    elif _stacks(a, b) and layout_of(out, out.ndim - 1):
+    elif _stacks(a, b) and layout_of(out).folded(out.ndim - 1):
         yield a.flatten(0, -2), b.flatten(0, -2), out.flatten(0, -2)
     else:
         a, b = (x.expand(*out.shape[:-2], -1, -1) for x in (a, b))
@@ -90,7 +95,7 @@ def _multiply(
 
 
 @shielded
-def fill(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, settings: Settings) -> None:
+def _emulate(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, settings: Settings) -> None:
     """Emulates each matrix that the guard allows."""
     for left, right, result in _matrices(a, b, out):
         if not monitoring.active:
@@ -99,15 +104,20 @@ def fill(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: boo
         work, before = _work(left, right, result.shape, ""), seconds_compiling()
         with monitoring.timed(work, a.device) as call:
             kernel, moduli = _multiply(left, right, result, bias, accumulate, settings)
-            backend = backends.choose(settings.backend, a.device).NAME if moduli else work.backend
+            backend = backends.choose(settings.backend, a.device).name if moduli else work.backend
             call.work = work._replace(backend=backend, kernel=kernel, moduli=moduli)
         monitoring.note_compilation(call.work, seconds_compiling() - before)
 
 
 def route(
-    a: Tensor, b: Tensor, shape: tuple[int, ...], accumulate: bool, settings: Settings, emulated: Callable[..., Tensor]
+    a: Layout,
+    b: Layout,
+    shape: tuple[int, ...],
+    accumulate: bool,
+    settings: Settings,
+    differentiable: Callable[..., Tensor] | None,
 ) -> Callable[..., Tensor]:
-    """Takes a, b, out and bias, as `emulated` does, which it calls unless torch had better do it all."""
+    """Takes a, b, out and bias. The values decide, so the host steers it. `differentiable` has gradients."""
     m, n, k = sides(a, b)
     work, device = _work(a, b, shape, NATIVE), a.device
 
@@ -119,6 +129,12 @@ def route(
 
     def either(a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None) -> Tensor:
         choice = emulation.choice_for(m, n, k, a.dtype, device, settings)
-        return emulated(a, b, out, bias) if isinstance(choice, Choice) else natively(a, b, out, bias, choice)
+        if not isinstance(choice, Choice):
+            return natively(a, b, out, bias, choice)
+        if differentiable:
+            return differentiable(a, b, out, bias)
+        out = a.new_empty(shape) if out is None else out
+        _emulate(a, b, out, bias, accumulate, settings)
+        return out
 
     return either if 0 not in shape and emulation.may_emulate(m, n, k, device, settings) else natively

@@ -8,7 +8,9 @@ from support import BF16, FP16, FP32, LAYOUTS, ends_of, laid_out, operand, same_
 
 import finegemm as fg
 from finegemm import reference
-from finegemm.ops.two_ways import two_ways
+from finegemm.backends.interface import Activation
+from finegemm.base.formats import fp8
+from finegemm.ops.cast_transpose import cast_transpose
 
 SIDES = st.integers(1, 300)
 
@@ -21,9 +23,9 @@ def assert_same(result, expected, rows=None):
 @given(SIDES, SIDES, st.sampled_from([BF16, FP16, FP32, torch.float64]), st.sampled_from(LAYOUTS), st.integers(0, 2))
 def test_both_results_have_the_bits_of_two_passes(device, rows, columns, dtype, layout, form):
     x, block = operand((*[3] * (form == 2), rows, columns), dtype, device), (128, 128 if form else 1)
-    twin, result = two_ways(laid_out(x, layout), block, {})
-    assert_same(twin, reference.quantize(x, (block[1], 128))), assert_same(result, reference.quantize(x, block))
-    assert twin.data.stride(-1) == result.data.stride(-2) == 1
+    rowwise, result = cast_transpose(laid_out(x, layout), fp8(block), {})
+    assert_same(rowwise, reference.quantize(x, (block[1], 128))), assert_same(result, reference.quantize(x, block))
+    assert rowwise.data.stride(-1) == result.data.stride(-2) == 1
 
 
 @pytest.mark.memcheck
@@ -31,10 +33,10 @@ def test_both_results_have_the_bits_of_two_passes(device, rows, columns, dtype, 
 def test_groups_and_ragged_edges(device, dtype):
     x, offs = operand((470, 203), dtype, device), ends_of([5, 0, 130, 256, 70], device)
     for block in (128, 1), (128, 128):
-        assert_same(two_ways(x, block, {})[1], reference.quantize(x, block))
+        assert_same(cast_transpose(x, fp8(block), {})[1], reference.quantize(x, block))
     x[461:] = torch.nan
-    twin, result = two_ways(x, (128, 1), {}, offs)
-    assert_same(twin, reference.quantize(x), 461), assert_same(result, fg.quantize(x, (128, 1), offs=offs))
+    rowwise, result = cast_transpose(x, fp8((128, 1)), {}, offs)
+    assert_same(rowwise, reference.quantize(x), 461), assert_same(result, fg.quantize(x, (128, 1), offs=offs))
 
 
 def assert_rounded_from(results, exact, offs):
@@ -50,10 +52,12 @@ def assert_rounded_from(results, exact, offs):
 def test_swiglu_and_its_gradient(device, inner, limit):
     x, offs = 3 * operand((400, 2 * inner), BF16, device), ends_of([5, 0, 130, 256], device)
     x[391:], x[7, :2] = torch.nan, torch.tensor([-200, 9])
-    *results, gate_up = two_ways(x, (128, 1), {}, offs, "swiglu", limit=limit)
+    *results, gate_up = cast_transpose(x, fp8((128, 1)), {}, offs, Activation("swiglu", limit))
     assert_same(gate_up, reference.quantize(x), 391)
     assert_rounded_from(results, reference.swiglu(*x.double().chunk(2, 1), limit), offs)
 
     gradient, inputs = operand((400, inner), BF16, device), gate_up.dequantize().double().requires_grad_()
     (expected,) = torch.autograd.grad(reference.swiglu(*inputs.chunk(2, 1), limit), inputs, gradient.double())
-    assert_rounded_from(two_ways(gradient, (128, 1), {}, offs, "swiglu_gradient", gate_up, limit), expected, offs)
+    assert_rounded_from(
+        cast_transpose(gradient, fp8((128, 1)), {}, offs, Activation("swiglu", limit), gate_up), expected, offs
+    )

@@ -1,0 +1,88 @@
+"""Every name of torch's that is private. Each has a test, so a torch that changes one shows it there."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_C: Any = torch._C
+
+EXTENSION_FILE: str = _C.__file__
+DisableAutocast, DisableTorchFunction = _C._DisableAutocast, _C.DisableTorchFunction
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+is_functorch_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+is_pre_dispatch = functools.partial(_C._dispatch_tls_is_dispatch_key_included, _C.DispatchKey.PreDispatch)
+increment_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
+check_linalg_errors = torch._linalg_check_errors
+scaled_mm, grouped_mm, spin = torch._scaled_mm, torch._grouped_mm, torch.cuda._sleep
+# Only GPU builds have this one.
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda device: 0)
+
+
+def has_recording_mode() -> bool:
+    """Such as those of make_fx and of fake tensors."""
+    return any(map(_C._get_dispatch_mode, _C._TorchDispatchModeKey.__members__.values()))
+
+
+def may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd's, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def run_once_when_compiled(function: Callable[[], None]) -> Callable[[], None]:
+    """As torch.compiler.assume_constant_result, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def has_tuned_cpu_product(kind: str) -> bool:
+    """For "bf16" or "fp16"."""
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")()
+
+
+# These two only save time, so the library goes on without them.
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors differ from these only in their memory and values. It may say no if unsure."""
+    if len(set(ids := [*map(id, tensors)])) < len(ids):  # torch's guard refuses a tensor that comes twice
+        again = next(i for i, x in enumerate(ids) if x in ids[:i])
+        head, tail = guard(tensors[:again]), guard(tensors[again:])
+        return lambda *others: head(*others[:again]) and tail(*others[again:])
+    try:
+        return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return lambda *others: False
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """torch.empty_strided, in half its time on the current GPU."""
+    anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    try:
+        quickly, current, index = _C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, device.index
+    except AttributeError:
+        return anywhere
+    return lambda: quickly(shape, strides, dtype) if current() == index else anywhere()

@@ -1,0 +1,109 @@
+"""The dispatcher.
+
+Checks and planners never see a tensor, only its description, and the descriptions are the key of their plan. So a plan
+cannot depend on anything that its key leaves out.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from finegemm import backends
+from finegemm.base import forks, options, torch_private
+from finegemm.base.cache import Cache
+from finegemm.base.layout import layout_of
+from finegemm.base.operand import described, outlines
+from finegemm.base.quantized import Quantized
+from finegemm.base.torch_private import may_have_tangents
+from finegemm.base.tracing import is_traced
+from finegemm.jit import driver
+from finegemm.ops.checks import check_plain, is_plain
+from finegemm.ops.dispatch.plan import Call, Plan
+
+Values = tuple[Any, ...]  # tensors, Quantized or None. The first is never None.
+Choices = tuple[Hashable, ...]
+
+_plans: Cache[Plan] = Cache()
+# Describing takes longer than all the rest of a call, but torch's allocator hands out the same addresses again. So a
+# warm call finds its plan by those, with a guard that its tensors are described as they were.
+_recent: Cache[tuple[Callable[..., bool], Call]] = Cache()
+_address, _storage, _size = Tensor.data_ptr, Tensor.untyped_storage, UntypedStorage.nbytes
+
+
+class Operation:
+    """
+    Args:
+        names: of a call's values.
+        check: takes their descriptions and the choices, raises for bad ones, and gives what it learnt of the result.
+        planner: takes a Plan, that, the descriptions and the choices. It adds the launches, and returns the result
+            as `Plan.finish` takes it.
+        traced: takes what `check` gave, the settings that were passed, the values and the choices. It calls an
+            operator of library.py, which comes back to `eagerly`.
+    """
+
+    def __init__(
+        self, names: Sequence[str], check: Callable[..., Any], planner: Callable[..., Any], traced: Callable[..., Any]
+    ) -> None:
+        self.names, self._check, self._planner, self._traced = names, check, planner, traced
+
+    def __call__(self, values: Values, choices: Choices, settings: Mapping[str, Any]) -> Any:
+        if is_traced() or may_have_tangents():
+            return self._traced(self._check(*outlines(*values), *choices), settings, *values, *choices)
+        return self.eagerly(values, choices, settings)
+
+    def eagerly(self, values: Values, choices: Choices, settings: Mapping[str, Any]) -> Any:
+        tensors: list[Tensor] = []
+        forms: list[Hashable] = []
+        for x in values:
+            if type(x) is Tensor:
+                tensors.append(x)
+            elif x is None:
+                forms.append(len(tensors))
+            elif isinstance(x, Quantized):
+                forms += len(tensors), x._format, x._transposed, x._length
+                tensors += x._data, x._scales
+            else:
+                tensors.append(x)
+        if settings:
+            forms += *settings.items(), *map(type, settings.values())
+        try:
+            first, addresses = tensors[0], [*map(_address, tensors)]
+            queue = driver.current_queue(device.index) if backends.uses_driver(device := first.device) else None
+            # The choices' types, since 1.0 equals True but is refused. The storages' sizes, since one may have shrunk.
+            key = (
+                *(self, queue, first.shape, choices, options.current(), torch.is_grad_enabled()),
+                *forms,
+                *addresses,
+                *map(type, choices),
+                *map(_size, map(_storage, tensors)),
+            )
+            known = _recent.get(key)
+        except (IndexError, RuntimeError, TypeError):
+            self._refuse(values, choices, settings)
+            raise
+        if known is None or not known[0](*tensors):
+            call = Call(self._plan_for(values, choices, settings, tensors), addresses)
+            known = _recent.keep(key, (torch_private.guard(tensors), call))
+        return known[1].run(values, tensors)
+
+    def _refuse(self, values: Values, choices: Choices, settings: Mapping[str, Any]) -> None:
+        """Names the argument that could not be described."""
+        options.current(settings)
+        self._check(*outlines(*values), *choices)
+        check_plain(**dict(zip(self.names, values, strict=False)))
+
+    def _plan_for(self, values: Values, choices: Choices, given: Mapping[str, Any], tensors: list[Tensor]) -> Plan:
+        if not all(map(is_plain, tensors)):
+            self._refuse(values, choices, given)
+        buffers, settings, device = itertools.count(), options.current(given), tensors[0].device
+        arguments = *[described(x, lambda tensor: layout_of(tensor, next(buffers))) for x in values], *choices
+        key = self, arguments, *map(type, choices), settings, backends.partition_of(device)
+        if plan := _plans.get(key):
+            return plan
+        with forks.delayed():  # planning may import and compile
+            result, plan = self._check(*arguments), Plan(device, settings, len(tensors))
+            plan.finish(self._planner(plan, result, *arguments))
+        return _plans.keep(key, plan)

@@ -1,0 +1,126 @@
+"""What a call does, as a flat list: allocations, then launches."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finegemm import backends
+from finegemm.backends.interface import Job
+from finegemm.backends.launches import Bound, Declined, Launch, Prepared, Workspace, on_tensors
+from finegemm.base import monitoring, torch_private
+from finegemm.base.layout import Buffers, Layout, Sizes, contiguous_strides
+from finegemm.base.monitoring import Work
+from finegemm.base.notices import warn_once
+from finegemm.base.operand import Described
+from finegemm.base.options import Settings
+from finegemm.jit.cache import seconds_compiling
+
+Report = Callable[[], Work]  # called only under a monitor
+
+
+class Plan:
+    def __init__(self, device: torch.device, settings: Settings, arguments: int) -> None:
+        self.device, self.settings, self.workspace = device, settings, Workspace(device)
+        self.backend = backends.choose(settings.backend, device)
+        self._results: dict[int, Layout] = {}
+        self._arguments = arguments  # the Buffers before the results
+        self.steps: list[tuple[Sequence[Launch], Report | None]] = []
+
+    def allocate(self, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Layout:
+        """A tensor of its own, for a result."""
+        buffer = self._arguments + len(self._results)
+        return self._results.setdefault(buffer, Layout(shape, strides, dtype, 0, self.device, buffer))
+
+    def contiguous(self, shape: Sizes, dtype: torch.dtype) -> Layout:
+        return self.allocate(shape, contiguous_strides(shape), dtype)
+
+    def add(self, launch: Launch, report: Report | None = None) -> None:
+        self.steps.append(([launch], report))
+
+    def call(self, function: Callable[..., object], *values: Described | None, report: Report | None = None) -> None:
+        """A step in plain torch."""
+        self.add(on_tensors(function, *values), report)
+
+    def submit(self, job: Job, report: Callable[[Any], Work], compose: Callable[[], None] | None = None) -> None:
+        """The one chain of fall-backs: the back end's kernel; else `compose`, which adds simpler steps; else torch."""
+        before, prepared = seconds_compiling(), self.backend.prepare(job, self.settings, self.workspace)
+        if isinstance(prepared, Declined):
+            if prepared.is_slow:
+                warn_once(f"the {job.kind} is composed of slower operations; its own kernel needs {prepared.needs}")
+            if compose:
+                return compose()
+            prepared = backends.TORCH.prepare(job, self.settings, self.workspace)
+        assert isinstance(prepared, Prepared)
+
+        def work() -> Work:
+            return report(job)._replace(backend=self.backend.name, kernel=prepared.kernel)
+
+        if monitoring.active:
+            monitoring.note_compilation(work(), seconds_compiling() - before)
+        self.steps.append((prepared.launches, work))
+
+    def finish(self, result: Any) -> None:
+        """The result is None, a Layout, a list of them, or a function that takes the call's values and gives it."""
+        made = [x[:3] for x in self._results.values()]
+        made += [((self.workspace.bytes,), (1,), torch.uint8)] * bool(self.workspace.bytes)
+        self.allocators = [torch_private.allocator(*layout, self.device) for layout in made]
+        self.result = None if result is None else self._getter(result)
+
+    def _getter(self, result: Any) -> Callable[[Any, Buffers], Any]:
+        if isinstance(result, list):
+            getters = list(map(self._getter, result))
+            return lambda values, buffers: [get(values, buffers) for get in getters]
+        if not isinstance(result, Layout):
+            return lambda values, _: result(*values)
+        if (buffer := result.buffer) < self._arguments or result == self._results[buffer]:
+            return lambda _, buffers: buffers[buffer]
+        return lambda _, buffers: buffers[buffer].as_strided(result.shape, result.strides)
+
+
+class Call:
+    """A plan at the addresses of some arguments, on one queue."""
+
+    __slots__ = ("_addresses", "_bound", "_plan")
+    MOST_BOUND = 8  # torch's allocator gives a repeated call only a few places for its results
+
+    def __init__(self, plan: Plan, addresses: list[int]) -> None:
+        self._plan, self._addresses = plan, addresses
+        self._bound: dict[tuple[int, ...], list[Bound]] = {}
+
+    def run(self, values: Sequence[Any], buffers: list[Tensor]) -> Any:
+        """It appends what it allocates to the arguments' buffers."""
+        plan = self._plan
+        allocated: tuple[int, ...] = ()
+        for allocate in plan.allocators:
+            buffers.append(tensor := allocate())
+            allocated += (tensor.data_ptr(),)
+        launches = self._bound.get(allocated)
+        if launches is None or monitoring.active:
+            launches = self._bind(allocated)
+        for launch in launches:
+            launch(buffers)
+        return plan.result and plan.result(values, buffers)
+
+    def _bind(self, allocated: tuple[int, ...]) -> list[Bound]:
+        """A launch may refuse its addresses, so all are bound before the first one runs."""
+        addresses, is_monitored = (*self._addresses, *allocated), bool(monitoring.active)
+        found: list[Bound] = []
+        for launches, report in self._plan.steps:
+            bound = [bind(*[addresses[x.buffer] + x.offset if x else 0 for x in layouts]) for bind, layouts in launches]
+            found += (
+                [functools.partial(_timed, bound, report(), self._plan.device)] if is_monitored and report else bound
+            )
+        if not is_monitored:
+            if len(self._bound) >= self.MOST_BOUND:
+                self._bound.clear()
+            self._bound[allocated] = found
+        return found
+
+
+def _timed(launches: list[Bound], work: Work, device: torch.device, buffers: Buffers) -> None:
+    with monitoring.timed(work, device):
+        for launch in launches:
+            launch(buffers)
