@@ -35,7 +35,7 @@ LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "odd start", "odd
 
 def forget_plans(monkeypatch):
     """For a test that changes what planners do."""
-    for name in "_plans", "_recent":
+    for name in "_plans", "_guarded":
         monkeypatch.setattr(operation, name, Cache())
 
 

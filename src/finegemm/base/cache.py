@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 class Cache(OrderedDict[Hashable, Value]):
     """The newest entries. Dropping one for each that comes spares a sweep over many shapes the garbage collector."""
 
-    MOST = 4096
+    MOST = 8192
 
     def keep(self, key: Hashable, value: Value) -> Value:
         self[key] = value

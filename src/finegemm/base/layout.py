@@ -1,5 +1,6 @@
 """Where a tensor's elements lie, apart from its address."""
 
+import functools
 import itertools
 import math
 import operator
@@ -157,7 +158,8 @@ def plain_layout(tensor: Tensor) -> Layout:
     return layout_of(tensor).matrices
 
 
-def reach_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+@functools.lru_cache(4096)
+def reach_of(shape: Sizes, strides: Sizes) -> int:
     """The elements from a tensor's first to the end of its last."""
     return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 

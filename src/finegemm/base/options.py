@@ -86,7 +86,7 @@ def settings(**changes: Any) -> Iterator[Settings]:
     Args:
         backend: "auto", "hopper", "triton", "triton-decoding", "opencl", "cpu" or "torch".
         batch_invariant: make each row's bits independent of the other rows.
-        num_sms: the most multiprocessors that a product may occupy; 0 for all.
+        num_sms: the most SMs that a product may occupy; 0 for all.
         overlap: let a kernel start while the one before it ends.
         emulate: whether FP32 and FP64 products run on integer tensor cores: "auto" where that is faster, "always"
             wherever it is accurate, or "never".

@@ -90,13 +90,14 @@ def current_queue(device: int) -> tuple[int, ...]:
     id would end the capture.
     """
     cuda, stream = api(), raw_stream(device)
-    failed, current = cuda.cuCtxGetDevice()  # has_context, without its frame: every call comes here
+    failed, current = cuda.cuCtxGetDevice()  # as has_context and check, without their frames: every call comes here
     if failed or int(current) != device:
         with on_device(device):
             return *current_queue(device)[:-1], False
     if stream and _is_capturing(stream):
         return device, stream, int(check(cuda.cuStreamGetCaptureInfo(stream)[:3])), True
-    return device, int(check(cuda.cuStreamGetId(stream and current_stream(device)))), -1, True
+    found = cuda.cuStreamGetId(0 if stream == PER_THREAD_STREAM else stream)
+    return device, int(check(found) if found[0] else found[1]), -1, True
 
 
 def current_partition(device: int) -> int:

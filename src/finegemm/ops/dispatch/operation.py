@@ -6,30 +6,34 @@ cannot depend on anything that its key leaves out.
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from math import gcd
 from typing import Any
 
-import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, is_grad_enabled
 
 from finegemm import backends
-from finegemm.base import forks, options, torch_private
+from finegemm.backends.launches import Bound
+from finegemm.base import forks, monitoring, options, torch_private
 from finegemm.base.cache import Cache
-from finegemm.base.layout import layout_of
+from finegemm.base.layout import ALIGNMENT, layout_of
 from finegemm.base.operand import described, outlines
 from finegemm.base.quantized import Quantized
 from finegemm.base.torch_private import may_have_tangents
-from finegemm.base.tracing import is_traced
+from finegemm.base.tracing import is_traced, lacks_memory
 from finegemm.jit import driver
 from finegemm.ops.checks import check_plain, is_plain
-from finegemm.ops.dispatch.plan import Call, Plan
+from finegemm.ops.dispatch.plan import Plan
 
 Values = tuple[Any, ...]  # tensors, Quantized or None. The first is never None.
 Choices = tuple[Hashable, ...]
+MOST_GUARDED = 16  # plans for one shape of the first value, as for the projections of one input
 
-_plans: Cache[Plan] = Cache()
-# Describing takes longer than all the rest of a call, but torch's allocator hands out the same addresses again. So a
-# warm call finds its plan by those, with a guard that its tensors are described as they were.
-_recent: Cache[tuple[Callable[..., bool], Call]] = Cache()
+_plans: Cache[Plan] = Cache()  # by the descriptions
+# Describing takes longer than all the rest of a call. So a warm one finds its plan by what is quick to ask, among a few
+# whose guards tell whether the tensors would be described as they were.
+_guarded: Cache[list[tuple[Callable[..., bool], Plan]]] = Cache()
+# A plan's launches on one queue, at one set of addresses. torch's allocator hands out the same ones again and again.
+_bound: Cache[list[Bound]] = Cache()
 _address, _storage, _size = Tensor.data_ptr, Tensor.untyped_storage, UntypedStorage.nbytes
 
 
@@ -71,23 +75,36 @@ class Operation:
             forms += *settings.items(), *map(type, settings.values())
         try:
             first, addresses = tensors[0], [*map(_address, tensors)]
+            if gcd(ALIGNMENT, *addresses) != ALIGNMENT:
+                forms.append(tuple(address % ALIGNMENT for address in addresses))
             queue = driver.current_queue(device.index) if backends.uses_driver(device := first.device) else None
-            # The choices' types, since 1.0 equals True but is refused. The storages' sizes, since one may have shrunk.
-            key = (
-                *(self, queue, first.shape, choices, options.current(), torch.is_grad_enabled()),
-                *forms,
-                *addresses,
-                *map(type, choices),
-                *map(_size, map(_storage, tensors)),
-            )
-            known = _recent.get(key)
+            # With the choices' types, since 1.0 equals True but is refused.
+            key = self, queue, first.shape, options.current(), is_grad_enabled(), choices, *map(type, choices), *forms
+            candidates = _guarded.get(key, ())
+            addresses += map(_size, map(_storage, tensors))  # a storage may have shrunk where it was
         except (IndexError, RuntimeError, TypeError):
             self._refuse(values, choices, settings)
             raise
-        if known is None or not known[0](*tensors):
-            call = Call(self._plan_for(values, choices, settings, tensors), addresses)
-            known = _recent.keep(key, (torch_private.guard(tensors), call))
-        return known[1].run(values, tensors)
+        for guard, plan in candidates:  # noqa: B007
+            if guard(*tensors):
+                break
+        else:
+            plan = self._plan_for(values, choices, settings, tensors)
+            _guarded.keep(key, [(torch_private.guard(tensors), plan), *candidates][:MOST_GUARDED])
+
+        for allocate in plan.allocators:
+            tensors.append(made := allocate())
+            addresses.append(_address(made))
+        launches = _bound.get(place := (plan, queue, *addresses))
+        if launches is None or monitoring.active:
+            if any(map(lacks_memory, tensors[: plan.arguments])):
+                self._refuse(values, choices, settings)
+            launches = plan.bind([*map(_address, tensors)], is_monitored := bool(monitoring.active))
+            if not is_monitored:
+                _bound.keep(place, launches)
+        for launch in launches:
+            launch(tensors)
+        return plan.result and plan.result(values, tensors)
 
     def _refuse(self, values: Values, choices: Choices, settings: Mapping[str, Any]) -> None:
         """Names the argument that could not be described."""

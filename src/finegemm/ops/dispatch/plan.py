@@ -1,11 +1,10 @@
 """What a call does, as a flat list: allocations, then launches."""
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from finegemm import backends
 from finegemm.backends.interface import Job
@@ -26,19 +25,19 @@ class Plan:
         self.device, self.settings, self.workspace = device, settings, Workspace(device)
         self.backend = backends.choose(settings.backend, device)
         self._results: dict[int, Layout] = {}
-        self._arguments = arguments  # the Buffers before the results
-        self.steps: list[tuple[Sequence[Launch], Report | None]] = []
+        self.arguments = arguments  # the Buffers before the results
+        self._steps: list[tuple[Sequence[Launch], Report | None]] = []
 
     def allocate(self, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Layout:
         """A tensor of its own, for a result."""
-        buffer = self._arguments + len(self._results)
+        buffer = self.arguments + len(self._results)
         return self._results.setdefault(buffer, Layout(shape, strides, dtype, 0, self.device, buffer))
 
     def contiguous(self, shape: Sizes, dtype: torch.dtype) -> Layout:
         return self.allocate(shape, contiguous_strides(shape), dtype)
 
     def add(self, launch: Launch, report: Report | None = None) -> None:
-        self.steps.append(([launch], report))
+        self._steps.append(([launch], report))
 
     def call(self, function: Callable[..., object], *values: Described | None, report: Report | None = None) -> None:
         """A step in plain torch."""
@@ -60,7 +59,7 @@ class Plan:
 
         if monitoring.active:
             monitoring.note_compilation(work(), seconds_compiling() - before)
-        self.steps.append((prepared.launches, work))
+        self._steps.append((prepared.launches, work))
 
     def finish(self, result: Any) -> None:
         """The result is None, a Layout, a list of them, or a function that takes the call's values and gives it."""
@@ -75,48 +74,16 @@ class Plan:
             return lambda values, buffers: [get(values, buffers) for get in getters]
         if not isinstance(result, Layout):
             return lambda values, _: result(*values)
-        if (buffer := result.buffer) < self._arguments or result == self._results[buffer]:
+        if (buffer := result.buffer) < self.arguments or result == self._results[buffer]:
             return lambda _, buffers: buffers[buffer]
         return lambda _, buffers: buffers[buffer].as_strided(result.shape, result.strides)
 
-
-class Call:
-    """A plan at the addresses of some arguments, on one queue."""
-
-    __slots__ = ("_addresses", "_bound", "_plan")
-    MOST_BOUND = 8  # torch's allocator gives a repeated call only a few places for its results
-
-    def __init__(self, plan: Plan, addresses: list[int]) -> None:
-        self._plan, self._addresses = plan, addresses
-        self._bound: dict[tuple[int, ...], list[Bound]] = {}
-
-    def run(self, values: Sequence[Any], buffers: list[Tensor]) -> Any:
-        """It appends what it allocates to the arguments' buffers."""
-        plan = self._plan
-        allocated: tuple[int, ...] = ()
-        for allocate in plan.allocators:
-            buffers.append(tensor := allocate())
-            allocated += (tensor.data_ptr(),)
-        launches = self._bound.get(allocated)
-        if launches is None or monitoring.active:
-            launches = self._bind(allocated)
-        for launch in launches:
-            launch(buffers)
-        return plan.result and plan.result(values, buffers)
-
-    def _bind(self, allocated: tuple[int, ...]) -> list[Bound]:
-        """A launch may refuse its addresses, so all are bound before the first one runs."""
-        addresses, is_monitored = (*self._addresses, *allocated), bool(monitoring.active)
+    def bind(self, addresses: list[int], is_monitored: bool) -> list[Bound]:
+        """To those of its Buffers. A launch may refuse them, so all are bound before the first one runs."""
         found: list[Bound] = []
-        for launches, report in self._plan.steps:
+        for launches, report in self._steps:
             bound = [bind(*[addresses[x.buffer] + x.offset if x else 0 for x in layouts]) for bind, layouts in launches]
-            found += (
-                [functools.partial(_timed, bound, report(), self._plan.device)] if is_monitored and report else bound
-            )
-        if not is_monitored:
-            if len(self._bound) >= self.MOST_BOUND:
-                self._bound.clear()
-            self._bound[allocated] = found
+            found += [partial(_timed, bound, report(), self.device)] if is_monitored and report else bound
         return found
 
 
