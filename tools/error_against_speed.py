@@ -1,4 +1,4 @@
-"""Draws docs/emulation.png on a GPU: the error and the speed of every count of moduli, and of torch."""
+"""Draws docs/results/emulation.png on a GPU: the error and the speed of every count of moduli, and of torch."""
 
 import sys
 from functools import partial
