@@ -7,15 +7,13 @@ state_dict of two frozen layers, the model's logits, a benchmark's results, and 
 import functools
 import inspect
 import json
-from pathlib import Path
 
 import pytest
 import torch
 import typer
+from commands import invoke
 from models import safetensors, transformers
-from support import BF16, assert_right, operand, same_bits
-from test_cli import invoke
-from test_moe import assert_layer_right
+from support import BF16, DATA, assert_layer_right, assert_right, operand, same_bits
 
 import finegemm as fg
 from finegemm import reference
@@ -23,7 +21,7 @@ from finegemm.bench import results
 from finegemm.cli import app
 from finegemm.compat import deep_gemm
 
-RELEASES = sorted((Path(__file__).parent / "data" / "released").iterdir())
+RELEASES = sorted((DATA / "released").iterdir())
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import TARGETS
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sampling import KERNEL_TESTS, turn
+from sampling import turn
+
+from finegemm import backends
 
 
 @given(st.integers(1, 60), st.integers(0, 2**24))
@@ -20,11 +22,22 @@ def test_every_turn_has_a_case_and_ten_turns_have_all(count, first):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(("triton", "cpu") not in TARGETS, reason="needs Triton's interpreter")
+@pytest.mark.skipif(
+    backends.ALL["triton"].obstacle(torch.device("cpu")) is not None, reason="needs Triton's interpreter"
+)
 def test_each_test_of_kernels_runs_on_triton():
     def functions(*options):
-        files = [path for path in Path(__file__).parent.glob("*.py") if path.name.startswith(KERNEL_TESTS)]
-        command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *options, *files]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "--collect-only",
+            "-q",
+            "-m",
+            "kernels",
+            *options,
+            Path(__file__).parent,
+        ]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
         return {line.partition("[")[0] for line in lines if "triton-cpu" in line}
 

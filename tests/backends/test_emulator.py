@@ -23,7 +23,7 @@ from finegemm.base import moduli, options
 from finegemm.ops.emulation import guard, product
 from finegemm.ops.emulation.cost import Pieces
 
-pytestmark = [pytest.mark.parametrize("dtype", [FP32, FP64]), pytest.mark.memcheck]
+pytestmark = [pytest.mark.parametrize("dtype", [FP32, FP64]), pytest.mark.kernels, pytest.mark.memcheck]
 
 
 @pytest.fixture

@@ -1,80 +1,16 @@
-import json
-from pathlib import Path
+"""Each kind of case is checked and timed."""
 
 import pytest
 import torch
-from support import forget_plans
-from typer.testing import CliRunner
 
 import finegemm as fg
-from finegemm import backends, reference
-from finegemm.backends import plain
+from finegemm import reference
 from finegemm.bench import ceilings, results, run, timing, workloads
 from finegemm.bench.cases import grouped, host, model
 from finegemm.bench.suites import FACTORIZATION_KINDS, GROUPED_KINDS, HIGH_PRECISION_KINDS, SUITES, Case
-from finegemm.cli import app
 from finegemm.compat import deep_gemm
 from finegemm.linalg.updates import Updates
 from finegemm.ops.emulation import guard
-
-SAVED = Path(__file__).parent / "data" / "bench-format-1.json"
-
-
-def invoke(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-@pytest.fixture
-def broken_backend(monkeypatch):
-    forget_plans(monkeypatch)
-    monkeypatch.setattr(plain.product, "_add_scaled", lambda *arguments: None)
-    monkeypatch.setattr(backends, "candidates", lambda device: [])
-
-
-def test_doctor():
-    output = invoke("doctor")
-    assert all(word in output for word in ("torch", "NVRTC", "kernel cache", "hopper", "self-check passed"))
-    assert f"takes {backends.choose('auto', torch.device('cpu')).name}, the first available" in output
-
-
-@pytest.mark.usefixtures("broken_backend")
-def test_doctor_fails_on_a_wrong_result():
-    assert "self-check FAILED" in invoke("doctor", status=1)
-
-
-def test_compile_then_show_then_clear(tmp_path, monkeypatch):
-    monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path))
-    (tmp_path / "notes.kernel").write_text("not ours")
-    assert "3 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
-    assert "0 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
-    assert "quantize_fp16_128x128_transposing-" in invoke("cache", "--list")
-    assert invoke("cache").startswith("3 kernels")
-    assert invoke("cache", "--clear").startswith("0 kernels")
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.kernel"]
-    assert "no kernel's name contains" in invoke("compile", "--match", "int4", status=2)
-    monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path / "notes.kernel"))
-    assert "cannot write" in invoke("compile", "--match", "probe", status=1)
-
-
-@pytest.mark.parametrize("kind", ["fp8", "bf16", "wgrad"])
-def test_bench_measures_saves_and_plots(device, tmp_path, kind):
-    saved, picture = tmp_path / "run.json", tmp_path / "run.png"
-    output = invoke(
-        "bench", "--shape", "8x128x256", "--kind", kind, "--device", device, "--json", saved, "--plot", picture
-    )
-    (result,) = results.load(saved).results
-    assert (result.kind, result.shape, result.flops) == (kind, [8, 128, 256], 2 * 8 * 128 * 256)
-    assert f"{result.ours():.1f}" in output
-    assert picture.read_bytes().startswith(b"\x89PNG")
-
-
-def test_bench_on_a_named_back_end_faces_the_automatic_one(tmp_path):
-    invoke("bench", "--shape", "8x128x256", "--backend", "torch", "--json", tmp_path / "run.json")
-    saved, first = results.load(tmp_path / "run.json"), torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    assert saved.versions["back end"] == "torch"
-    assert saved.results[0].speedup(f"finegemm {backends.choose('auto', first).name}", "plain") > 0
 
 
 @pytest.mark.parametrize("kind", [*GROUPED_KINDS, "moe"])
@@ -196,62 +132,6 @@ def test_the_skewed_suite_has_half_its_groups_empty():
     sizes = sorted(grouped.group_sizes(Case("", "skewed", (32, 256, 8, 8))), reverse=True)
     assert sizes.count(0) == 16
     assert (sum(sizes), sizes[0] / sizes[3]) == pytest.approx((32 * 256, 4), rel=0.01)
-
-
-@pytest.mark.usefixtures("broken_backend")
-def test_bench_does_not_time_a_wrong_result():
-    output = invoke("bench", "--shape", "8x128x256", "--device", "cpu", status=1)
-    assert "WRONG" in output
-    assert "finegemm is left out, wrong" in output
-
-
-def test_a_saved_run_opens_whole(tmp_path):
-    output = invoke("bench", "--load", SAVED, "--json", tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAVED.read_text())
-    assert ["wgrad", "DeepGEMM", "plain", "2", "1.500", "1.125"] in [line.split() for line in output.splitlines()]
-
-
-@pytest.mark.parametrize(("factor", "status"), [(1.04, 0), (1.06, 1), (0.5, 0)])
-def test_comparing_flags_regressions(tmp_path, factor, status):
-    run = results.load(SAVED)
-    run.results[0].us["finegemm"]["overlapped"] *= factor
-    run.save(tmp_path / "new.json")
-    assert (
-        invoke("bench", "--load", tmp_path / "new.json", "--compare", SAVED, status=status).count("REGRESSION")
-        == status
-    )
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--shape", "8x128"], "--shape is '8x128'"),
-        (["--shape", "0x128x128"], "positive sizes"),
-        (["--suite", "fast"], "--suite is 'fast'"),
-        (["--kind", "int4"], "--kind is 'int4'"),
-        (["--device", "cuda:99"], "this machine has"),
-        (["--backend", "metal"], "backend is 'metal'; expected one of"),
-        (["--backend", "hopper", "--device", "cpu"], "cpu is no NVIDIA GPU"),
-        (["--json", "no/such/folder/run.json"], "cannot write"),
-        (["--plot", "run.txt"], "--plot is"),
-        (["--compare", "missing.json"], "cannot read"),
-        (["--load", __file__], "is not a file that"),
-        (["--load", SAVED, "--suite", "dense"], "must be one that"),
-    ],
-)
-def test_bench_refuses(arguments, message):
-    assert message in invoke("bench", *arguments, status=2)
-
-
-@pytest.mark.parametrize(("old", "new"), [("0.155", "null"), ("0.155", "NaN"), ("33554432", '"n/a"'), ("4.0", "0")])
-def test_a_damaged_number_is_refused(tmp_path, old, new):
-    (tmp_path / "run.json").write_text(SAVED.read_text().replace(old, new))
-    assert "wgrad 128x256x512 is no valid number" in invoke("bench", "--load", tmp_path / "run.json", status=2)
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
-    assert "upgrade finegemm" in invoke("bench", "--load", tmp_path / "run.json", status=2)
 
 
 def test_the_unseen_suite_shares_no_weights_with_the_others():

@@ -4,18 +4,17 @@ import os
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from models import small_model, transformers
+from support import EXAMPLES
 from typer.testing import CliRunner
 
 import finegemm as fg
 from finegemm.base import options
 from finegemm.cli import app
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
 WORDS = [f"w{i}" for i in range(256)]
 
 

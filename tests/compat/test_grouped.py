@@ -25,6 +25,8 @@ from support import (
 import finegemm as fg
 from finegemm.compat import deep_gemm as dg
 
+pytestmark = pytest.mark.kernels
+
 GROUPED = {
     "kind": st.sampled_from(["fp8", "bf16"]),
     "layout": st.sampled_from(["nt", "nn"]),

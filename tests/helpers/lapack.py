@@ -1,9 +1,12 @@
-"""LAPACK's test matrices, which the tests of linalg share."""
+"""LAPACK's test matrices and ratios, which the tests of linalg share."""
 
 import torch
+from support import routed, same_bits
 
+import finegemm as fg
 from finegemm.reference import residuals
 
+ROUTINES = ["lu", "cholesky", "qr"]
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 KINDS = ["random", "diagonal", "upper", "lower", "cond 2", "cond middle", "cond worst", "tiny", "huge"]
 
@@ -38,3 +41,28 @@ def draws(side):
 def assert_as_good_as_torch(ours, torchs):
     assert ours < residuals.LAPACK_BOUND
     assert ours <= 3 * max(torchs, 0.01)
+
+
+def on(device, parts):
+    """Keywords that bring a small matrix to our algorithm."""
+    return {"devices": [device] * parts} if parts > 1 else {"emulate": "always"}
+
+
+def ratios(name, a, library, **where):
+    if name == "lu":
+        return [residuals.lu_ratio(a, *library.lu_factor(a, **where))]
+    if name == "cholesky":
+        return [residuals.cholesky_ratio(a, library.cholesky(a, **where))]
+    return residuals.qr_ratios(a, *library.qr(a, **where))
+
+
+def check(name, *matrices, **where):
+    """Gives the monitor's first row."""
+    before = [a.clone() for a in matrices]
+    found, rows = routed(lambda: [ratios(name, a, fg.linalg, **where) for a in matrices])
+    assert all(row.kernel.startswith("blocks") for row in rows)
+    assert all(map(same_bits, matrices, before))
+    both = torch.tensor([found, [ratios(name, a, torch.linalg) for a in matrices]])
+    for ours, torchs in both.amax(1).mT.tolist():
+        assert_as_good_as_torch(ours, torchs)
+    return rows[0]

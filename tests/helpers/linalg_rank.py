@@ -1,4 +1,4 @@
-"""What each process of test_linalg_processes.py does."""
+"""What each process of linalg/test_processes.py does."""
 
 import datetime
 import math

@@ -6,21 +6,11 @@ from pathlib import Path
 
 # One in so many of each test function's cases, and at least one.
 SHARES = {("torch", "cpu"): 1, ("opencl", "cpu"): 1, ("triton", "cpu"): 10}
-KERNEL_TESTS = (
-    "test_matmul",
-    "test_hard",
-    "test_quantize",
-    "test_grouped",
-    "test_compat_grouped",
-    "test_emulation_steps",
-    "test_random_calls",
-    "test_tracing",
-)
 
 
 def rotation_of_the_commit():
     """So a commit always runs the same cases, and the next one others."""
-    if not (Path(__file__).parent.parent / ".git").exists():
+    if not (Path(__file__).parents[2] / ".git").exists():
         return 0
     found = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, check=True)
     return int(found.stdout[:6], 16)
@@ -38,9 +28,10 @@ def left_out(items, rotation):
     for item in items:
         target = item.callspec.params.get("device") if hasattr(item, "callspec") else None
         if target in SHARES:
-            functions.setdefault((target, item.path.name, item.originalname), {})[item.name] = item
-    for (target, file, _), cases in functions.items():
-        is_slow = SHARES[target] == 1 and next(iter(cases.values())).get_closest_marker("slow")
-        kept = turn(cases, SHARES[target], rotation) if file.startswith(KERNEL_TESTS) and not is_slow else ()
+            functions.setdefault((target, item.path, item.originalname), {})[item.name] = item
+    for (target, _, _), cases in functions.items():
+        marker = next(iter(cases.values())).get_closest_marker
+        is_slow = SHARES[target] == 1 and marker("slow")
+        kept = turn(cases, SHARES[target], rotation) if marker("kernels") and not is_slow else ()
         dropped |= {item for name, item in cases.items() if name not in kept}
     return dropped

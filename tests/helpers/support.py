@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import torch
 
@@ -19,6 +20,8 @@ from finegemm.base.layout import layout_of
 from finegemm.base.operand import as_operand, described
 from finegemm.ops.dispatch import operation
 
+HELPERS = Path(__file__).parent
+DATA, EXAMPLES = HELPERS.parent / "data", HELPERS.parents[1] / "examples"
 FP8, BF16, FP16, FP32, FP64 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32, torch.float64
 H100 = Device((132, 66, 39, 30, 22, 17, 15, 15), 3352320.0)
 # How the operands of a product are held: their blocks in FP8, or their dtype.
@@ -201,6 +204,14 @@ def layer_case(kind, tokens, top_k, experts, hidden, inner, device):
 
 def assert_grouped_right(result, a, b, sizes, bias=None, old=None):
     expected = reference.grouped_mm(a, b, **sizes, bias=bias, old=old)
+    assert result.shape == expected.exact.shape
+    assert expected.worst_error(result) <= 1
+
+
+def assert_layer_right(result, x, gate_and_up, down, ids, weights, limit=None):
+    if isinstance(down, fg.Quantized) and not isinstance(x, fg.Quantized):
+        x = reference.quantize(x, power_of_two=down.power_of_two)
+    expected = reference.moe(x, *gate_and_up, down, ids, weights, limit)
     assert result.shape == expected.exact.shape
     assert expected.worst_error(result) <= 1
 

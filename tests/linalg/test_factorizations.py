@@ -7,40 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix
+from lapack import DTYPES, KINDS, ROUTINES, check, draws, matrix, on, ratios
 from support import FP32, FP64, LAYOUTS, laid_out, routed, same_bits
 
 import finegemm as fg
 from finegemm.linalg import config, placement
 from finegemm.linalg.spread import BlockCyclic
-from finegemm.reference import residuals
-
-ROUTINES = ["lu", "cholesky", "qr"]
-
-
-def on(device, parts):
-    """Keywords that bring a small matrix to our algorithm."""
-    return {"devices": [device] * parts} if parts > 1 else {"emulate": "always"}
-
-
-def ratios(name, a, library, **where):
-    if name == "lu":
-        return [residuals.lu_ratio(a, *library.lu_factor(a, **where))]
-    if name == "cholesky":
-        return [residuals.cholesky_ratio(a, library.cholesky(a, **where))]
-    return residuals.qr_ratios(a, *library.qr(a, **where))
-
-
-def check(name, *matrices, **where):
-    """Gives the monitor's first row."""
-    before = [a.clone() for a in matrices]
-    found, rows = routed(lambda: [ratios(name, a, fg.linalg, **where) for a in matrices])
-    assert all(row.kernel.startswith("blocks") for row in rows)
-    assert all(map(same_bits, matrices, before))
-    both = torch.tensor([found, [ratios(name, a, torch.linalg) for a in matrices]])
-    for ours, torchs in both.amax(1).mT.tolist():
-        assert_as_good_as_torch(ours, torchs)
-    return rows[0]
 
 
 @pytest.mark.parametrize("name", ROUTINES)

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from lapack import assert_as_good_as_torch, matrix
+from lapack import ROUTINES, assert_as_good_as_torch, check, matrix
 from support import FP32, FP64, routed, same_bits
-from test_linalg import ROUTINES, check
 
 import finegemm as fg
 from finegemm.linalg import config, methods

@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support import output_of, start_python
+from support import HELPERS, output_of, start_python
 
-CODE = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import linalg_rank; linalg_rank.main()"
+CODE = f"import sys; sys.path.insert(0, {str(HELPERS)!r}); import linalg_rank; linalg_rank.main()"
 
 
 def run_ranks(folder, size, backend, device, **more):
@@ -20,7 +19,7 @@ def run_ranks(folder, size, backend, device, **more):
 @pytest.mark.slow
 def test_two_ranks_started_by_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", Path(__file__).with_name("linalg_rank.py")]
+    command = [*torchrun, "--nproc-per-node=2", HELPERS / "linalg_rank.py"]
     environment = os.environ | {"BACKEND": "gloo", "DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout.count("right")) == (0, 2), done.stderr

@@ -2,13 +2,11 @@
 
 import itertools
 import math
-from pathlib import Path
 
 import pytest
 import torch
-from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix
-from support import FP64, output_of, routed, same_bits, start_python
-from test_linalg import on
+from lapack import DTYPES, KINDS, assert_as_good_as_torch, draws, matrix, on
+from support import EXAMPLES, FP64, output_of, routed, same_bits, start_python
 
 import finegemm as fg
 from finegemm.reference import residuals
@@ -170,7 +168,7 @@ def test_under_torch_compile_it_is_torchs_own(device):
 
 
 def test_the_gaussian_process_example_gives_the_same_answer_both_ways():
-    example = Path(__file__).parent.parent / "examples" / "gaussian_process.py"
+    example = EXAMPLES / "gaussian_process.py"
     code = f"import runpy, sys; sys.argv[1:] = ['600']; runpy.run_path({str(example)!r}, run_name='__main__')"
     plain, accelerated = (
         line.partition("error")[2] for line in output_of(start_python(code, FINEGEMM_EMULATE="always")).splitlines()

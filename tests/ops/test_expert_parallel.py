@@ -4,15 +4,14 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support import output_of, start_python
+from support import EXAMPLES, output_of, start_python
 
 from finegemm.base import options
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "expert_parallel.py"
+EXAMPLE = EXAMPLES / "expert_parallel.py"
 
 
 @pytest.mark.slow

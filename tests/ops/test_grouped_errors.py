@@ -6,6 +6,8 @@ from support import BF16, FP16, FP32, ends_of, grouped_case, layer_case, operand
 
 import finegemm as fg
 
+pytestmark = pytest.mark.kernels
+
 
 def ones(*shape, dtype=BF16):
     return lambda device: torch.ones(shape, dtype=dtype, device=device)

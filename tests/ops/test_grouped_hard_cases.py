@@ -24,6 +24,8 @@ import finegemm as fg
 from finegemm.backends.hopper.gemm import grouped
 from finegemm.jit import driver
 
+pytestmark = pytest.mark.kernels
+
 FORMS = ["rows", "masked", "summed"]
 
 

@@ -24,6 +24,8 @@ from support import (
 import finegemm as fg
 from finegemm import reference
 
+pytestmark = pytest.mark.kernels
+
 FORMS = ["rows", "masked", "summed"]
 SIZES = [3, 0, 130, 64, 0, 257, 1, 17]
 

@@ -9,6 +9,8 @@ from support import BF16, FP16, FP32, LAYOUTS, bits, ends_of, laid_out, operand,
 import finegemm as fg
 from finegemm import reference
 
+pytestmark = pytest.mark.kernels
+
 GROUPS = {
     "sizes": st.lists(st.integers(0, 2) | st.integers(0, 300), min_size=1, max_size=40),
     "columns": st.sampled_from([1, 24, 128, 203]),

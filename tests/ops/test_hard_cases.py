@@ -20,6 +20,8 @@ from support import (
 import finegemm as fg
 from finegemm import reference
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("block", [(128, 128), (128, 1)])
 def test_scales_that_are_no_power_of_two(device, block):

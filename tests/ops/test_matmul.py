@@ -21,6 +21,8 @@ from support import (
 import finegemm as fg
 from finegemm.ops import matmul as matmul_module
 
+pytestmark = pytest.mark.kernels
+
 sides = st.one_of(st.integers(0, 400), st.sampled_from([1, 8, 16, 33, 64, 128, 129, 256]))
 layouts = st.sampled_from(LAYOUTS + 3 * ["padded rows", "padded columns"])
 

@@ -9,6 +9,7 @@ from support import (
     FP16,
     FP32,
     LAYOUTS,
+    assert_layer_right,
     assert_overlap_changes_no_bit,
     assert_surroundings_untouched,
     blank,
@@ -30,14 +31,6 @@ def fused(gate, up):
         data = torch.cat((gate.data.view(torch.uint8), up.data.view(torch.uint8)), 1).view(gate.data.dtype)
         return fg.Quantized(data, torch.cat((gate.scales, up.scales), 1))
     return torch.cat((gate, up), 1)
-
-
-def assert_layer_right(result, x, gate_and_up, down, ids, weights, limit=None):
-    if isinstance(down, fg.Quantized) and not isinstance(x, fg.Quantized):
-        x = reference.quantize(x, power_of_two=down.power_of_two)
-    expected = reference.moe(x, *gate_and_up, down, ids, weights, limit)
-    assert result.shape == expected.exact.shape
-    assert expected.worst_error(result) <= 1
 
 
 @pytest.mark.parametrize("limit", [None, 0.5])

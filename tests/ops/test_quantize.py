@@ -8,6 +8,8 @@ import finegemm as fg
 from finegemm import reference
 from finegemm.base.formats import BLOCKS, fp8
 
+pytestmark = pytest.mark.kernels
+
 
 def varied(shape, dtype, device):
     """Magnitudes differ from row to row and from column to column."""

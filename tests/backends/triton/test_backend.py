@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from support import (
     BF16,
     FP8,
     FP32,
+    HELPERS,
     assert_grouped_right,
     assert_right,
     assert_surroundings_untouched,
@@ -80,7 +80,7 @@ def force(monkeypatch):
 @pytest.mark.parametrize("target", OTHERS, ids=lambda target: str(target.architecture))
 def test_each_kernel_compiles_within_the_shared_memory_and_uses_the_tensor_cores(target):
     code = f"import triton_offline; triton_offline.compile_each_kernel({target.architecture!r}, {target.shared_bytes})"
-    instructions, kernels = output_of(start_python(code, cwd=Path(__file__).parent, TRITON_INTERPRET=0)).splitlines()
+    instructions, kernels = output_of(start_python(code, cwd=HELPERS, TRITON_INTERPRET=0)).splitlines()
     assert re.search(OTHERS[target], instructions)
     assert kernels == "add_splits multiply product quantize recombine split survey"
 

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 from calls import MAKERS, case_of
-from lapack import matrix
+from lapack import ROUTINES, check, matrix
 from support import BF16, FP64, assert_grouped_right, assert_right, grouped_case, layer_case, operands, same_bits
-from test_linalg import ROUTINES, check
 
 import finegemm as fg
 from finegemm.backends.hopper.common import device

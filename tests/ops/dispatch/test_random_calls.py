@@ -12,6 +12,8 @@ from support import BF16, assert_right, is_interpreted, operand
 import finegemm as fg
 from finegemm.base import options
 
+pytestmark = pytest.mark.kernels
+
 REPEATS = 4  # of each case, at other addresses
 WEIGHTS = {"matmul": 8, "quantize": 2, "grouped_mm": 3, "moe": 2, "drop_in_dense": 2, "wide": 0.5, "linalg": 0.25}
 SETTINGS = [{}] * 5 + [{"batch_invariant": True}, {"num_sms": 6}, {"overlap": False}]

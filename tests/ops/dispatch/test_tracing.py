@@ -19,7 +19,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import finegemm as fg
 from finegemm.compat import deep_gemm as dg
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated"),
+]
 EVERY_OPERATION = pytest.mark.parametrize("name", MAKERS)
 NO_OPERATOR = "drop_in_prenorm", "drop_in_logits"
 

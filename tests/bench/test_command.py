@@ -1,0 +1,88 @@
+"""`finegemm bench`, and the files that it saves."""
+
+import json
+
+import pytest
+import torch
+from commands import break_backend, invoke
+from support import DATA
+
+from finegemm import backends
+from finegemm.bench import results
+
+SAVED = DATA / "bench-format-1.json"
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16", "wgrad"])
+def test_bench_measures_saves_and_plots(device, tmp_path, kind):
+    saved, picture = tmp_path / "run.json", tmp_path / "run.png"
+    output = invoke(
+        "bench", "--shape", "8x128x256", "--kind", kind, "--device", device, "--json", saved, "--plot", picture
+    )
+    (result,) = results.load(saved).results
+    assert (result.kind, result.shape, result.flops) == (kind, [8, 128, 256], 2 * 8 * 128 * 256)
+    assert f"{result.ours():.1f}" in output
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_on_a_named_back_end_faces_the_automatic_one(tmp_path):
+    invoke("bench", "--shape", "8x128x256", "--backend", "torch", "--json", tmp_path / "run.json")
+    saved, first = results.load(tmp_path / "run.json"), torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    assert saved.versions["back end"] == "torch"
+    assert saved.results[0].speedup(f"finegemm {backends.choose('auto', first).name}", "plain") > 0
+
+
+def test_bench_does_not_time_a_wrong_result(monkeypatch):
+    break_backend(monkeypatch)
+    output = invoke("bench", "--shape", "8x128x256", "--device", "cpu", status=1)
+    assert "WRONG" in output
+    assert "finegemm is left out, wrong" in output
+
+
+def test_a_saved_run_opens_whole(tmp_path):
+    output = invoke("bench", "--load", SAVED, "--json", tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAVED.read_text())
+    assert ["wgrad", "DeepGEMM", "plain", "2", "1.500", "1.125"] in [line.split() for line in output.splitlines()]
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.04, 0), (1.06, 1), (0.5, 0)])
+def test_comparing_flags_regressions(tmp_path, factor, status):
+    run = results.load(SAVED)
+    run.results[0].us["finegemm"]["overlapped"] *= factor
+    run.save(tmp_path / "new.json")
+    assert (
+        invoke("bench", "--load", tmp_path / "new.json", "--compare", SAVED, status=status).count("REGRESSION")
+        == status
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", "8x128"], "--shape is '8x128'"),
+        (["--shape", "0x128x128"], "positive sizes"),
+        (["--suite", "fast"], "--suite is 'fast'"),
+        (["--kind", "int4"], "--kind is 'int4'"),
+        (["--device", "cuda:99"], "this machine has"),
+        (["--backend", "metal"], "backend is 'metal'; expected one of"),
+        (["--backend", "hopper", "--device", "cpu"], "cpu is no NVIDIA GPU"),
+        (["--json", "no/such/folder/run.json"], "cannot write"),
+        (["--plot", "run.txt"], "--plot is"),
+        (["--compare", "missing.json"], "cannot read"),
+        (["--load", __file__], "is not a file that"),
+        (["--load", SAVED, "--suite", "dense"], "must be one that"),
+    ],
+)
+def test_bench_refuses(arguments, message):
+    assert message in invoke("bench", *arguments, status=2)
+
+
+@pytest.mark.parametrize(("old", "new"), [("0.155", "null"), ("0.155", "NaN"), ("33554432", '"n/a"'), ("4.0", "0")])
+def test_a_damaged_number_is_refused(tmp_path, old, new):
+    (tmp_path / "run.json").write_text(SAVED.read_text().replace(old, new))
+    assert "wgrad 128x256x512 is no valid number" in invoke("bench", "--load", tmp_path / "run.json", status=2)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 2}')
+    assert "upgrade finegemm" in invoke("bench", "--load", tmp_path / "run.json", status=2)
