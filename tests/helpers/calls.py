@@ -207,7 +207,7 @@ def _trainable_experts(form, device):
     return Case(function, [x, torch.cat([gate, up], 1), down, ends_of(sizes, device)], within(expected))
 
 
-def _wide(form, device):
+def _high_precision(form, device):
     dtype, (m, n, k) = form.choice([FP32, FP64]), (min(_side(form, device), 136) for _ in range(3))
     # Integers, so that the product in FP64 is exact, and emulation must round it once.
     a, b = (torch.randint(-4000, 4000, shape, device=device).to(dtype) for shape in ((m, k), (k, n)))
@@ -383,7 +383,7 @@ def _drop_in_cast(form, device):
 MAKERS = {
     maker.__name__[1:]: maker
     for maker in (
-        *(_matmul, _quantize, _grouped_mm, _ragged_sum, _moe, _training, _trainable_experts, _wide, _linalg),
+        *(_matmul, _quantize, _grouped_mm, _ragged_sum, _moe, _training, _trainable_experts, _high_precision, _linalg),
         *(_drop_in_dense, _drop_in_contiguous, _drop_in_masked, _drop_in_k_grouped, _drop_in_einsum),
         *(_drop_in_gaps, _drop_in_prenorm, _drop_in_logits, _drop_in_cast),
     )

@@ -270,14 +270,24 @@ def assert_promised(result, a, b):
     assert reference.roundings(result, a, b) <= len(b) ** 0.5 + 1
 
 
+def captured(call):
+    """Captures the call in a CUDA graph. Gives a function that replays it and gives its result."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
+
+
 def assert_overlap_changes_no_bit(chain):
     """In a CUDA graph, where kernels follow each other most closely."""
     with fg.settings(overlap=False):
         expected = chain()
     assert expected.abs().mean() > 1e-3
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain()
+    replay = captured(chain)
     for _ in range(10):
-        graph.replay()
-        assert same_bits(result, expected)
+        assert same_bits(replay(), expected)

@@ -57,7 +57,7 @@ def quantized(*shape, block):
 def test_matmul_refuses(device, changes, error, message):
     a, b = operands("fp8", 4, 8, 256, device)
     arguments = {"a": a, "b": b, "out": half(4, 8)(device)}
-    fg.matmul(**{**arguments, "out": half(4, 8)(device)})  # a kept route must not let the next call through
+    fg.matmul(**{**arguments, "out": half(4, 8)(device)})  # a kept plan must not let the next call through
     arguments |= {name: value(device) if callable(value) else value for name, value in changes.items()}
     with pytest.raises(error, match=message):
         fg.matmul(**arguments)

@@ -26,7 +26,7 @@ def in_groups(device):
 
 
 def assert_refused(function, arguments, changes, error, message, device):
-    function(**{**arguments, "out": arguments["out"].clone()})  # a kept route must not let the next call through
+    function(**{**arguments, "out": arguments["out"].clone()})  # a kept plan must not let the next call through
     arguments = arguments | {name: value(device) if callable(value) else value for name, value in changes.items()}
     with pytest.raises(error, match=message):
         function(**arguments)
@@ -70,7 +70,7 @@ def test_grouped_mm_refuses(device, changes, error, message):
     )
 
 
-def test_equal_offsets_in_other_memory_are_refused_on_a_kept_route(device):
+def test_equal_offsets_in_other_memory_are_refused_on_a_kept_plan(device):
     a, b, sizes, shape = grouped_case("summed", "fp8", [4, 5], 8, 16, device)
     arguments = {"a": a, "b": b, **sizes, "out": ones(*shape)(device)}
     assert_refused(fg.grouped_mm, arguments, {"offs": sizes["offs"].clone()}, ValueError, r"a\.offs", device)
@@ -85,7 +85,7 @@ def test_out_may_not_overlap_the_offsets(device):
 def test_blocks_that_restart_serve_nothing_else(device):
     xq = in_groups(device)
     plain = fg.quantize(torch.ones(xq.data.shape, device=device), (128, 1))
-    fg.matmul(plain.mT, plain)  # a kept route for the same strides
+    fg.matmul(plain.mT, plain)  # a kept plan for the same strides
     for call in (
         lambda: fg.matmul(xq.mT, xq),
         lambda: fg.quantize(torch.ones(256, 9, device=device), (128, 1), out=xq),

@@ -12,6 +12,7 @@ from support import (
     assert_right,
     assert_surroundings_untouched,
     blank,
+    captured,
     ends_of,
     grouped_case,
     laid_out,
@@ -118,12 +119,10 @@ def test_one_graph_serves_every_routing(gpu):
         return fg.grouped_mm(batch, w.mT, counts=counts), rows, summed
 
     step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        masked, rows, summed = step()
+    replay = captured(step)
     for routing in [0, 511, 0, 1], [0, 0, 0, 0], [3, 300, 129, 7]:
         counts.copy_(torch.tensor(routing))
-        graph.replay()
+        masked, rows, summed = replay()
         offs = {"offs": counts.cumsum(0)}
         xq = fg.quantize(x, (128, 1), **offs)
         assert_grouped_right(masked, fg.quantize(batch), w.mT, {"counts": counts})

@@ -13,6 +13,7 @@ from support import (
     assert_overlap_changes_no_bit,
     assert_surroundings_untouched,
     blank,
+    captured,
     compiled,
     laid_out,
     layer_case,
@@ -177,13 +178,10 @@ def test_one_graph_serves_every_routing(device):
         pytest.skip("needs a GPU")
     case = layer_case("fp8", 300, 2, 8, 256, 128, device)
     fg.moe(*case)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = fg.moe(*case)
+    replay = captured(lambda: fg.moe(*case))
     for low, high in (0, 8), (3, 4), (8, 99), (-4, 12):
         case[0].normal_(), case[3].random_(low, high)
-        graph.replay()
-        assert_layer_right(result, *case)
+        assert_layer_right(replay(), *case)
 
 
 @pytest.mark.parametrize("tokens", [20, 1000, 5000])

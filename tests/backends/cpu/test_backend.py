@@ -1,4 +1,4 @@
-"""What the shared suite cannot see of the "cpu" back end: its plans, its threads, its memory and other processors."""
+"""What the shared suite cannot see of the "cpu" back end: its tiling, its threads, its memory and other processors."""
 
 import functools
 import itertools

@@ -73,7 +73,7 @@ def test_every_operation_in_a_green_context_after_the_whole_device(hopper, way, 
 
 @WAYS
 @pytest.mark.parametrize("name", ROUTINES)
-def test_a_factorization_whose_leaves_would_not_fit_the_partition(hopper, way, name):
+def test_a_factorization_whose_panel_kernels_would_not_fit_the_partition(hopper, way, name):
     a = matrix("random", 6200, 6200, FP64, hopper, name == "cholesky")
     with in_a_partition(way):
         check(name, a)

@@ -11,6 +11,7 @@ from support import (
     FP32,
     assert_overlap_changes_no_bit,
     assert_right,
+    captured,
     compiled,
     laid_out,
     operands,
@@ -118,14 +119,12 @@ def test_a_graph_captured_cold_replays_with_new_values(gpu, tmp_path, monkeypatc
     monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path))
     driver.load.cache_clear()
     x, bias = torch.randn(37, 1152, device=gpu).to(BF16), torch.randn(392, device=gpu)
-    wq, graph = weights(392, 1152, gpu), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = layer(x, wq, bias)
+    wq = weights(392, 1152, gpu)
+    replay = captured(lambda: layer(x, wq, bias))
     assert cache.entries() or options.current().backend == "triton"  # which has a cache of its own
     for _ in range(3):
         x.normal_(), wq.scales.mul_(1.5)
-        graph.replay()
-        assert same_bits(result, layer(x, wq, bias))
+        assert same_bits(replay(), layer(x, wq, bias))
 
 
 @pytest.mark.parametrize("m", [8, 128, 1000])

@@ -15,7 +15,15 @@ from finegemm.base import options
 pytestmark = pytest.mark.kernels
 
 REPEATS = 4  # of each case, at other addresses
-WEIGHTS = {"matmul": 8, "quantize": 2, "grouped_mm": 3, "moe": 2, "drop_in_dense": 2, "wide": 0.5, "linalg": 0.25}
+WEIGHTS = {
+    "matmul": 8,
+    "quantize": 2,
+    "grouped_mm": 3,
+    "moe": 2,
+    "drop_in_dense": 2,
+    "high_precision": 0.5,
+    "linalg": 0.25,
+}
 SETTINGS = [{}] * 5 + [{"batch_invariant": True}, {"num_sms": 6}, {"overlap": False}]
 
 
@@ -30,7 +38,7 @@ def _disguised(x, chance):
 
 
 def _placed(case, chance):
-    """Its tensors at new addresses. Most keep their alignment, so that they find a route of an earlier call."""
+    """Its tensors at new addresses. Most keep their alignment, so that they find a plan of an earlier call."""
     shifts = chance.choice([[0], [0, 16, 256], [0, 0, 0, 1, 2, 4, 8]])
     return [_disguised(moved(x, chance.choice(shifts)), chance) for x in case.tensors]
 
@@ -105,7 +113,7 @@ def test_random_calls(device, request):
 def test_a_cached_call_launches_exactly_what_a_fresh_one_would(request):
     """On the Hopper back end, with a stand-in for the driver. It cannot follow autograd, or give the host values."""
     chance, cpu = random.Random(request.config.getoption("random_seed")), torch.device("cpu")
-    names, launches = [name for name in MAKERS if name not in ("wide", "linalg", "training")], 0
+    names, launches = [name for name in MAKERS if name not in ("high_precision", "linalg", "training")], 0
     with cold_caches(), recording() as driver:
         for title, case, settings in _cases(
             (request.config.getoption("random_calls") or 1200) // REPEATS, chance, cpu, names
@@ -125,7 +133,7 @@ def _two_slices(device):
 
 
 def test_two_slices_of_one_quantized(device):
-    """Their signatures differ only in where the scales start."""
+    """Their plans' keys differ only in where the scales start."""
     slices, w = _two_slices(device)
     for rows in slices:
         assert_right(fg.matmul(rows, w)[-9:], rows[-9:], w)

@@ -204,7 +204,7 @@ def test_torch_func_is_refused_by_name(device, transform):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_under_torch_func_constants_and_wide_products_are_right(device, transform):
+def test_under_torch_func_constants_and_high_precision_products_are_right(device, transform):
     x, w, half = operand((5, 8), FP64, device), operand((8, 8), FP64, device), operand((8, 8), BF16, device)
     constant = fg.matmul(half, half)
     found = TRANSFORMS[transform](lambda x: fg.matmul(x, w, emulate="always") * fg.matmul(half, half)[:5], x)

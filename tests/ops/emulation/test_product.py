@@ -242,7 +242,7 @@ def test_empty_operands(device, shapes):
     assert torch.equal(fg.matmul(a, b, emulate="always"), a @ b)
 
 
-def test_each_matrix_of_a_batch_has_its_own_route(device):
+def test_each_matrix_of_a_batch_is_emulated_or_not_on_its_own(device):
     a, b = normal(FP64, device, (3, 8, 200), (3, 200, 8))
     a[1, 0, 0] = math.nan
     result, rows = routed(lambda: fg.matmul(a, b, emulate="always"))
