@@ -28,8 +28,8 @@ from finegemm.base.operand import as_operand, described
 from finegemm.base.options import Settings
 from finegemm.base.quantized import stored
 from finegemm.bench import timing
+from finegemm.bench.cases.matmul import Workload
 from finegemm.bench.suites import SUITES, Case
-from finegemm.bench.workloads import ProductWorkload
 
 Times = dict[Problem, dict[Config, float]]
 MOST_CONFIGS, WITHIN = 36, 1.35  # the configs tried for a shape, by the present model
@@ -54,7 +54,7 @@ def random_cases(kind: str, count: int) -> list[Case]:
 
 
 def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]:
-    work = ProductWorkload(case, torch.device("cuda", 0), GRAPH_SECONDS)
+    work = Workload(case, torch.device("cuda", 0), GRAPH_SECONDS)
     a, b = (as_operand(described(x, layout_of)).matrices for x in (work.x, work.weights[0]))
     job = Product(a, b, layout_of(work.out).matrices, Epilogue(None, work.accumulates))
     problem, settings = dense.problem_of(job), Settings(overlap=False)

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 import finegemm as fg
 from finegemm.backends import triton as backend
 from finegemm.backends.emulator import UNIT, Integers
-from finegemm.backends.triton import launch, product, quantize, steps
+from finegemm.backends.triton import emulator, launch, product, quantize
 from finegemm.backends.triton.targets import Target
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def pose_as(target):
     triton.runtime.driver.set_active(_Driver(target.architecture))
     launch.Launcher.__init__, launch.Launcher.__call__ = compile_only, lambda *addresses: None
     backend.obstacle = lambda device: None
-    for module in product, quantize, steps:
+    for module in product, quantize, emulator:
         module.target_of = lambda device: target
     return kernels
 
@@ -57,9 +57,9 @@ def compile_each_kernel(architecture, shared_bytes):
         fg.grouped_mm(a, b, **sizes)
         fg.quantize(torch.zeros(256, 256, dtype=BF16), (128, 1), **sizes)
 
-    emulator, values, room = steps.Emulator(CPU, None), torch.zeros(16, 16, dtype=FP64), torch.empty(0)
-    integers = Integers(values, emulator.survey(values, None, room), 55 * UNIT)
-    emulator.split(integers, 15, False, room)
-    emulator.multiply(room, room, 15, (16, 16, 16), room)
-    emulator.recombine(room, 15, integers, integers, values, None, False)
+    steps, values, room = emulator.Emulator(CPU, None), torch.zeros(16, 16, dtype=FP64), torch.empty(0)
+    integers = Integers(values, steps.survey(values, None, room), 55 * UNIT)
+    steps.split(integers, 15, False, room)
+    steps.multiply(room, room, 15, (16, 16, 16), room)
+    steps.recombine(room, 15, integers, integers, values, None, False)
     print(*sorted({kernel.name for kernel in kernels}))

@@ -31,7 +31,7 @@ from support import (
 
 import finegemm as fg
 from finegemm import backends, reference
-from finegemm.backends.cpu import code, compiler, plan, target, threads
+from finegemm.backends.cpu import code, compiler, config, target, threads
 from finegemm.backends.cpu.kernels import memory, product, quantize, strips, tiles
 from finegemm.backends.cpu.tasks import Part, Tasks, constants_of
 from finegemm.backends.interface import Product
@@ -80,17 +80,17 @@ def processor(request, pose):
         pose(target.target_of(HOST.triple, "x86-64", features))
 
 
-def planner_for(n, k, strided=False, batch_invariant=False, tile=(12, 32)):
+def tiling_for(n, k, strided=False, batch_invariant=False, tile=(12, 32)):
     b = Operand(Layout((1, n, k), (0, 1, n) if strided else (0, k, 1), FP8), None, fp8())
-    return plan.Planner(Product(b, b, b.data), batch_invariant, tile)
+    return config.Tiling(Product(b, b, b.data), batch_invariant, tile)
 
 
 def test_the_kernel_follows_from_the_rows_and_the_weights():
-    kernels = [planner_for(512, 512).kernel_for(rows) for rows in (1, 2, 3, 4, 5, 9, 16, 17, 4096)]
-    assert kernels == [1, 2, 3, 4, 3, 3, 4, plan.TILES, plan.TILES]
-    assert [planner_for(512, 512, strided=True).kernel_for(rows) for rows in (4, 5)] == [4, plan.TILES]
-    assert planner_for(512, 512, batch_invariant=True).kernels_up_to(4096) == {1, 2, 3, 4}
-    assert planner_for(512, 1 << 20, batch_invariant=True).kernels_up_to(4096) == {plan.TILES}
+    kernels = [tiling_for(512, 512).kernel_for(rows) for rows in (1, 2, 3, 4, 5, 9, 16, 17, 4096)]
+    assert kernels == [1, 2, 3, 4, 3, 3, 4, config.TILES, config.TILES]
+    assert [tiling_for(512, 512, strided=True).kernel_for(rows) for rows in (4, 5)] == [4, config.TILES]
+    assert tiling_for(512, 512, batch_invariant=True).kernels_up_to(4096) == {1, 2, 3, 4}
+    assert tiling_for(512, 1 << 20, batch_invariant=True).kernels_up_to(4096) == {config.TILES}
 
 
 @given(
@@ -103,12 +103,12 @@ def test_the_kernel_follows_from_the_rows_and_the_weights():
     st.integers(1, 128),
 )
 def test_tasks_fit_their_kernels_buffers_and_feed_the_threads(sizes, n, k, strided, batch_invariant, tile, count):
-    planner = planner_for(n, k, strided, batch_invariant, tile)
-    assert set(map(planner.kernel_for, sizes)) <= planner.kernels_up_to(max(sizes))
-    for kernel, own in itertools.groupby(sizes, planner.kernel_for):
-        parts = planner.in_tasks([Part(0, 1, 0, rows, 0, n, rows, n, depth=k) for rows in own], kernel, count)
+    tiling = tiling_for(n, k, strided, batch_invariant, tile)
+    assert set(map(tiling.kernel_for, sizes)) <= tiling.kernels_up_to(max(sizes))
+    for kernel, own in itertools.groupby(sizes, tiling.kernel_for):
+        parts = tiling.in_tasks([Part(0, 1, 0, rows, 0, n, rows, n, depth=k) for rows in own], kernel, count)
         for part in parts:
-            if kernel == plan.TILES:
+            if kernel == config.TILES:
                 assert part.height % tile[0] == part.width % tile[1] == 0
                 assert 0 < part.height <= tiles.MOST_HEIGHT
                 assert 0 < part.width <= tiles.MOST_WIDTH

@@ -47,9 +47,9 @@ if obstacle := backends.ALL["opencl"].obstacle(CPU):
 import pyopencl as cl  # noqa: E402
 
 from finegemm.backends import opencl  # noqa: E402
+from finegemm.backends.opencl import config, discovery, programs  # noqa: E402
 from finegemm.backends.opencl import device as devices  # noqa: E402
-from finegemm.backends.opencl import discovery, plan, programs  # noqa: E402
-from finegemm.backends.opencl.plan import Limits, Problem  # noqa: E402
+from finegemm.backends.opencl.config import Limits, Problem  # noqa: E402
 from finegemm.bench.cases import opencl as bench  # noqa: E402
 from finegemm.bench.results import OURS, WHOLE_CALL  # noqa: E402
 from finegemm.bench.suites import Case  # noqa: E402
@@ -326,7 +326,7 @@ sizes = st.one_of(st.integers(1, 600), st.integers(1, 2**17))
     invariant=st.booleans(),
 )
 def test_a_config_keeps_within_the_limits(problem, kind, items, local_bytes, invariant):
-    chosen = plan.plan_for(problem, H100._replace(kind=kind, items=items, local_bytes=local_bytes), invariant)
+    chosen = config.config_for(problem, H100._replace(kind=kind, items=items, local_bytes=local_bytes), invariant)
     assert chosen.variant.items <= items
     assert chosen.variant.local_bytes <= local_bytes
     if chosen.variant.kernel == "shared_rows":

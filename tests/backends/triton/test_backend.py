@@ -31,9 +31,9 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from finegemm.backends.triton import plan, targets  # noqa: E402
+from finegemm.backends.triton import product, targets  # noqa: E402
+from finegemm.backends.triton.config import MOST_SPLITS, Problem, config_for  # noqa: E402
 from finegemm.backends.triton.kernels.numbers import fnuz_of  # noqa: E402
-from finegemm.backends.triton.plan import MOST_SPLITS, Problem, plan_for  # noqa: E402
 from finegemm.backends.triton.targets import Target  # noqa: E402
 
 H100 = Target(90, 132, 232448)
@@ -55,7 +55,7 @@ def problem(m, n, k, target=H100, is_fp8=True):
 
 
 SHAPES = list(itertools.product((1, 16, 64, 512, 4096), (576, 2112, 4096, 7168, 32768), (2048, 7168)))
-CONFIGS = sorted({plan_for(problem(*shape), H100, Settings(overlap=False))._replace(splits=1) for shape in SHAPES})
+CONFIGS = sorted({config_for(problem(*shape), H100, Settings(overlap=False))._replace(splits=1) for shape in SHAPES})
 
 
 @pytest.fixture(params=["triton", "triton-decoding"][: 1 + torch.cuda.is_available()])
@@ -70,7 +70,7 @@ def place(request):
 @pytest.fixture
 def force(monkeypatch):
     def follow(chosen):
-        monkeypatch.setattr(plan, "plan_for", lambda *arguments: chosen)
+        monkeypatch.setattr(product, "config_for", lambda *arguments: chosen)
         forget_plans(monkeypatch)
 
     return follow
@@ -87,22 +87,22 @@ def test_each_kernel_compiles_within_the_shared_memory_and_uses_the_tensor_cores
 
 @given(SIDES, SIDES, SIDES, st.sampled_from([H100, *OTHERS]), st.booleans(), st.booleans(), st.booleans())
 def test_a_config_asks_only_for_what_there_is(m, n, k, target, is_fp8, is_dense, overlap):
-    task = problem(m, n, k, target, is_fp8)._replace(may_split=is_dense, has_boxes=is_dense)
-    chosen = plan_for(task, target, Settings(overlap=overlap))
+    task = problem(m, n, k, target, is_fp8)._replace(may_split=is_dense, allows_tma=is_dense)
+    chosen = config_for(task, target, Settings(overlap=overlap))
     assert 0 < chosen.stages * chosen.stage_bytes <= target.shared_bytes
     assert 1 <= chosen.splits <= (MOST_SPLITS if is_dense else 1)
     assert is_fp8 or chosen.ways == chosen.parts == 1
-    assert not chosen.boxes or (target is H100 and is_dense)
-    assert chosen.early == (overlap and target.capability >= 90)
-    assert chosen.next_may_start == (chosen.early and chosen.splits > 1)
+    assert not chosen.tma or (target is H100 and is_dense)
+    assert chosen.pdl == (overlap and target.capability >= 90)
+    assert chosen.pdl_trigger == (chosen.pdl and chosen.splits > 1)
     invariant = Settings(batch_invariant=True)
-    assert plan_for(task, target, invariant) == plan_for(task._replace(m=1, batch=3), target, invariant)
+    assert config_for(task, target, invariant) == config_for(task._replace(m=1, batch=3), target, invariant)
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("chosen", CONFIGS, ids=lambda chosen: "-".join(str(int(field)) for field in chosen[:-2]))
 def test_each_config_of_an_h100(place, force, chosen):
-    m, n = chosen.rows + 3, chosen.columns + 16
+    m, n = chosen.block_m + 3, chosen.block_n + 16
     for kind, splits in ("fp8", 1), ("wgrad", 2):
         force(chosen._replace(splits=splits))
         a, b = operands(kind, m, n, 1168, place)

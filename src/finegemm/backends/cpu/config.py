@@ -18,7 +18,7 @@ def _even_share(length: int, most: int) -> int:
     return ceil_div(length, ceil_div(length, most))
 
 
-class Planner(NamedTuple):
+class Tiling(NamedTuple):
     job: Product
     batch_invariant: bool
     tile: tuple[int, int]

@@ -7,11 +7,11 @@ import torch
 
 from finegemm.backends.cpu import target
 from finegemm.backends.cpu.compiler import compiled
+from finegemm.backends.cpu.config import TILES, Tiling
 from finegemm.backends.cpu.kernels.memory import copy_bytes
 from finegemm.backends.cpu.kernels.product import Constants, finish
 from finegemm.backends.cpu.kernels.strips import strips
 from finegemm.backends.cpu.kernels.tiles import tile_of, tiles
-from finegemm.backends.cpu.plan import TILES, Planner
 from finegemm.backends.cpu.tasks import Part, Tasks, constants_of
 from finegemm.backends.interface import GroupedProduct, Product
 from finegemm.backends.launches import Bound, Declined, Launch, Prepared, Workspace
@@ -26,10 +26,10 @@ class _Launcher:
     def __init__(self, job: Product, settings: Settings, flat: bool = False, cuts_rows: bool = False) -> None:
         """Compiles every kernel that the product's parts may need."""
         host, (a, b), rows, (bias, accumulate) = target.host(), job[:2], job.out.shape[1], job.epilogue[:2]
-        self._planner = planner = Planner(job, settings.batch_invariant, tile_of(host))
+        self._tiling = tiling = Tiling(job, settings.batch_invariant, tile_of(host))
         self._kernels = {
             kind: compiled(tiles, host) if kind == TILES else compiled(strips, host, height=kind)
-            for kind in (planner.kernels_up_to(rows) if cuts_rows else [planner.kernel_for(rows)])
+            for kind in (tiling.kernels_up_to(rows) if cuts_rows else [tiling.kernel_for(rows)])
         }
         self.name = "+".join(sorted({"tiles" if kind == TILES else "strips" for kind in self._kernels}))
         dtypes = {"dtype": job.out.dtype, "bias_dtype": bias.dtype if bias else None}
@@ -48,9 +48,9 @@ class _Launcher:
     def tasks(self, parts: Iterable[Part], threads: int) -> list[Tasks]:
         by_kernel: dict[int, list[Part]] = {}
         for part in parts:
-            by_kernel.setdefault(self._planner.kernel_for(part.rows), []).append(part)
+            by_kernel.setdefault(self._tiling.kernel_for(part.rows), []).append(part)
         return [
-            Tasks(self._kernels[kind], self._constants, self._planner.in_tasks(own, kind, threads), cost=1)
+            Tasks(self._kernels[kind], self._constants, self._tiling.in_tasks(own, kind, threads), cost=1)
             for kind, own in by_kernel.items()
         ]
 

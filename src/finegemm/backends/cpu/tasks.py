@@ -98,7 +98,7 @@ class Task(NamedTuple):
     rows: Value
     column: Value
     columns: Value
-    band: Value  # tasks have the same one if they differ only in their columns
+    strip: Value  # tasks have the same one if they differ only in their columns
 
 
 def _words(start: Value, count: int) -> list[Value]:
@@ -122,8 +122,9 @@ def own_tasks(record: Value, carrying: list[Value] | None = None) -> Iterator[Ta
         first, _, *fields = _words(entry[0], _PART_BYTES // 8)
         part = Part(*fields)
         down, across = part.grid
-        band, i = (ticket[0] - first) // across, (ticket[0] - first) % across
-        row, column = band % down * part.height, i * part.width
+        strip, i = (ticket[0] - first) // across, (ticket[0] - first) % across
+        row, column = strip % down * part.height, i * part.width
         rows, columns = least(part.rows - row, part.height), least(part.columns - column, part.width)
-        yield Task(part, part.matrix + band // down, part.row + row, rows, part.column + column, columns, ticket[0] - i)
+        matrix = part.matrix + strip // down
+        yield Task(part, matrix, part.row + row, rows, part.column + column, columns, ticket[0] - i)
         ticket[0] = take_ticket(record)

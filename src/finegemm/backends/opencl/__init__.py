@@ -3,14 +3,14 @@
 import torch
 
 from finegemm.backends.opencl import device as devices
-from finegemm.backends.opencl import discovery, emulation, product, quantize
+from finegemm.backends.opencl import discovery, emulator, product, quantize
 from finegemm.backends.opencl.discovery import has_fast_device as has_fast_device
 
 KERNELS = {
     "product": product.prepare_dense,
     "grouped product": product.prepare_grouped,
     "quantization": quantize.prepare,
-    "emulator": lambda device, settings: emulation.Emulator(devices.chosen(settings.opencl_device)),
+    "emulator": lambda device, settings: emulator.Emulator(devices.chosen(settings.opencl_device)),
 }
 EMULATES = False
 

@@ -73,7 +73,7 @@ class Problem(NamedTuple):
     b_is_k_major: bool = True
 
 
-class Plan(NamedTuple):
+class Config(NamedTuple):
     variant: Variant
     parts: int = 1  # of K: the items of a team in `shared_rows`, or the work-groups of a tile in `shared_tiles`
 
@@ -91,16 +91,16 @@ class Plan(NamedTuple):
         return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * copies
 
 
-def _few_rows(problem: Problem, limits: Limits) -> Plan:
+def _few_rows(problem: Problem, limits: Limits) -> Config:
     if limits.kind == "CPU":
-        return Plan(Variant("own_rows", 1, 4096, 1 if problem.m == 1 else 4, 4 if problem.m == 1 else 2, block_n=64))
+        return Config(Variant("own_rows", 1, 4096, 1 if problem.m == 1 else 4, 4 if problem.m == 1 else 2, block_n=64))
     variant = Variant("shared_rows", 1 << min(limits.items, 128).bit_length() - 1, 16, 1 if problem.m == 1 else 4, 4)
     teams = problem.batch * ceil_div(problem.m, variant.item_rows) * ceil_div(problem.n, variant.item_columns)
     members = min(8, variant.items)  # they read a cache line between them
     at_once = limits.units * ITEMS_PER_UNIT[variant.item_rows]
     while members < variant.items and members * 16 < problem.k and 2 * teams * members <= at_once:
         members *= 2
-    return Plan(variant, members)
+    return Config(variant, members)
 
 
 def _tiles(m: int, limits: Limits) -> Variant:
@@ -117,7 +117,7 @@ def _parts(variant: Variant, problem: Problem, limits: Limits) -> int:
     """As many as fill the device soonest, while their totals stay small."""
     if variant.kernel != "shared_tiles":
         return 1
-    tiles, scale_blocks = Plan(variant).groups(problem), ceil_div(problem.k, 128)
+    tiles, scale_blocks = Config(variant).groups(problem), ceil_div(problem.k, 128)
     at_once = limits.units * max(16384 // (variant.block_m * variant.block_n), 1)
     room = min(limits.buffer_bytes, 32 << 20) // (4 * tiles * variant.block_m * variant.block_n)
 
@@ -128,10 +128,10 @@ def _parts(variant: Variant, problem: Problem, limits: Limits) -> int:
 
 
 @functools.lru_cache(4096)
-def plan_for(problem: Problem, limits: Limits, batch_invariant: bool = False) -> Plan:
+def config_for(problem: Problem, limits: Limits, batch_invariant: bool = False) -> Config:
     """Tiles that do not split K all sum in one order, whatever their size."""
     streams = problem.m <= 8 and problem.b_is_k_major and problem.dtype != torch.int8
     if streams and not batch_invariant and (config := _few_rows(problem, limits)).variant.fits(limits):
         return config
     variant = _tiles(problem.m, limits)
-    return Plan(variant, 1 if batch_invariant else _parts(variant, problem, limits))
+    return Config(variant, 1 if batch_invariant else _parts(variant, problem, limits))

@@ -12,8 +12,8 @@ import pyopencl as cl
 import torch
 
 from finegemm.backends.opencl import discovery
+from finegemm.backends.opencl.config import Limits
 from finegemm.backends.opencl.memory import ABSENT, Argument, Memory, works_in_place
-from finegemm.backends.opencl.plan import Limits
 from finegemm.backends.opencl.programs import Program
 from finegemm.jit.cache import compiling
 

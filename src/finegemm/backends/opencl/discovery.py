@@ -8,7 +8,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from finegemm.backends.opencl.plan import Limits
+from finegemm.backends.opencl.config import Limits
 
 _KINDS = "discrete GPU", "integrated GPU", "accelerator", "CPU"  # the best first
 NO_DEVICE = (

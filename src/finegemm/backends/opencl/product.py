@@ -9,9 +9,9 @@ from torch import Tensor
 from finegemm.backends.interface import GroupedProduct, Product
 from finegemm.backends.launches import Prepared, Workspace, on_tensors
 from finegemm.backends.opencl import device as devices
+from finegemm.backends.opencl.config import Config, Problem, config_for
 from finegemm.backends.opencl.device import Device
 from finegemm.backends.opencl.memory import ABSENT
-from finegemm.backends.opencl.plan import Plan, Problem, plan_for
 from finegemm.backends.opencl.programs import Program, product_program
 from finegemm.backends.opencl.regions import Region, Regions, cut, optional_region, within
 from finegemm.backends.segments import Segment, segments, ungrouped
@@ -40,42 +40,45 @@ class Multiplier(NamedTuple):
         m, n = (name if rows == 1 else name.upper() for name, rows in zip("mn", self.rows_per_scale, strict=True))
         return "gm.", f"g{m}.", "gn.", f"g{n}.", "gmn", "g.n"
 
-    def _programs(self, problem: Problem) -> tuple[Plan, list[Program]]:
+    def _programs(self, problem: Problem) -> tuple[Config, list[Program]]:
         device, limits = self.device, self.device.limits
         while True:
-            plan = plan_for(problem, limits, self.batch_invariant)
-            program = product_program(plan.variant, problem.dtype, limits)
+            config = config_for(problem, limits, self.batch_invariant)
+            program = product_program(config.variant, problem.dtype, limits)
             if program.items <= (most := device.most_items(device.kernel(program))):
-                return plan, [program, *[Program("add_parts", problem.dtype, limits.simple_items)] * plan.adds_parts]
+                return config, [
+                    program,
+                    *[Program("add_parts", problem.dtype, limits.simple_items)] * config.adds_parts,
+                ]
             limits = limits._replace(items=most)
 
     def compile(self, problem: Problem) -> str:
         """Gives the kernel's name."""
 
         def build() -> str:
-            plan, programs = self._programs(problem)
+            config, programs = self._programs(problem)
             for program in programs:
                 self.device.kernel(program)
-            return str(plan.variant)
+            return str(config.variant)
 
         return self.device.run(build)
 
     def _launch(self, a: Region, a_scales: Region, b: Region, b_scales: Region, out: Region, bias: Region) -> None:
         device, memory, problem = self.device, self.device.memory, _problem(a.layout, b.layout)
-        plan, programs = self._programs(problem)
+        config, programs = self._programs(problem)
         a_stays = self.stays and problem.m > problem.n  # or else it is hardly the weights
         operands = [memory.source(x, a_stays) for x in (a, a_scales)]
         operands += [memory.source(x, self.stays) for x in (b, b_scales)]
         ends = [memory.source(bias), memory.result(out, self.accumulates)]
         shifts = [rows.bit_length() - 1 for rows in self.rows_per_scale]
-        if not plan.adds_parts:
-            device.launch(programs[0], plan.groups(problem), operands + ends, self.accumulates, plan.parts, *shifts)
+        if not config.adds_parts:
+            device.launch(programs[0], config.groups(problem), operands + ends, self.accumulates, config.parts, *shifts)
             return
-        shape = problem.batch * plan.parts, problem.m, round_up(problem.n, 4)
+        shape = problem.batch * config.parts, problem.m, round_up(problem.n, 4)
         parts = memory.scratch(Layout(shape, (shape[1] * shape[2], shape[2], 1), torch.float32))
-        device.launch(programs[0], plan.groups(problem), [*operands, ABSENT, parts], False, plan.parts, *shifts)
+        device.launch(programs[0], config.groups(problem), [*operands, ABSENT, parts], False, config.parts, *shifts)
         groups = problem.batch * problem.m * ceil_div(problem.n, 4 * programs[1].items)
-        device.launch(programs[1], groups, [parts, *ends], self.accumulates, plan.parts)
+        device.launch(programs[1], groups, [parts, *ends], self.accumulates, config.parts)
 
     def multiply(self, products: Iterable[Regions]) -> None:
         """All are cut to the device's limit before the first one runs."""

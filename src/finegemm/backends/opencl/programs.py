@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from finegemm.backends.emulator import ALL_ZERO, NOT_FINITE, UNIT
-from finegemm.backends.opencl.plan import Limits, Variant
+from finegemm.backends.opencl.config import Limits, Variant
 from finegemm.base.moduli import MOST_MODULI, period
 
 _DTYPES = "float8_e4m3fn", "bfloat16", "float16", "float32", "float64", "int8", "uint8", "int32"

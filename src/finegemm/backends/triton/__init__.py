@@ -1,8 +1,8 @@
 """Kernels in Triton, for NVIDIA's GPUs from Ampere on and for AMD's. With TRITON_INTERPRET=1 they run on a CPU."""
 
+from finegemm.backends.triton.emulator import Emulator
 from finegemm.backends.triton.product import prepare_product
 from finegemm.backends.triton.quantize import prepare_quantization
-from finegemm.backends.triton.steps import Emulator
 from finegemm.backends.triton.targets import obstacle as obstacle
 
 KERNELS = {

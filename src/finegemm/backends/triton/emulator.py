@@ -108,8 +108,8 @@ def _config_for(target: Target) -> tuple[int, int, int, int]:
 
 @_kept
 def _multiplier(count: int, m: int, n: int, k: int, skipped: int, device: torch.device) -> Launcher:
-    rows, columns, depth, stages = _config_for(target_of(device))
-    programs, tiles = tiling(count, ceil_div(m - skipped, rows), ceil_div(n, columns), swizzle=16)
+    block_m, block_n, block_k, stages = _config_for(target_of(device))
+    programs, tiles = tiling(count, ceil_div(m - skipped, block_m), ceil_div(n, block_n), swizzle=16)
     return Launcher(
         ozaki.multiply,
         programs,
@@ -121,9 +121,9 @@ def _multiplier(count: int, m: int, n: int, k: int, skipped: int, device: torch.
         shape=(m, n, ceil_div(k, 128)),
         tiles=tiles,
         skipped=skipped,
-        BLOCK_M=rows,
-        BLOCK_N=columns,
-        BLOCK_K=depth,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
         IS_LONG=k > SAFE_TERMS,
         num_warps=8,
         num_stages=stages,

@@ -37,7 +37,7 @@ class Pointer:
 
 
 @dataclass(frozen=True)
-class Boxes:
+class TmaOperand:
     """Aligned matrices that TMA reads in boxes."""
 
     pointer: Pointer
@@ -101,7 +101,7 @@ def group_arguments(index: int, groups: Groups | None) -> dict[str, Any]:
 
 
 def _stand_in(value: Any) -> Any:
-    if isinstance(value, Boxes):
+    if isinstance(value, TmaOperand):
         return value.descriptor(value.pointer)
     if isinstance(value, Stride):
         return 1 if value == 1 else (1 << 40) + (value % 16 != 0)
@@ -135,7 +135,7 @@ class Launcher:
     def __init__(self, kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
         self._device, self._template = device, tuple(arguments[name] for name in kernel.arg_names)
         self._arguments = functools.lru_cache(64)(self._filled)
-        self._has_boxes = any(isinstance(value, Boxes) for value in self._template)
+        self._uses_tma = any(isinstance(value, TmaOperand) for value in self._template)
         if INTERPRETED:
             self._start = kernel[(programs,)]
             return
@@ -144,7 +144,7 @@ class Launcher:
 
     def _filled(self, addresses: tuple[int, ...]) -> tuple[Any, ...]:
         def fill(value: Any) -> Any:
-            if isinstance(value, Boxes):
+            if isinstance(value, TmaOperand):
                 pointer = value.pointer
                 return value.descriptor(fill(pointer) if INTERPRETED else Pointer(0, pointer.dtype, fill(pointer)))
             if isinstance(value, Pointer):
@@ -161,7 +161,7 @@ class Launcher:
 
             with forks.delayed(_interpreter), numpy.errstate(all="ignore"):
                 self._start(*self._filled(addresses))
-        elif self._has_boxes and not driver.has_context(self._device.index):
+        elif self._uses_tma and not driver.has_context(self._device.index):
             with driver.on_device(self._device.index):  # Triton encodes its TMA descriptors before it sets a context
                 self(*addresses)
         elif torch.cuda.current_device() == self._device.index:

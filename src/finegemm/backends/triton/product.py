@@ -7,10 +7,18 @@ from triton.runtime.errors import OutOfResources
 
 from finegemm.backends.interface import Epilogue, GroupedProduct, Product
 from finegemm.backends.launches import Launch, Prepared, Workspace, on_addresses
-from finegemm.backends.triton import plan as planner
+from finegemm.backends.triton.config import MOST_SPLITS, Config, Problem, config_for
 from finegemm.backends.triton.kernels import gemm
-from finegemm.backends.triton.launch import Boxes, Launcher, Pointer, Size, divisor, group_arguments, matrices, tiling
-from finegemm.backends.triton.plan import MOST_SPLITS, Plan, Problem
+from finegemm.backends.triton.launch import (
+    Launcher,
+    Pointer,
+    Size,
+    TmaOperand,
+    divisor,
+    group_arguments,
+    matrices,
+    tiling,
+)
 from finegemm.backends.triton.targets import target_of
 from finegemm.base.integers import ceil_div
 from finegemm.base.operand import Operand
@@ -18,10 +26,10 @@ from finegemm.base.options import Settings
 
 A, B, OUT, BIAS, ENTRIES = 0, 2, 4, 5, 6  # among a job's layouts; scales follow their data
 SUMMED_COLUMNS = 512
-BAND = 8  # tiles down the result
+SWIZZLE = 8  # the tiles down a swizzle group
 
 
-def _has_boxes(operand: Operand) -> bool:
+def _allows_tma(operand: Operand) -> bool:
     data = operand.data
     return data.has_aligned_rows() and all(
         stride or size == 1 for size, stride in zip(data.shape, data.strides, strict=True)
@@ -34,18 +42,18 @@ def _problem(job: Product, grouped: GroupedProduct | None, settings: Settings) -
         k = ceil_div(k, batch)
     elif grouped and grouped.groups.form != "counts":
         batch, m = grouped.groups.number, ceil_div(m, grouped.groups.number)
-    has_boxes = _has_boxes(job.a) and _has_boxes(job.b) and not (grouped and grouped.cuts_k)
+    allows_tma = _allows_tma(job.a) and _allows_tma(job.b) and not (grouped and grouped.cuts_k)
     decoding = target_of(job.out.device).decoding(settings) if job.a.scales else "none"
-    return Problem(batch, m, n, k, job.a.scales is not None, decoding, grouped is None, has_boxes)
+    return Problem(batch, m, n, k, job.a.scales is not None, decoding, grouped is None, allows_tma)
 
 
-def _slots(m: int, grouped: GroupedProduct | None, rows: int) -> int:
+def _slots(m: int, grouped: GroupedProduct | None, block_m: int) -> int:
     """Tiles down the result, as kernels/groups.py numbers them."""
     if grouped is None or grouped.cuts_k or grouped.groups.form == "counts":
-        return ceil_div(m, rows)
+        return ceil_div(m, block_m)
     if grouped.groups.form == "labels":
-        return ceil_div(m, grouped.groups.alignment) * ceil_div(grouped.groups.alignment, rows)
-    return m // rows + grouped.groups.number + grouped.clears_tail
+        return ceil_div(m, grouped.groups.alignment) * ceil_div(grouped.groups.alignment, block_m)
+    return m // block_m + grouped.groups.number + grouped.clears_tail
 
 
 def _operand(name: str, index: int, operand: Operand, problem: Problem, box: tuple[int, int] | None) -> dict[str, Any]:
@@ -53,60 +61,60 @@ def _operand(name: str, index: int, operand: Operand, problem: Problem, box: tup
     return {
         name: matrices(index, operand.data, dtype),
         f"{name}_scales": matrices(index + 1, operand.scales, vectors=False),
-        f"{name}_boxes": box and Boxes(Pointer(index, dtype), operand.data, box),
+        f"{name}_tma": box and TmaOperand(Pointer(index, dtype), operand.data, box),
         f"{name.upper()}_ROWS_PER_SCALE": operand.format.block[0],
     }
 
 
-def _overlap(plan: Plan) -> dict[str, bool]:
-    option = {"launch_pdl": True} if plan.early else {}  # Triton for AMD does not know it
-    return {"EARLY": plan.early, "NEXT_MAY_START": plan.next_may_start, **option}
+def _pdl(config: Config) -> dict[str, bool]:
+    option = {"launch_pdl": True} if config.pdl else {}  # Triton for AMD does not know it
+    return {"PDL": config.pdl, "PDL_TRIGGER": config.pdl_trigger, **option}
 
 
-def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, plan: Plan) -> Launcher:
+def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, config: Config) -> Launcher:
     (layers, m, n), k = job.out.shape, job.a.data.shape[2]
-    depth = problem.depth
-    programs, tiles = tiling(layers, _slots(m, grouped, plan.rows), ceil_div(n, plan.columns), BAND)
+    block_k = problem.block_k
+    programs, tiles = tiling(layers, _slots(m, grouped, config.block_m), ceil_div(n, config.block_n), SWIZZLE)
     cuts_k = bool(grouped and grouped.cuts_k)
     return Launcher(
         gemm.product,
         programs,
         job.out.device,
-        **_operand("a", A, job.a, problem, (plan.rows // plan.parts, depth) if plan.boxes else None),
-        **_operand("b", B, job.b, problem, (plan.columns, depth) if plan.boxes else None),
+        **_operand("a", A, job.a, problem, (config.block_m // config.parts, block_k) if config.tma else None),
+        **_operand("b", B, job.b, problem, (config.block_n, block_k) if config.tma else None),
         **group_arguments(ENTRIES, grouped.groups if grouped else None),
         out=matrices(OUT, job.out),
         bias=matrices(BIAS, job.epilogue.bias, vectors=False),
         shape=(m if job.a.data.is_row_major else Size(m), Size(n), Size(k)),
         tiles=tiles,
-        splits=divisor(plan.splits),
-        steps=ceil_div(k, depth * plan.ways * plan.splits) * plan.ways,
-        ROWS=plan.rows,
-        COLUMNS=plan.columns,
-        PARTS=plan.parts,
-        DEPTH=depth,
-        WAYS=plan.ways,
-        SWAPPED=plan.swapped,
-        STAGES=plan.stages,
-        UNROLL=plan.unroll,
+        splits=divisor(config.splits),
+        steps=ceil_div(k, block_k * config.ways * config.splits) * config.ways,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        PARTS=config.parts,
+        BLOCK_K=block_k,
+        WAYS=config.ways,
+        SWAPPED=config.swapped,
+        STAGES=config.stages,
+        UNROLL=config.unroll,
         DECODING=problem.decoding,
-        WHOLE_STEPS=k % depth == 0 and (problem.is_fp8 or not cuts_k),
+        WHOLE_STEPS=k % block_k == 0 and (problem.is_fp8 or not cuts_k),
         ACCUMULATE=job.epilogue.accumulate,
         CUTS_K=cuts_k,
         FLAT=bool(grouped and grouped.flat),
         CLEARS_TAIL=bool(grouped and grouped.clears_tail),
-        **_overlap(plan),
-        num_warps=plan.warps,
-        num_stages=plan.stages,
+        **_pdl(config),
+        num_warps=config.warps,
+        num_stages=config.stages,
     )
 
 
-def _split(job: Product, problem: Problem, plan: Plan, workspace: Workspace) -> list[Launch]:
+def _split(job: Product, problem: Problem, config: Config, workspace: Workspace) -> list[Launch]:
     """Each split's sums go to a matrix of their own, and a second kernel adds those in order."""
     batch, m, n = job.out.shape
-    sums = workspace.take((batch * plan.splits, m, n), (m * n, n, 1), torch.float32)
+    sums = workspace.take((batch * config.splits, m, n), (m * n, n, 1), torch.float32)
     first = job._replace(out=sums, epilogue=Epilogue())
-    multiply = _multiplier(first, None, problem, plan)
+    multiply = _multiplier(first, None, problem, config)
     programs, tiles = tiling(batch, m, ceil_div(n, SUMMED_COLUMNS))
     add = Launcher(
         gemm.add_splits,
@@ -117,11 +125,11 @@ def _split(job: Product, problem: Problem, plan: Plan, workspace: Workspace) -> 
         bias=matrices(2, job.epilogue.bias, vectors=False),
         shape=(m, Size(n)),
         tiles=tiles,
-        splits=plan.splits,
-        SPLITS=4 if plan.splits <= 4 else MOST_SPLITS,
-        COLUMNS=SUMMED_COLUMNS,
+        splits=config.splits,
+        SPLITS=4 if config.splits <= 4 else MOST_SPLITS,
+        BLOCK_N=SUMMED_COLUMNS,
         ACCUMULATE=job.epilogue.accumulate,
-        **_overlap(plan),
+        **_pdl(config),
     )
     return [on_addresses(multiply, *first.layouts), on_addresses(add, sums, job.out, job.epilogue.bias)]
 
@@ -129,18 +137,18 @@ def _split(job: Product, problem: Problem, plan: Plan, workspace: Workspace) -> 
 def prepare_product(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared:
     product, grouped = (job, None) if isinstance(job, Product) else (job.product, job)
     problem = _problem(product, grouped, settings)
-    plan = planner.plan_for(problem, target_of(product.out.device), settings)
+    config = config_for(problem, target_of(product.out.device), settings)
     kind = "16bit" if not problem.is_fp8 else "fp8" if problem.decoding in ("none", "fnuz") else "fp8_decoded"
 
-    def launches(plan: Plan) -> list[Launch]:
-        """Operands that must be transposed or decoded take more shared memory than planned. Stages change no bit."""
+    def launches(config: Config) -> list[Launch]:
+        """Operands that must be transposed or decoded take more shared memory than counted. Stages change no bit."""
         try:
-            if plan.splits > 1:
-                return _split(product, problem, plan, workspace)
-            return [on_addresses(_multiplier(product, grouped, problem, plan), *job.layouts)]
+            if config.splits > 1:
+                return _split(product, problem, config, workspace)
+            return [on_addresses(_multiplier(product, grouped, problem, config), *job.layouts)]
         except OutOfResources:
-            if plan.stages == 1:
+            if config.stages == 1:
                 raise
-            return launches(plan._replace(stages=plan.stages - 1))
+            return launches(config._replace(stages=config.stages - 1))
 
-    return Prepared(f"gemm_{kind}_{plan.name}", launches(plan))
+    return Prepared(f"gemm_{kind}_{config.name}", launches(config))

@@ -14,8 +14,8 @@ _FREE_SIDE = 128 if INTERPRETED else 32  # of a tile, across its blocks; the int
 
 
 def prepare_quantization(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
-    (batch, height, width), (rows, columns) = job.data.shape, (max(side, _FREE_SIDE) for side in job.format.block)
-    programs, tiles = tiling(batch, ceil_div(height, rows), ceil_div(width, columns))
+    (batch, height, width), (block_m, block_n) = job.data.shape, (max(side, _FREE_SIDE) for side in job.format.block)
+    programs, tiles = tiling(batch, ceil_div(height, block_m), ceil_div(width, block_n))
     target = target_of(job.x.device)
     converts = target.capability and target.decoding(settings) == "none"
     launch = Launcher(
@@ -30,10 +30,10 @@ def prepare_quantization(job: Quantization, settings: Settings, workspace: Works
         tiles=tiles,
         smallest_amax=torch.tensor(job.smallest_amax, dtype=torch.float32, device="cpu").view(torch.int32).item(),
         power_of_two=int(job.format.power_of_two),
-        ROWS=rows,
-        COLUMNS=columns,
-        BLOCK_ROWS=job.format.block[0],
-        BLOCK_COLUMNS=job.format.block[1],
-        num_warps=4 if rows * columns < 128 * 128 else 8,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        SCALE_BLOCK_M=job.format.block[0],
+        SCALE_BLOCK_N=job.format.block[1],
+        num_warps=4 if block_m * block_n < 128 * 128 else 8,
     )
     return Prepared("quantize_{}x{}".format(*job.format.block), [on_addresses(launch, *job.layouts)])

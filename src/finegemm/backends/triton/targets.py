@@ -1,4 +1,4 @@
-"""What the kernels' planning knows of a GPU."""
+"""What the choice of a config knows of a GPU."""
 
 import functools
 from typing import Any, Literal, NamedTuple

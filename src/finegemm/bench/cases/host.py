@@ -12,12 +12,12 @@ from finegemm import reference
 from finegemm.base import options
 from finegemm.base.integers import round_up
 from finegemm.bench import timing
-from finegemm.bench.cases import moe
+from finegemm.bench.cases import matmul, moe
 from finegemm.bench.contenders import Check, Contender, in_mode, interfaces, modes, pitched
 from finegemm.bench.results import DROP_IN, OURS
 from finegemm.bench.suites import Case
 from finegemm.bench.timing import Call, Key
-from finegemm.bench.workloads import ProductWorkload, normal
+from finegemm.bench.workloads import normal
 
 CALLS = 300  # in a row: fewer than the launch queue holds, so the host never waits
 NEW_M_CALLS = {"cuda": 64, "cpu": 1}  # in a row: few, which keeps M small
@@ -38,7 +38,7 @@ def bare(name: str, peer: Any, device: torch.device, call: Call, check: Check) -
 
 def _matmul(case: Case, device: torch.device) -> tuple[Any, list[Contender]]:
     """M, N and K. The calls are as a user writes them: no settings, and a new result each time."""
-    work = ProductWorkload(case, device, 0)
+    work = matmul.Workload(case, device, 0)
     xq, wq = work.x, work.weights[0]
     x, w = xq.dequantize(torch.bfloat16), wq.dequantize(torch.bfloat16)
     peer = Contender("torch.mm", "plain", lambda i: torch.mm(x, w.mT), _returning(reference.matmul(x, w.mT)))
@@ -52,7 +52,7 @@ def _torch_linear(tokens: int, n: int, k: int, device: torch.device) -> Contende
 
 def _linear(case: Case, device: torch.device) -> tuple[Any, list[Contender]]:
     """Tokens, N and K."""
-    (tokens, n, k), work = case.shape, ProductWorkload(case, device, 0)
+    (tokens, n, k), work = case.shape, matmul.Workload(case, device, 0)
     layer, x, w = fg.nn.Linear(k, n, False, device, trainable=False), work.float_x, work.weights[0]
     layer.load_state_dict({"weight": w.data, "weight_scale_inv": w.scales})
     ours = Contender(OURS, "plain", lambda i: layer(x), _returning(work.expected))
@@ -74,7 +74,7 @@ def _new_m(case: Case, device: torch.device) -> tuple[Any, list[Contender]]:
     count *= 1 if options.current().backend == "auto" else 2  # the automatic back end draws from our queue too
     new_ms = list(itertools.islice(_unused_ms, count))
     warm_ms = sorted({round_up(m, M_STEP) for m in new_ms})
-    work = ProductWorkload(case._replace(shape=(warm_ms[-1], *case.shape)), device, 0)
+    work = matmul.Workload(case._replace(shape=(warm_ms[-1], *case.shape)), device, 0)
     x, w, (exact, slack) = work.x, work.weights[0], work.expected
     new, warm = ([((x.data[:m], pitched(x.scales[:m], True)), work.out[:m]) for m in ms] for ms in (new_ms, warm_ms))
 

@@ -1,5 +1,6 @@
 """Dense products in FP8 and BF16."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,8 +11,37 @@ from finegemm import reference
 from finegemm.base import torch_private
 from finegemm.bench.contenders import Check, Contender, backend_on, check_of_buffer, modes, pitched, through_interfaces
 from finegemm.bench.results import OURS
+from finegemm.bench.suites import Case
 from finegemm.bench.timing import Call
-from finegemm.bench.workloads import ProductWorkload as Workload
+from finegemm.bench.workloads import bytes_of, copies_for, cpu_copies_for, normal
+
+
+class Workload:
+    """out = x @ w.mT for any w of `weights`, which are equal. The kind "wgrad" adds to `out`."""
+
+    def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
+        m, n, k = case.shape
+        self.kind, self.accumulates = case.kind, case.kind == "wgrad"
+        self.float_x = normal((m, k), device, 0)
+        self.x: Any = self.float_x if case.kind == "bf16" else fg.quantize(self.float_x)
+        w = normal((n, k), device, 1)
+        self.out = torch.zeros(m, n, dtype=torch.float32 if self.accumulates else torch.bfloat16, device=device)
+        self.flops = 2 * m * n * k
+        block = (1, 128) if self.accumulates else (128, 128)
+
+        def new_weights() -> Any:
+            return w.clone() if case.kind == "bf16" else fg.quantize(w, block)
+
+        weight_bytes = bytes_of(new_weights())
+        self.bytes = bytes_of(self.x) + weight_bytes + self.out.nbytes * (1 + self.accumulates)
+        self.copies = copies_for(case.kind, self.flops, self.bytes, weight_bytes, seconds, device)
+        if device.type == "cpu" and seconds:
+            self.copies = cpu_copies_for(self.flops, weight_bytes)
+        self.weights = [new_weights() for _ in range(self.copies)]
+
+    @functools.cached_property
+    def expected(self) -> reference.Expected:
+        return reference.matmul(self.x, self.weights[0].mT, *[self.out.new_ones(())] * self.accumulates)
 
 
 def _faces_linear(work: Workload) -> bool:

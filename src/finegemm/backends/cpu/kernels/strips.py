@@ -135,9 +135,9 @@ def strips(record: Value, *, target: Target, height: int) -> None:
         for task in own_tasks(record, decoded_strip):
             a, b = given.operands(task)
             b = b.contiguous(own.b_is_strided > 0, own.copy_bytes, e4m3, task.columns, 0, task.part.depth)
-            with when(task.band.differs(decoded_strip[0])):
+            with when(task.strip.differs(decoded_strip[0])):
                 _decode_rows(a, values, scales, target, height)
-            decoded_strip[0] = task.band
+            decoded_strip[0] = task.strip
 
             # Each stream has a run of columns, which is one run in memory if b is contiguous.
             run = (task.columns + streams - 1) // streams

@@ -11,11 +11,11 @@ from finegemm.backends.triton.kernels.sums import sum_in_parts, sum_in_ways
 
 
 @triton.jit
-def _pdl_wait(PDL: tl.constexpr, NEXT_MAY_START: tl.constexpr) -> None:
+def _pdl_wait(PDL: tl.constexpr, PDL_TRIGGER: tl.constexpr) -> None:
     """Under programmatic dependent launch, nothing may be read or written before this."""
     if PDL:
         gdc_wait()  # for every program of the kernel before, which may write our operands or read our result's memory
-    if NEXT_MAY_START:
+    if PDL_TRIGGER:
         gdc_launch_dependents()
 
 
@@ -39,10 +39,10 @@ def _finish(
 def product(
     a: tl.tuple,
     a_scales: tl.tuple,
-    a_boxes: tl.tensor_descriptor,
+    a_tma: tl.tensor_descriptor,
     b: tl.tuple,
     b_scales: tl.tuple,
-    b_boxes: tl.tensor_descriptor,
+    b_tma: tl.tensor_descriptor,
     out: tl.tuple,
     bias: tl.tuple,
     groups: tl.tuple,
@@ -50,9 +50,9 @@ def product(
     tiles: tl.tuple,
     splits: tl.tuple,
     steps: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
     WAYS: tl.constexpr,
     SWAPPED: tl.constexpr,
@@ -69,16 +69,16 @@ def product(
     CUTS_K: tl.constexpr,
     FLAT: tl.constexpr,
     CLEARS_TAIL: tl.constexpr,
-    EARLY: tl.constexpr,
-    NEXT_MAY_START: tl.constexpr,
+    PDL: tl.constexpr,
+    PDL_TRIGGER: tl.constexpr,
 ) -> None:
-    """Each split of K has `steps` K steps of DEPTH, and a matrix of its own in `out`."""
+    """Each split of K has `steps` K steps of BLOCK_K, and a matrix of its own in `out`."""
     m, n, k = shape
     layer, slot, tile_column = own_tile(tiles)
-    _pdl_wait(EARLY, NEXT_MAY_START)
+    _pdl_wait(PDL, PDL_TRIGGER)
     group, split = divide(layer, splits)
-    a_batch, first_row, end_row, first_k = group, slot.to(tl.int64) * ROWS, m, split * steps * DEPTH
-    length, is_tail = tl.minimum(k - first_k, steps * DEPTH), tl.full((), False, tl.int1)
+    a_batch, first_row, end_row, first_k = group, slot.to(tl.int64) * BLOCK_M, m, split * steps * BLOCK_K
+    length, is_tail = tl.minimum(k - first_k, steps * BLOCK_K), tl.full((), False, tl.int1)
 
     if CUTS_K:
         first_k, end = span_of(ends_of(groups, FORM, ALIGNMENT, ROOM), group)
@@ -93,35 +93,35 @@ def product(
         end_row = tl.minimum(tl.maximum(entry(groups, group), 0), m).to(tl.int32)
     elif FORM is not None:
         if FORM == "labels":
-            group, first_row, end_row = rows_with_label(groups, slot, ROWS, ALIGNMENT)
+            group, first_row, end_row = rows_with_label(groups, slot, BLOCK_M, ALIGNMENT)
         else:
-            group, first_row, end_row = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, ROWS)
+            group, first_row, end_row = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, BLOCK_M)
         is_tail = group >= groups[2]
         length, end_row = tl.where(is_tail, 0, length), tl.where(is_tail, end_row * CLEARS_TAIL, end_row)
     if first_row >= end_row:
         return
 
-    top, left_edge = first_row.to(tl.int32), tile_column * COLUMNS
+    top, left_edge = first_row.to(tl.int32), tile_column * BLOCK_N
     left, right = (a, a_scales, a_batch, top, end_row), (b, b_scales, group, left_edge, n)
     if WAYS > 1:
         totals = sum_in_ways(
-            left, right, first_k, length, ROWS, COLUMNS, WAYS, STAGES, A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING
+            left, right, first_k, length, BLOCK_M, BLOCK_N, WAYS, STAGES, A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING
         )
     elif SWAPPED:
         totals = sum_in_parts(
-            right, left, b_boxes, a_boxes, first_k, length, COLUMNS, ROWS, DEPTH, 1, STAGES, UNROLL,
+            right, left, b_tma, a_tma, first_k, length, BLOCK_N, BLOCK_M, BLOCK_K, 1, STAGES, UNROLL,
             B_ROWS_PER_SCALE, A_ROWS_PER_SCALE, DECODING, WHOLE_STEPS,
         )  # fmt: skip
         totals = (totals[0].T,)
     else:
         totals = sum_in_parts(
-            left, right, a_boxes, b_boxes, first_k, length, ROWS // PARTS, COLUMNS, DEPTH, PARTS, STAGES, UNROLL,
+            left, right, a_tma, b_tma, first_k, length, BLOCK_M // PARTS, BLOCK_N, BLOCK_K, PARTS, STAGES, UNROLL,
             A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING, WHOLE_STEPS,
         )  # fmt: skip
 
-    columns = left_edge + tl.arange(0, COLUMNS)[None, :]
+    columns = left_edge + tl.arange(0, BLOCK_N)[None, :]
     for part in tl.static_range(PARTS):
-        rows = top + part * (ROWS // PARTS) + tl.arange(0, ROWS // PARTS)[:, None]
+        rows = top + part * (BLOCK_M // PARTS) + tl.arange(0, BLOCK_M // PARTS)[:, None]
         biases = None if bias is None else at(bias, group, rows * 0, columns)
         wanted, added = (rows < end_row) & (columns < n), (rows < tl.where(is_tail, 0, end_row)) & (columns < n)
         _finish(totals[part], at(out, layer, rows, columns), biases, wanted, added, ACCUMULATE)
@@ -136,16 +136,16 @@ def add_splits(
     tiles: tl.tuple,
     splits: tl.tensor,
     SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    EARLY: tl.constexpr,
-    NEXT_MAY_START: tl.constexpr,
+    PDL: tl.constexpr,
+    PDL_TRIGGER: tl.constexpr,
 ) -> None:
-    """A tile is COLUMNS of one row. All its loads are in flight together."""
+    """A tile is BLOCK_N of one row. All its loads are in flight together."""
     batch, row, tile_column = own_tile(tiles)
-    columns = tile_column * COLUMNS + tl.arange(0, COLUMNS)
-    end, total = tl.where(row < shape[0], shape[1], 0), tl.zeros((COLUMNS,), tl.float32)
-    _pdl_wait(EARLY, NEXT_MAY_START)
+    columns = tile_column * BLOCK_N + tl.arange(0, BLOCK_N)
+    end, total = tl.where(row < shape[0], shape[1], 0), tl.zeros((BLOCK_N,), tl.float32)
+    _pdl_wait(PDL, PDL_TRIGGER)
     for split in tl.static_range(SPLITS):
         present = columns < tl.where(split < splits, end, 0)  # the interpreter cannot `&` with a scalar comparison
         total += tl.load(at(sums, batch * splits + split, row, columns), present, other=0.0)

@@ -18,10 +18,10 @@ def quantize(
     tiles: tl.tuple,
     smallest_amax: tl.tensor,
     power_of_two: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCALE_BLOCK_M: tl.constexpr,
+    SCALE_BLOCK_N: tl.constexpr,
     FORM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     ROOM: tl.constexpr,
@@ -29,23 +29,23 @@ def quantize(
     """`shape` is the data's. `smallest_amax` is the bits of an FP32 value."""
     height, width = shape
     batch, slot, tile_column = own_tile(tiles)
-    rows = (slot.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    rows = (slot.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    columns = (tile_column.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     if FORM == "counts":
         height = tl.minimum(entry(groups, batch), height)
     sources, wanted = rows, (rows < height) & (columns < width)
     present = wanted
     if FORM == "ends":
-        group, first, end = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, ROWS)
-        sources = (first + tl.arange(0, ROWS))[:, None]
+        group, first, end = rows_in_slot(ends_of(groups, FORM, ALIGNMENT, ROOM), slot, BLOCK_M)
+        sources = (first + tl.arange(0, BLOCK_M))[:, None]
         present = (sources < tl.where(group < groups[2], end, 0)) & (columns < width)
     values = widened(tl.load(at(x, batch, sources, columns), present, other=0.0))
 
     amax = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF  # as integers, NaN is the largest
     scale_rows, scale_columns = rows, columns
-    if BLOCK_COLUMNS > 1:
+    if SCALE_BLOCK_N > 1:
         amax, scale_columns = tl.max(amax, 1, keep_dims=True), tl.full((1, 1), tile_column, tl.int32)
-    if BLOCK_ROWS > 1:
+    if SCALE_BLOCK_M > 1:
         amax, scale_rows = tl.max(amax, 0, keep_dims=True), tl.full((1, 1), slot, tl.int32)
     scale = tl.maximum(amax, smallest_amax).to(tl.float32, bitcast=True) * (1 / 448)
     rounded_up = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
