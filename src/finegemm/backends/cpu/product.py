@@ -61,7 +61,7 @@ def _whole(job: Product) -> Part:
 
 
 def prepare_product(job: Product, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    if not job.a.scales:
+    if not job.a.format.is_scaled:
         return _UNSCALED
     launcher = _Launcher(job, settings)
     tasks_for = functools.cache(lambda threads: launcher.tasks([_whole(job)], threads)[0])
@@ -74,7 +74,7 @@ def prepare_product(job: Product, settings: Settings, workspace: Workspace) -> P
 
 def prepare_grouped_product(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
     product, groups, whole = job.product, job.groups, _whole(job.product)
-    if not product.a.scales:
+    if not product.a.format.is_scaled:
         return _UNSCALED
     launcher = _Launcher(product, settings, job.flat, not job.cuts_k)
 

@@ -128,7 +128,7 @@ def _parts(variant: Variant, problem: Problem, limits: Limits) -> int:
 
 
 @functools.lru_cache(4096)
-def config_for(problem: Problem, limits: Limits, batch_invariant: bool = False) -> Config:
+def config_for(problem: Problem, limits: Limits, batch_invariant: bool) -> Config:
     """Tiles that do not split K all sum in one order, whatever their size."""
     streams = problem.m <= 8 and problem.b_is_k_major and problem.dtype != torch.int8
     if streams and not batch_invariant and (config := _few_rows(problem, limits)).variant.fits(limits):

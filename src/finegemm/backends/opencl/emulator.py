@@ -41,12 +41,12 @@ def _terms(count: int) -> Region:
 def _moduli(count: int, rows: int, columns: int) -> Region:
     """A matrix full of each."""
     values = torch.from_numpy(np.array(MODULI, np.float32))
-    return region_of(values, Layout((count, rows, columns), (1, 0, 0), torch.float32))
+    return Region(values, Layout((count, rows, columns), (1, 0, 0), torch.float32))
 
 
 def _residues(room: Tensor, count: int, rows: int, columns: int, dtype: torch.dtype = torch.int8) -> Region:
     pitch = round_up(columns, ALIGNMENT)
-    return region_of(room, Layout((count, rows, columns), (rows * pitch, pitch, 1), dtype))
+    return Region(room, Layout((count, rows, columns), (rows * pitch, pitch, 1), dtype))
 
 
 def _vector(values: Tensor | None) -> Region | None:

@@ -37,8 +37,7 @@ def _packed(region: Region) -> Region:
     for axis in sorted(range(3), key=strides.__getitem__):
         if strides[axis]:
             packed[axis], count = count, count * shape[axis]
-    room = region.owner.new_empty(count, dtype=dtype)
-    return Region(room, room.data_ptr(), Layout(shape, (packed[0], packed[1], packed[2]), dtype))
+    return Region(region.tensor.new_empty(count, dtype=dtype), Layout(shape, (packed[0], packed[1], packed[2]), dtype))
 
 
 def works_in_place(queue: Any) -> bool:

@@ -16,7 +16,7 @@ from finegemm.backends.opencl.programs import Program, product_program
 from finegemm.backends.opencl.regions import Region, Regions, cut, optional_region, within
 from finegemm.backends.segments import Segment, segments, ungrouped
 from finegemm.base.integers import ceil_div, round_up
-from finegemm.base.layout import Layout, contiguous_strides
+from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 
 OUT = 4  # among a product's regions, which are in the order of its tensors
@@ -88,10 +88,8 @@ class Multiplier(NamedTuple):
 
 
 def _multiplier(job: Product, settings: Settings) -> Multiplier:
-    heights = job.a.format.block[0], job.b.format.block[0]
-    return Multiplier(
-        devices.chosen(settings.opencl_device), heights, job.epilogue.accumulate, settings.batch_invariant
-    )
+    device, heights = devices.chosen(settings.opencl_device), (job.a.format.block[0], job.b.format.block[0])
+    return Multiplier(device, heights, job.epilogue.accumulate, settings.batch_invariant)
 
 
 def prepare_dense(job: Product, settings: Settings, workspace: Workspace) -> Prepared:
@@ -113,14 +111,13 @@ def _rows_of_group(job: GroupedProduct, regions: Regions, axes: tuple[str, ...],
 
 def _sum_of_group(job: GroupedProduct, regions: Regions, segment: Segment) -> Regions:
     own = cut(regions, ("...",) * 4 + ("g..",) * 2, "g", segment.group, segment.group + 1)
-    start = segment.place if job.product.a.scales and job.groups.form == "ends" else segment.start
+    start = segment.place if job.product.a.format.is_scaled and job.groups.form == "ends" else segment.start
     a, a_scales, b, b_scales, *ends = cut(own, ("..k", "..K") * 2 + ("...",) * 2, "k", start, start + segment.size)
 
     def in_turn(whole: Region | None) -> Region:
         assert whole
         shape = 1, whole.shape[1], segment.size
-        layout = Layout(shape, (0, contiguous_strides(shape)[1], 1), whole.layout.dtype)
-        return Region(whole.owner, whole.address + shape[1] * start, layout)
+        return Region(whole.tensor, whole.layout.as_strided(shape, (0, max(segment.size, 1), 1), shape[1] * start))
 
     if job.flat and a_scales:
         a, b = in_turn(regions[0]), in_turn(regions[2])

@@ -11,6 +11,7 @@ from finegemm.backends.opencl import device as devices
 from finegemm.backends.opencl.programs import Program
 from finegemm.backends.opencl.regions import Region, Regions, cut, region_of, within
 from finegemm.backends.segments import segments
+from finegemm.base.formats import COLUMN_BLOCK, SQUARE_BLOCK
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.options import Settings
 
@@ -30,8 +31,8 @@ def _groups(job: Quantization, regions: list[Region], entries: Tensor | None) ->
 
 def prepare(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
     device = devices.chosen(settings.opencl_device)
-    is_square = job.format.block == (128, 128)
-    transposed = job.format.block == (128, 1) or (is_square and not job.x.is_row_major)
+    is_square = job.format.block == SQUARE_BLOCK
+    transposed = job.format.block == COLUMN_BLOCK or (is_square and not job.x.is_row_major)
     layouts = [layout.mT if transposed else layout for layout in (job.x, job.data, job.scales)]
     axes = "grk", "grk", "gRK" if is_square else "grK"
     program = Program("quantize", job.x.dtype, 1 if device.limits.kind == "CPU" else device.limits.simple_items)

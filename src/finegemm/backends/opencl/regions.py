@@ -14,27 +14,25 @@ Array = np.ndarray[Any, Any]
 
 
 class Region(NamedTuple):
-    """A batch of matrices in the memory of `owner`."""
+    """A batch of matrices in the memory of `tensor`."""
 
-    owner: Tensor
-    address: int
+    tensor: Tensor
     layout: Layout
+
+    @property
+    def address(self) -> int:
+        return self.tensor.data_ptr() + self.layout.offset
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape
 
     @property
-    def mT(self) -> "Region":  # noqa: N802
-        return Region(self.owner, self.address, self.layout.mT)
-
-    @property
     def span(self) -> int:
         return self.layout.span
 
     def cut(self, axis: int, start: int, stop: int) -> "Region":
-        part = self.layout.narrow(axis, start, stop)
-        return Region(self.owner, self.address + part.offset - self.layout.offset, part)
+        return Region(self.tensor, self.layout.narrow(axis, start, stop))
 
     def memory(self) -> Array:
         """All of its span, gaps included."""
@@ -46,12 +44,12 @@ class Region(NamedTuple):
         return np.ndarray(shape, f"u{self.layout.dtype.itemsize}", self.memory(), strides=self.layout.byte_strides)
 
 
-def region_of(tensor: Tensor, layout: Layout | None = None) -> Region:
-    return Region(tensor, tensor.data_ptr(), layout or plain_layout(tensor))
+def region_of(tensor: Tensor) -> Region:
+    return Region(tensor, plain_layout(tensor))
 
 
-def optional_region(tensor: Tensor | None, layout: Layout | None = None) -> Region | None:
-    return None if tensor is None else region_of(tensor, layout)
+def optional_region(tensor: Tensor | None) -> Region | None:
+    return None if tensor is None else region_of(tensor)
 
 
 Regions = Sequence[Region | None]

@@ -60,17 +60,15 @@ class Residents:
 
     def of(self, region: Region, size: int) -> Resident:
         """For the region's whole span, or for its elements packed into `size` bytes. A new one has no buffer yet."""
-        key, storage = (
-            (region.address, size if size == region.span else region.layout[:3]),
-            region.owner.untyped_storage(),
-        )
+        key = region.address, size if size == region.span else region.layout[:3]
         resident = self._kept.pop(key, None)
         if resident is None:
             excess = self.bytes + size - self.room
             for old in list(self._kept) if excess > 0 else ():
                 if excess > 0 and (dropped := self._kept.pop(old, None)):
                     excess -= dropped.size
-            resident = Resident(None, size, weakref.ref(storage, lambda _: self._kept.pop(key, None)))
+            storage = weakref.ref(region.tensor.untyped_storage(), lambda _: self._kept.pop(key, None))
+            resident = Resident(None, size, storage)
         if size <= self.room and resident.storage() is not None:
             self._kept[key] = resident
         return resident

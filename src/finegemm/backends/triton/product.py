@@ -9,16 +9,7 @@ from finegemm.backends.interface import Epilogue, GroupedProduct, Product
 from finegemm.backends.launches import Launch, Prepared, Workspace, on_addresses
 from finegemm.backends.triton.config import MOST_SPLITS, Config, Problem, config_for
 from finegemm.backends.triton.kernels import gemm
-from finegemm.backends.triton.launch import (
-    Launcher,
-    Pointer,
-    Size,
-    TmaOperand,
-    divisor,
-    group_arguments,
-    matrices,
-    tiling,
-)
+from finegemm.backends.triton.launch import Launcher, Size, TmaOperand, divisor, group_arguments, matrices, tiling
 from finegemm.backends.triton.targets import target_of
 from finegemm.base.integers import ceil_div
 from finegemm.base.operand import Operand
@@ -43,8 +34,9 @@ def _problem(job: Product, grouped: GroupedProduct | None, settings: Settings) -
     elif grouped and grouped.groups.form != "counts":
         batch, m = grouped.groups.number, ceil_div(m, grouped.groups.number)
     allows_tma = _allows_tma(job.a) and _allows_tma(job.b) and not (grouped and grouped.cuts_k)
-    decoding = target_of(job.out.device).decoding(settings) if job.a.scales else "none"
-    return Problem(batch, m, n, k, job.a.scales is not None, decoding, grouped is None, allows_tma)
+    is_fp8 = job.a.format.name == "fp8"
+    decoding = target_of(job.out.device).decoding(settings) if is_fp8 else "none"
+    return Problem(batch, m, n, k, is_fp8, decoding, grouped is None, allows_tma)
 
 
 def _slots(m: int, grouped: GroupedProduct | None, block_m: int) -> int:
@@ -57,11 +49,11 @@ def _slots(m: int, grouped: GroupedProduct | None, block_m: int) -> int:
 
 
 def _operand(name: str, index: int, operand: Operand, problem: Problem, box: tuple[int, int] | None) -> dict[str, Any]:
-    dtype = operand.data.dtype if problem.decoding == "none" else torch.uint8
+    data = matrices(index, operand.data, None if problem.decoding == "none" else torch.uint8)
     return {
-        name: matrices(index, operand.data, dtype),
+        name: data,
         f"{name}_scales": matrices(index + 1, operand.scales, vectors=False),
-        f"{name}_tma": box and TmaOperand(Pointer(index, dtype), operand.data, box),
+        f"{name}_tma": box and TmaOperand(data[0], operand.data, box),
         f"{name.upper()}_ROWS_PER_SCALE": operand.format.block[0],
     }
 
@@ -73,9 +65,8 @@ def _pdl(config: Config) -> dict[str, bool]:
 
 def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, config: Config) -> Launcher:
     (layers, m, n), k = job.out.shape, job.a.data.shape[2]
-    block_k = problem.block_k
     programs, tiles = tiling(layers, _slots(m, grouped, config.block_m), ceil_div(n, config.block_n), SWIZZLE)
-    cuts_k = bool(grouped and grouped.cuts_k)
+    block_k, cuts_k = problem.block_k, bool(grouped and grouped.cuts_k)
     return Launcher(
         gemm.product,
         programs,
