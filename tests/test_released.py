@@ -1,7 +1,8 @@
 """What each release stored still opens, and what it offered is still there.
 
 A folder of data/released is named by the commit that wrote it: `fg.save` and the state_dict of a tiny Qwen3-MoE, the
-state_dict of two frozen layers, the model's logits, a benchmark's results, and the interface.
+state_dict of two frozen layers, the model's logits, pickles of each kind of Quantized and of a layer, a benchmark's
+results, and the interface.
 """
 
 import functools
@@ -62,6 +63,17 @@ def test_its_layers_load_whole_and_multiply_by_what_they_stored(device, release)
         for name in ("gate", "up", "down")
     )
     assert_layer_right(experts(x, ids, ids + 0.5), x, (gate, up), down, ids, ids + 0.5)
+
+
+def test_its_pickles_open_and_multiply(device, release):
+    saved = torch.load(release / "pickles.pt", device, weights_only=False)
+    for value, block, power_of_two, expected in saved["values"]:
+        assert (value.block, value.power_of_two) == (block, power_of_two)
+        assert same_bits(value.dequantize(), expected)
+    (rows, *_), (squares, *_) = saved["values"][:2]
+    assert_right(fg.matmul(rows, squares), rows, squares)
+    layer, x, expected = saved["layer"]
+    torch.testing.assert_close(layer(x), expected, rtol=2**-8, atol=2**-8)
 
 
 def test_its_benchmark_results_open_whole(release, tmp_path):

@@ -1,4 +1,5 @@
 import copy
+import io
 
 import pytest
 import torch
@@ -83,3 +84,13 @@ def test_bad_parts_are_refused(changes, error, message):
 def test_to_refuses_a_dtype():
     with pytest.raises(TypeError, match="dequantize"):
         operand((4, 128), (1, 128), "cpu").to(BF16)
+
+
+def test_its_pickle_names_no_other_class_of_ours():
+    value = fg.quantize(torch.randn(3, 130), power_of_two=True).mT
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    with torch.serialization.safe_globals([fg.Quantized]):
+        found = torch.load(file, weights_only=True)
+    assert (found.block, found.power_of_two) == ((128, 1), True)
+    assert torch.equal(found.dequantize(), value.dequantize())

@@ -22,12 +22,12 @@ class Offsets:
         self.offs, self._was_stale = offs, is_stale
         # A graph that quantises follows whatever the offsets hold when it is replayed.
         in_graph = torch.compiler.is_compiling() or (offs.is_cuda and _is_capturing())
-        self._version = None if in_graph or offs.is_inference() else version_of(offs)
+        self._seen_version = None if in_graph or offs.is_inference() else version_of(offs)
 
     @property
     def is_stale(self) -> bool:
-        has_version = not torch.compiler.is_compiling() and self._version is not None
-        return self._was_stale or (has_version and self._version != version_of(self.offs))
+        has_version = not torch.compiler.is_compiling() and self._seen_version is not None
+        return self._was_stale or (has_version and self._seen_version != version_of(self.offs))
 
     def check(self, name: str, offs: Tensor) -> None:
         """The host cannot compare the values, so they must be the very same."""

@@ -1,0 +1,146 @@
+"""What we assume of each of torch's private names."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import BaseTorchFunctionMode
+
+from finegemm.base import torch_private as private
+
+SOURCE = Path(private.__file__)
+DEVICES = [torch.device("cpu"), *[torch.device("cuda:0")] * torch.cuda.is_available()]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_no_other_module_has_one():
+    pattern = r"\btorch(\.\w+)*\._[a-zA-Z]|forward_ad\._|\._(version|cdata|is_zerotensor)\b|_dynamo_marked"
+    others = [path for path in SOURCE.parents[1].rglob("*.py") if path != SOURCE]
+    lines = (line for path in others for line in path.read_text(encoding="utf-8").splitlines())
+    assert not [line for line in lines if re.search(pattern, re.sub(r'"torch\._grouped_mm"', "", line))]
+    assert re.search(pattern, SOURCE.read_text(encoding="utf-8"))
+
+
+def test_each_has_a_test_here():
+    names = re.findall(r"^(?:def )?([a-zA-Z][\w, ]*?)(?=\(| =|: )", SOURCE.read_text(encoding="utf-8"), re.MULTILINE)
+    own = Path(__file__).read_text(encoding="utf-8")
+    assert len(names) > 15
+    assert not [name for some in names for name in some.split(", ") if f"private.{name}" not in own]
+
+
+def seen_by(tracer, question):
+    """The answer inside the tracer, which is not the one outside."""
+    answers = []
+    tracer(lambda x: answers.append(question(x)) or x + 1)(torch.ones(2, 2))
+    assert not question(torch.ones(2))
+    return answers[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_tracers_are_seen():
+    assert seen_by(make_fx, lambda x: private.dispatch_modes() > 0 and private.has_recording_mode())
+    assert seen_by(lambda f: make_fx(f, pre_dispatch=True), lambda x: private.is_pre_dispatch())
+    assert seen_by(torch.vmap, lambda x: private.is_under_functorch() and private.is_functorch_wrapper(x))
+    assert seen_by(lambda f: lambda x: torch.jit.trace(f, x), lambda x: private.is_jit_tracing())
+    with FakeTensorMode():
+        assert private.has_recording_mode()
+
+
+def test_a_mode_that_only_looks_on_does_not_record():
+    class Looking(private.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            return function(*arguments, **keywords or {})
+
+    with Looking():
+        assert (private.dispatch_modes(), private.has_recording_mode()) == (1, False)
+
+
+def test_tangents_are_seen():
+    assert not private.may_have_tangents()
+    with forward_ad.dual_level():
+        assert private.may_have_tangents()
+
+
+def test_function_modes_and_autocast_can_be_turned_off():
+    x = torch.ones(2, 2)
+    with BaseTorchFunctionMode():
+        assert private.has_function_mode()
+        with private.DisableTorchFunction():
+            assert not private.has_function_mode()
+    with torch.autocast("cpu"), private.DisableAutocast():
+        assert (x @ x).dtype == torch.float32
+
+
+def test_versions_and_storages():
+    x = torch.ones(4)
+    before = private.version_of(x)
+    private.increment_versions((x[1:],))
+    assert private.version_of(x) == before + 1
+    assert private.storage_id(x) == private.storage_id(x[1:]) != private.storage_id(x.clone())
+    assert private.is_zero_tensor(torch._efficientzerotensor(4)) > private.is_zero_tensor(x)
+
+
+def test_a_marked_function_runs_only_while_compiling():
+    calls = []
+
+    @private.run_once_when_compiled
+    def note():
+        calls.append(1)
+
+    compiled = torch.compile(lambda x: note() or x + 1, backend="eager", fullgraph=True)
+    compiled(torch.ones(1)), compiled(torch.ones(1))
+    assert calls == [1]
+
+
+def test_lapacks_errors_are_torchs():
+    private.check_linalg_errors(torch.tensor(0, dtype=torch.int32), "linalg.cholesky", is_matrix=True)
+    with pytest.raises(torch.linalg.LinAlgError, match="order 2 is not positive-definite"):
+        private.check_linalg_errors(torch.tensor(2, dtype=torch.int32), "linalg.cholesky", is_matrix=True)
+
+
+def test_what_the_cpu_back_ends_ask():
+    assert ctypes.CDLL(private.EXTENSION_FILE).PyInit__C
+    assert {private.has_tuned_cpu_product(kind) for kind in ("bf16", "fp16")} <= {False, True}
+
+
+@pytest.mark.parametrize("place", DEVICES, ids=str)
+def test_a_guard_tells_all_that_a_description_has_but_the_alignment(place):
+    x, y = (torch.ones(4, 4, device=place) for _ in range(2))
+    guard = private.guard([x, y])
+    assert guard(y, x.clone())
+    assert private.guard([x, y, x])(y, x, y)
+    others = (
+        x[:2],
+        x.mT,
+        x.int(),
+        x.to("meta"),
+        torch._neg_view(x),
+        x.clone().requires_grad_(),
+        torch.nn.Parameter(x, False),
+    )
+    assert not [other for other in others if guard(other, y)]
+
+
+@pytest.mark.parametrize("place", DEVICES, ids=str)
+def test_an_allocator_makes_what_empty_strided_would(place):
+    x = private.allocator((3, 5), (1, 4), torch.float8_e4m3fn, place)()
+    assert (x.shape, x.stride(), x.dtype, x.device) == ((3, 5), (1, 4), torch.float8_e4m3fn, place)
+    assert x.untyped_storage().nbytes() == 19
+
+
+@needs_cuda
+def test_the_stream_and_the_benchmarks_peers():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.raw_stream(0) == stream.cuda_stream
+        private.spin(50_000_000)
+        assert not stream.query()
+    x, one = torch.ones(16, 16, device="cuda", dtype=torch.bfloat16), torch.ones((), device="cuda")
+    assert (private.grouped_mm(x, x[None].mT, one.int()[None] * 16) == 16).all()
+    if torch.cuda.get_device_capability() >= (8, 9):
+        x = x.to(torch.float8_e4m3fn)
+        assert (private.scaled_mm(x, x.mT, one, one, out_dtype=torch.float32) == 16).all()
