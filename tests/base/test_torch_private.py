@@ -46,7 +46,8 @@ def test_tracers_are_seen():
     assert seen_by(make_fx, lambda x: private.dispatch_modes() > 0 and private.has_recording_mode())
     assert seen_by(lambda f: make_fx(f, pre_dispatch=True), lambda x: private.is_pre_dispatch())
     assert seen_by(torch.vmap, lambda x: private.is_under_functorch() and private.is_functorch_wrapper(x))
-    assert seen_by(lambda f: lambda x: torch.jit.trace(f, x), lambda x: private.is_jit_tracing())
+    if hasattr(torch.jit, "trace"):
+        assert seen_by(lambda f: lambda x: torch.jit.trace(f, x), lambda x: private.is_jit_tracing())
     with FakeTensorMode():
         assert private.has_recording_mode()
 

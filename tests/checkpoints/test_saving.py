@@ -2,10 +2,10 @@
 
 import copy
 import errno
-import functools
 import itertools
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -113,7 +113,7 @@ def _without_links(monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.EPERM, "Operation not permitted")
 
-    monkeypatch.setattr(os, "symlink", refuse)
+    monkeypatch.setattr(Path, "symlink_to", refuse)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError, None])
@@ -161,17 +161,11 @@ def _replace(folder, files):
             (new / name).write_bytes(files[name])
 
 
-def _stop_at_step(monkeypatch, step, stop):
-    """Before that change to the file system."""
+def _stop_at_step(step, stop):
+    """Before that change to the file system. A hook cannot be removed, so this is for a forked child."""
     steps = itertools.count()
-
-    def stopping(function, *arguments, **keywords):
-        if next(steps) == step:
-            stop()
-        return function(*arguments, **keywords)
-
-    for name in "replace", "rename", "link", "symlink", "unlink", "rmdir", "mkdir":
-        monkeypatch.setattr(os, name, functools.partial(stopping, getattr(os, name)))
+    changes = {f"os.{name}" for name in ("rename", "link", "symlink", "remove", "rmdir", "mkdir")}
+    sys.addaudithook(lambda event, _: event in changes and next(steps) == step and stop())
 
 
 def _interrupt():
@@ -195,11 +189,7 @@ def test_stopped_at_any_step_it_leaves_one_checkpoint_and_the_subfolder_in_place
         if (child := os.fork()) == 0:
             try:
                 has_links or _without_links(monkeypatch)
-                _stop_at_step(
-                    monkeypatch,
-                    step,
-                    _interrupt if stop == "interrupt" else lambda: os.kill(os.getpid(), signal.SIGKILL),
-                )
+                _stop_at_step(step, _interrupt if stop == "interrupt" else lambda: os.kill(os.getpid(), signal.SIGKILL))
                 _replace(runs.parent, NEW)
                 os._exit(0)
             finally:

@@ -164,8 +164,9 @@ def test_a_traced_model_follows_its_input(device, training):
     with torch.no_grad():
         for traced in make_fx(model)(x), torch.export.export(model, (x,)).module():
             assert same_bits(traced(y), model(y))
-    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
-        torch.jit.trace(model, x)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+            torch.jit.trace(model, x)
 
 
 TRANSFORMS = {
