@@ -57,7 +57,8 @@ def test_swiglu_and_its_gradient(device, inner, limit):
     assert_rounded_from(results, reference.swiglu(*x.double().chunk(2, 1), limit), offs)
 
     gradient, inputs = operand((400, inner), BF16, device), gate_up.dequantize().double().requires_grad_()
-    (expected,) = torch.autograd.grad(reference.swiglu(*inputs.chunk(2, 1), limit), inputs, gradient.double())
+    beyond = limit and limit + 1e-9  # at the limit itself ours passes the gradient on, and only some torch versions do
+    (expected,) = torch.autograd.grad(reference.swiglu(*inputs.chunk(2, 1), beyond), inputs, gradient.double())
     assert_rounded_from(
         cast_transpose(gradient, fp8((128, 1)), {}, offs, Activation("swiglu", limit), gate_up), expected, offs
     )
