@@ -11,7 +11,7 @@ from finegemm.base.quantized import SCALE_TYPES, Quantized
 from finegemm.ops.checks import FLOATS, RESULT_TYPES, check_tensor
 from finegemm.ops.quantize import quantize
 
-FORMATS = fp8(SQUARE_BLOCK), fp8(SQUARE_BLOCK, power_of_two=True)  # of the weights, by Layer.power_of_two
+FORMATS = {power_of_two: fp8(SQUARE_BLOCK, power_of_two) for power_of_two in (False, True)}  # of the weights
 SCALE_SUFFIX = "_scale_inv"  # despite the name, it multiplies
 
 
