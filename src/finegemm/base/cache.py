@@ -1,7 +1,8 @@
-"""A dictionary of bounded size."""
+"""Caches that functools lacks."""
 
+import functools
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -17,3 +18,9 @@ class Cache(OrderedDict[Hashable, Value]):
         if len(self) > self.MOST:
             self.popitem(last=False)
         return value
+
+
+def once(function: Callable[[], Value]) -> Callable[[], Value]:
+    """As functools.cache, but threads that come at the same time all get one result. It has no lock to fork."""
+    results: dict[None, Value] = {}
+    return functools.cache(functools.wraps(function)(lambda: results.setdefault(None, function())))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from finegemm.backends.interface import Groups
+from finegemm.base.cache import once
 from finegemm.base.formats import dtype_name
 from finegemm.base.layout import Layout
 from finegemm.jit.compiler import Program
@@ -43,7 +44,7 @@ def _params() -> str:
     return "".join(text(f"{folder}/params.cuh") for folder in folders)
 
 
-@functools.cache
+@once  # ctypes would refuse the classes of a second reading
 def structs() -> SimpleNamespace:
     """The parameter structs, by name."""
     return SimpleNamespace(**parse_structs(_params()))
