@@ -90,7 +90,10 @@ def test_bench_checks_and_times_calls_on_the_host(device, case, monkeypatch):
     result = run.measure(case, device)
     assert (result.ours() > 0, result.left_out) == (True, {})
     assert ("torch.nn.Linear" in result.us) == (case.kind in ("host linear", "host experts"))
-    monkeypatch.setattr(reference, "quantize", lambda x, right=reference.quantize: right(2 * x))
+    # The "torch" back end quantises by the reference too, and names its block.
+    monkeypatch.setattr(
+        reference, "quantize", lambda x, *rest, right=reference.quantize: right(x if rest else 2 * x, *rest)
+    )
     monkeypatch.setattr(reference, "matmul", lambda a, b, right=reference.matmul: right(a, b, torch.tensor(9.0)))
     assert run.measure(case, device).left_out["finegemm"].startswith("wrong")
 
