@@ -70,6 +70,10 @@ class Quantized:
             setattr(self, name, value)
 
     @property
+    def _parts(self) -> tuple[Tensor, ...]:
+        return self._data, self._scales
+
+    @property
     def data(self) -> Tensor:
         return self._data.mT if self._transposed else self._data
 

@@ -68,7 +68,7 @@ class Operation:
                 forms.append(len(tensors))
             elif isinstance(x, Quantized):
                 forms += len(tensors), x._format, x._transposed, x._length
-                tensors += x._data, x._scales
+                tensors += x._parts
             else:
                 tensors.append(x)
         if settings:
