@@ -146,6 +146,12 @@ def test_products_compile_into_one_graph(device):
         assert_right(result, fg.Quantized(*a, (1, 128)), w[1].mT, added)
 
 
+def test_a_compiled_product_adds_to_d_itself(device):
+    a, b, d = operand((9, 256), BF16, device), operand((72, 256), BF16, device), torch.ones(9, 72, device=device)
+    compiled(lambda a, b, d: dg.bf16_gemm_nt(a, b, d, d), device)(a, b, d)
+    assert_right(d, a, b.mT, d.new_ones(()))
+
+
 def shorter(pair):
     return pair[0][:, :128], pair[1][:, :1]
 

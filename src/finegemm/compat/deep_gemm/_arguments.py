@@ -49,7 +49,7 @@ def named(name: str, function: Callable[Arguments, Result]) -> Callable[Argument
 
 
 def refuse(**values: Any) -> None:
-    """For arguments that would change the result, and that we do not serve."""
+    """For arguments that would change the result, and that we do not serve. Hot calls look first, which is quicker."""
     for name, value in values.items():
         if value is not None and value is not False:
             raise NotImplementedError(f"{name} is given, but finegemm does not support it; leave it out")
@@ -76,7 +76,7 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
 
 def group_sizes(ks_cpu: Any, multiple: int) -> tuple[int, ...]:
     sizes = integers("ks_cpu", ks_cpu)
-    if math.gcd(*sizes) % multiple or min(sizes, default=0) < 0:
+    if math.gcd(*sizes) % multiple or (sizes and min(sizes) < 0):
         raise ValueError(f"ks_cpu is {list(sizes)}; expected multiples of {multiple}, and none negative")
     return sizes
 

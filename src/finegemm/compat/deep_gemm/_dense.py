@@ -56,12 +56,13 @@ def _dense(
     rows: Rows,
     layout: str,
     batch_invariant: bool,
+    in_place: bool = False,
 ) -> None:
     check_axes(2, "d", d)
     if batch_invariant:
         plan.settings = plan.settings._replace(batch_invariant=True)
     left = operand("a", a, a_scales, rows[0], 2, layout[0] == "t")
-    dense(plan, d, c, left, operand("b", b, b_scales, rows[1], 2, layout[1] == "n").mT, d)
+    dense(plan, d, d if in_place else c, left, operand("b", b, b_scales, rows[1], 2, layout[1] == "n").mT, d)
 
 
 def _fp8_gemm(layout: str) -> Callable[..., None]:
@@ -82,8 +83,8 @@ def _fp8_gemm(layout: str) -> Callable[..., None]:
     ) -> None:
         if alpha is not None or epilogue is not None:
             refuse(alpha=alpha, epilogue=epilogue)
-        tensors = d, c, *parts("a", a, a_k_axis), *parts("b", b, b_k_axis)
-        _dense(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), layout, False), knobs)
+        tensors = d, None if c is d else c, *parts("a", a, a_k_axis), *parts("b", b, b_k_axis)
+        _dense(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), layout, False, c is d), knobs)
 
     return named(f"fp8_gemm_{layout}", gemm)
 
@@ -109,7 +110,7 @@ def _unscaled_gemm(family: str, layout: str) -> Callable[..., None]:
         if family == "cublaslt" and all(isinstance(x, Tensor) and x.dtype == E4M3 for x in (a, b)):
             _dense((d, c, a, _unit_scales(a), b, _unit_scales(b)), ((128, 128), layout, False), knobs)
         else:
-            _dense((d, c, a, None, b, None), ((None, None), layout, batch_invariant), knobs)
+            _dense((d, None if c is d else c, a, None, b, None), ((None, None), layout, batch_invariant, c is d), knobs)
 
     return named(f"{family}_gemm_{layout}", gemm)
 

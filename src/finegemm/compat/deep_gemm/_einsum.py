@@ -48,8 +48,9 @@ def _einsum(
     b_scales: Layout | None,
     rows: Rows,
     expr: str,
+    in_place: bool = False,
 ) -> None:
-    known = _EXPRESSIONS if a_scales is None else _EXPRESSIONS[:1]
+    c, known = d if in_place else c, _EXPRESSIONS if a_scales is None else _EXPRESSIONS[:1]
     if expr not in known:
         raise ValueError(f"expr is {expr!r}; expected {' or '.join(known)}")
     for name, value in ("a", a), ("b", b), ("a's scales", a_scales or a):
@@ -75,8 +76,9 @@ def einsum(
     use_cublaslt: bool = False,
     epilogue: Any = None,
 ) -> None:
-    refuse(epilogue=epilogue)
-    _einsum((d, c, a, None, b, None), ((None, None), expr), knobs)
+    if epilogue is not None:
+        refuse(epilogue=epilogue)
+    _einsum((d, None if c is d else c, a, None, b, None), ((None, None), expr, c is d), knobs)
 
 
 @entry
@@ -90,8 +92,9 @@ def fp8_einsum(
     epilogue: Any = None,
     use_128x4_sfd_layout: bool = False,
 ) -> None:
-    refuse(epilogue=epilogue, use_128x4_sfd_layout=use_128x4_sfd_layout)
-    _einsum((d, c, *parts("a", a), *parts("b", b)), (rows_per_scale(recipe), expr), knobs)
+    if epilogue is not None or use_128x4_sfd_layout is not False:
+        refuse(epilogue=epilogue, use_128x4_sfd_layout=use_128x4_sfd_layout)
+    _einsum((d, None if c is d else c, *parts("a", a), *parts("b", b)), (rows_per_scale(recipe), expr, c is d), knobs)
 
 
 _prenorm = operation(tensors=4)(prenorm)

@@ -50,7 +50,9 @@ def _rows(
     submit_grouped(plan, product_of(left, right, d, Epilogue()), grouped_layout, form, alignment)
 
 
-def _contiguous_form(use_psum_layout: bool, expected_m: int | None) -> tuple[Form, int]:
+def _contiguous_form(use_psum_layout: bool, expected_m: int | None, epilogue: Any) -> tuple[Form, int]:
+    if epilogue is not None:
+        refuse(epilogue=epilogue)
     if expected_m is not None and not hasattr(expected_m, "__index__"):  # SGLang's nn forms have `epilogue` there
         refuse(epilogue=expected_m)
     if expected_m is not None and not use_psum_layout:
@@ -76,10 +78,9 @@ def _fp8_contiguous(layout: str) -> Callable[..., None]:
         *,
         m_indices: Tensor | None = None,
     ) -> None:
-        refuse(epilogue=epilogue)
         groups = either("grouped_layout", grouped_layout, "m_indices", m_indices)
         tensors = d, *parts("a", a), *parts("b", b, -2 if layout == "nn" else -1), groups
-        form = _contiguous_form(use_psum_layout, expected_m_for_psum_layout)
+        form = _contiguous_form(use_psum_layout, expected_m_for_psum_layout, epilogue)
         _rows(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), layout, *form), knobs)
 
     return named(f"m_grouped_fp8_gemm_{layout}_contiguous", gemm)
@@ -99,9 +100,8 @@ def _bf16_contiguous(layout: str) -> Callable[..., None]:
         *,
         m_indices: Tensor | None = None,
     ) -> None:
-        refuse(epilogue=epilogue)
         groups = either("grouped_layout", grouped_layout, "m_indices", m_indices)
-        form = _contiguous_form(use_psum_layout, expected_m_for_psum_layout)
+        form = _contiguous_form(use_psum_layout, expected_m_for_psum_layout, epilogue)
         _rows((d, a, None, b, None, groups), ((None, None), layout, *form), knobs)
 
     return named(f"m_grouped_bf16_gemm_{layout}_contiguous", gemm)
@@ -130,7 +130,8 @@ def m_grouped_fp8_gemm_nt_masked(
     signal: Tensor | None = None,
 ) -> None:
     """The last three are SGLang's. Its overlap mode waits for signals that our kernels do not send."""
-    refuse(epilogue=epilogue, enable_overlap=enable_overlap, signal=signal)
+    if epilogue is not None or enable_overlap is not False or signal is not None:
+        refuse(epilogue=epilogue, enable_overlap=enable_overlap, signal=signal)
     tensors = d, *parts("a", a), *parts("b", b), masked_m
     _rows(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), "nt", "counts", 1), knobs)
 
@@ -139,5 +140,6 @@ def m_grouped_fp8_gemm_nt_masked(
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk", epilogue: Any = None
 ) -> None:
-    refuse(epilogue=epilogue)
+    if epilogue is not None:
+        refuse(epilogue=epilogue)
     _rows((d, a, None, b, None, masked_m), ((None, None), "nt", "counts", 1), knobs)

@@ -44,9 +44,11 @@ def _sums(
     flat: bool,
     count: int,
     total: int,
+    in_place: bool = False,
 ) -> None:
     """The host's sizes only have to fit the operands. The kernel reads those on the device."""
     check_axes(3, "d", d)
+    c = d if in_place else c
     left, right = (
         operand(name, _as_matrix(name, data, rows, total) if flat else data, scales, 1, 2, transposed=not flat)
         for name, data, scales, rows in (("a", a, a_scales, d.shape[1]), ("b", b, b_scales, d.shape[2]))
@@ -57,11 +59,6 @@ def _sums(
     into_d(plan, d, c, left, right, grouped_layout)
     job = product_of(left, right.mT, d, Epilogue(None, c is not None))
     submit_grouped(plan, job, grouped_layout, "sizes", 128 if a_scales else 1, flat)
-
-
-def _count_and_total(ks_cpu: Any, multiple: int) -> tuple[int, int]:
-    sizes = group_sizes(ks_cpu, multiple)
-    return len(sizes), sum(sizes)
 
 
 def _fp8_k_grouped(layout: str) -> Callable[..., None]:
@@ -83,12 +80,14 @@ def _fp8_k_grouped(layout: str) -> Callable[..., None]:
         ks: Sequence[int] | None = None,
         ks_tensor: Tensor | None = None,
     ) -> None:
-        refuse(use_psum_layout=use_psum_layout, use_padded_sf_layout=use_padded_sf_layout, epilogue=epilogue)
+        if use_psum_layout is not False or use_padded_sf_layout is not False or epilogue is not None:
+            refuse(use_psum_layout=use_psum_layout, use_padded_sf_layout=use_padded_sf_layout, epilogue=epilogue)
         if rows_per_scale(recipe) not in ((1, 1), (None, None)):
             raise ValueError(f"recipe is {recipe}; expected (1, 1, 128)")
         on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
-        tensors = d, c, *parts("a", a, k_axis), *parts("b", b, k_axis), on_device
-        _sums(tensors, (layout == "nt", *_count_and_total(either("ks_cpu", ks_cpu, "ks", ks), 128)), knobs)
+        tensors = d, None if c is d else c, *parts("a", a, k_axis), *parts("b", b, k_axis), on_device
+        sizes = group_sizes(either("ks_cpu", ks_cpu, "ks", ks), 128)
+        _sums(tensors, (layout == "nt", len(sizes), sum(sizes), c is d), knobs)
 
     return named(f"k_grouped_fp8_gemm_{layout}_contiguous", gemm)
 
@@ -111,7 +110,8 @@ def k_grouped_bf16_gemm_tn_contiguous(
     ks: Sequence[int] | None = None,
     ks_tensor: Tensor | None = None,
 ) -> None:
-    refuse(use_psum_layout=use_psum_layout, epilogue=epilogue)
+    if use_psum_layout is not False or epilogue is not None:
+        refuse(use_psum_layout=use_psum_layout, epilogue=epilogue)
     on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
-    choices = False, *_count_and_total(either("ks_cpu", ks_cpu, "ks", ks), 1)
-    _sums((d, c, a, None, b, None, on_device), choices, knobs)
+    sizes = group_sizes(either("ks_cpu", ks_cpu, "ks", ks), 1)
+    _sums((d, None if c is d else c, a, None, b, None, on_device), (False, len(sizes), sum(sizes), c is d), knobs)

@@ -17,22 +17,20 @@ _PAGED = {bool: "clean_logits", torch.dtype: "logits_dtype", type(None): "indice
 _logits, _paged_logits = operation(tensors=6)(indexer.logits), operation(tensors=5)(indexer.paged_logits)
 
 
-def _bound(names: Sequence[str], arguments: tuple[Any, ...], keywords: dict[str, Any], known: Collection[str]) -> Any:
-    """The trailing arguments by name."""
+def _bound(named: dict[str, Any], count: int, keywords: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The trailing arguments by name. `named` has the `count` positional ones."""
     for name in keywords:
         if name not in known:
             raise TypeError(f"unexpected keyword argument {name!r}")
-    if not arguments:
-        return keywords
-    given = dict(zip(names, arguments, strict=False)) | keywords
-    if len(given) < len(arguments) + len(keywords):
+        named[name] = keywords[name]
+    if len(named) < count + len(keywords):
         raise TypeError(f"too many or repeated arguments; the last are {', '.join(known)}")
-    return given
+    return named
 
 
 def _unpaged_names(arguments: tuple[Any, ...]) -> Sequence[str]:
     """Their types tell the version."""
-    if arguments and isinstance(arguments[0], bool):
+    if isinstance(arguments[0], bool):
         return _UNPAGED[:3]
     if len(arguments) == 2 and (arguments[1] is None or isinstance(arguments[1], Tensor)):
         return "max_seqlen_k", "schedule_meta"
@@ -40,7 +38,7 @@ def _unpaged_names(arguments: tuple[Any, ...]) -> Sequence[str]:
 
 
 def _queries(q: Tensor | Pair) -> Any:
-    if not isinstance(q, (tuple, list)):
+    if type(q) is Tensor or not isinstance(q, (tuple, list)):
         return q
     if q[1] is not None:
         raise NotImplementedError("q has scales, so is FP4, for which finegemm has no kernels; use FP8")
@@ -58,7 +56,8 @@ def fp8_mqa_logits(
     **keywords: Any,
 ) -> Tensor:
     """Then clean_logits, max_seqlen_k, logits_dtype and schedule_meta, of which each version lacks some."""
-    given = _bound(_unpaged_names(arguments), arguments, keywords, _UNPAGED)
+    named = dict(zip(_unpaged_names(arguments), arguments, strict=False)) if arguments else {}
+    given = _bound(named, len(arguments), keywords, _UNPAGED)
     if not isinstance(kv, (tuple, list)) or len(kv) != 2:
         raise TypeError(f"kv is a {type(kv).__name__}; expected a pair of tensors (keys, scales)")
     window = operator.index(given.get("max_seqlen_k", 0))
@@ -79,10 +78,12 @@ def fp8_paged_mqa_logits(
     **keywords: Any,
 ) -> Tensor:
     """Then clean_logits, logits_dtype and indices. Each version lacks some of those, so their types tell."""
-    given = _bound(
-        [_PAGED.get(type(argument), "indices") for argument in arguments], arguments, keywords, _PAGED.values()
-    )
-    refuse(indices=given.get("indices"))
+    named = {}
+    for argument in arguments:
+        named[_PAGED.get(type(argument), "indices")] = argument
+    given = _bound(named, len(arguments), keywords, _PAGED.values())
+    if "indices" in given:
+        refuse(indices=given["indices"])
     dtype, cleans = given.get("logits_dtype", torch.float32), bool(given.get("clean_logits"))
     output = operator.index(max_context_len), dtype, cleans
     return _paged_logits((_queries(q), kv_cache, weights, context_lens, block_table), output, knobs)

@@ -91,9 +91,12 @@ def check_product(a: Described, b: Described, d: Layout, shape: tuple[int, ...])
 
 
 def into_d(plan: Plan, d: Layout, c: Layout | None, a: Described, b: Described, entries: Layout | None = None) -> None:
-    """Goes before a product's launches, which add to `d` if there is a `c`."""
+    """Goes before a product's launches, which add to `d` if there is a `c`.
+
+    A `c` that is `d` passes the dispatcher as the choice `in_place`, since every tensor adds to a warm call's time.
+    """
     plan.add(overwriting("d", d, {"a": a, "b": b, "the layout": entries}))
-    if c is None:
+    if c is None or c is d:
         return
     check_tensor("c", c, (d.dtype,))
     check_shape("c", c, d.shape, "d", d)
