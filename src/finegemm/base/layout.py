@@ -1,6 +1,5 @@
 """Where a tensor's elements lie, apart from its address."""
 
-import functools
 import itertools
 import math
 import operator
@@ -45,7 +44,7 @@ class Layout(NamedTuple):
     @property
     def byte_strides(self) -> Sizes:
         size = self.dtype.itemsize
-        return self.strides if size == 1 else tuple(map(size.__mul__, self.strides))
+        return self.strides if size == 1 else tuple([stride * size for stride in self.strides])
 
     @property
     def bytes(self) -> int:
@@ -151,14 +150,13 @@ class Layout(NamedTuple):
 def layout_of(tensor: Tensor, buffer: int = 0) -> Layout:
     misalignment, requires_grad = tensor.data_ptr() % ALIGNMENT, tensor.requires_grad and torch.is_grad_enabled()
     shape = tuple(tensor.shape)
-    return Layout(shape, tensor.stride(), tensor.dtype, misalignment, tensor.device, buffer, 0, requires_grad)
+    return _new(Layout, (shape, tensor.stride(), tensor.dtype, misalignment, tensor.device, buffer, 0, requires_grad))
 
 
 def plain_layout(tensor: Tensor) -> Layout:
     return layout_of(tensor).matrices
 
 
-@functools.lru_cache(4096)
 def reach_of(shape: Sizes, strides: Sizes) -> int:
     """The elements from a tensor's first to the end of its last."""
     return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)

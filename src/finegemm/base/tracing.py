@@ -31,9 +31,10 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether the storage of a dense tensor that is no wrapper misses some of its elements."""
-    reach, size, offset = reach_of(tensor.shape, tensor.stride()), tensor.itemsize, tensor.storage_offset()
-    has_room = tensor.data_ptr() > offset * size and (offset + reach) * size <= tensor.untyped_storage().nbytes()
-    return reach > 0 and not has_room
+    size = tensor.itemsize
+    span = tensor.nbytes if tensor.is_contiguous() else reach_of(tensor.shape, tensor.stride()) * size
+    start = tensor.storage_offset() * size
+    return span > 0 and not (tensor.data_ptr() > start and start + span <= tensor.untyped_storage().nbytes())
 
 
 def check_own_memory(name: str, tensor: Tensor) -> None:

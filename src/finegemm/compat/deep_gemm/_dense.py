@@ -34,14 +34,16 @@ LAYOUTS = "nt", "nn", "tn", "tt"
 
 
 def dense(plan: Plan, d: Layout, c: Layout | None, a: Described, b: Described, out: Layout) -> None:
-    """`out` is a view of `d`."""
+    """`out` is a view of `d`. All three are matrices, or equally many of them."""
     adds = c is not None
     check_matmul(a, b, out, None, None, adds)
     into_d(plan, d, c, a, b)
     if isinstance(a, Layout) and a.dtype not in HALVES:
         check_operands(a, b)
         return plan.call(lambda a, b, out: matmul(a, b, out=out, accumulate=adds, emulate="never"), a, b, out)
-    multiply(plan, as_operand(a), as_operand(b), out, Epilogue(None, adds), None)
+    if out.is_empty or a.shape[-1] == 0:
+        return multiply(plan, as_operand(a), as_operand(b), out, Epilogue(None, adds), None)
+    product.submit(plan, product_of(a, b, out, Epilogue(None, adds)))
 
 
 @operation(tensors=6)

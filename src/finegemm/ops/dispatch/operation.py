@@ -85,11 +85,12 @@ class Operation:
         except (IndexError, RuntimeError, TypeError):
             self._refuse(values, choices, settings)
             raise
-        for guard, plan in candidates:  # noqa: B007
+        for guard, plan in candidates:
             if guard(*tensors):
+                unchecked = plan.arguments
                 break
         else:
-            plan = self._plan_for(values, choices, settings, tensors)
+            plan, unchecked = self._plan_for(values, choices, settings, tensors), 0  # it checks their memory
             _guarded.keep(key, [(torch_private.guard(tensors), plan), *candidates][:MOST_GUARDED])
 
         for allocate in plan.allocators:
@@ -97,7 +98,7 @@ class Operation:
             addresses.append(_address(made))
         launches = _bound.get(place := (plan, queue, *addresses))
         if launches is None or monitoring.active:
-            if any(map(lacks_memory, tensors[: plan.arguments])):
+            if any(map(lacks_memory, tensors[:unchecked])):
                 self._refuse(values, choices, settings)
             launches = plan.bind([*map(_address, tensors)], is_monitored := bool(monitoring.active))
             if not is_monitored:
