@@ -1,7 +1,8 @@
 """From a product and its config to the GEMM kernel's parameters."""
 
+import functools
+import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from finegemm.backends.hopper.common import tensor_maps
@@ -10,7 +11,7 @@ from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import variants
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.backends.interface import Product
-from finegemm.base.integers import ceil_div
+from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
 from finegemm.base.options import Settings
@@ -100,12 +101,19 @@ def _gains_by_pdl(problem: Problem, config: Config) -> bool:
     return not (narrow and problem.m > STREAMING_ROWS and problem.k_steps >= 32)
 
 
-def template(struct: Any, job: Product, problem: Problem, config: Config, settings: Settings, streams: bool) -> Any:
-    """A GemmParams, or a struct derived from it, with all that does not depend on the scheduler or on addresses."""
-    variant, k_steps = config.variant, problem.k_steps
-    a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
-    a_lines, b_lines = variant.block_m if variant.a_k_major else 64, variant.block_n if variant.b_k_major else 64
-    return struct(
+def _set_operand(p: Any, side: str, operand: Operand, config: Config, streams: bool = False) -> None:
+    """As the kernel's "a" or "b"."""
+    variant = config.variant
+    lines, k_major = (variant.block_m, variant.a_k_major) if side == "a" else (variant.block_n, variant.b_k_major)
+    setattr(p, side, source(operand.data, lines if k_major else 64, config.multicast == side, streams))
+    setattr(p, f"{side}_scales", scales(operand))
+
+
+def _with_weights(
+    struct: Any, weights: Operand, k_steps: int, config: Config, settings: Settings, streams: bool
+) -> Any:
+    variant = config.variant
+    p = struct(
         splits=divisor(config.splits),
         k_steps=k_steps,
         triggers_pdl=settings.pdl_trigger,
@@ -116,19 +124,46 @@ def template(struct: Any, job: Product, problem: Problem, config: Config, settin
             warp_buffer_bytes=variant.warp_buffer_bytes(config.splits),
             borrows=config.borrows,
         ),
-        a=source(a.data, a_lines, config.multicast == "a", streams and variant.swapped),
-        b=source(b.data, b_lines, config.multicast == "b", streams and not variant.swapped),
-        a_scales=scales(a),
-        b_scales=scales(b),
-        out=_output(job),
     )
+    _set_operand(p, "a" if variant.swapped else "b", weights, config, streams)
+    return p
+
+
+def _with_rows(p: Any, job: Product, config: Config) -> Any:
+    _set_operand(p, "b" if config.variant.swapped else "a", job.a, config)
+    p.out = _output(job)
+    return p
+
+
+def template(struct: Any, job: Product, problem: Problem, config: Config, settings: Settings, streams: bool) -> Any:
+    """A GemmParams, or a struct derived from it, with all that does not depend on the scheduler or on addresses."""
+    return _with_rows(_with_weights(struct, job.b, problem.k_steps, config, settings, streams), job, config)
+
+
+@functools.lru_cache(1024)
+def _geometry(config: Config, pdl: bool) -> Geometry:
+    variant, cluster = config.variant, (config.splits, config.multicast_ctas)
+    shared_bytes = variant.shared_bytes(config.stages, config.splits, config.borrows)
+    return Geometry((*cluster, config.clusters), variant.threads, shared_bytes, (*cluster, 1), pdl)
 
 
 def start(config: Config, device: int, pdl: bool, parameter: Callable[..., Any]) -> Launcher:
-    variant, cluster = config.variant, (config.splits, config.multicast_ctas)
-    shared_bytes = variant.shared_bytes(config.stages, config.splits, config.borrows)
-    geometry = Geometry((*cluster, config.clusters), variant.threads, shared_bytes, (*cluster, 1), pdl)
-    return Launcher(variants.program(variant), device, geometry, parameter)
+    return Launcher(variants.program(config.variant), device, _geometry(config, pdl), parameter)
+
+
+def _maps(p: Any, is_a: bool, data: Layout, config: Config) -> Callable[[Any, int], None]:
+    own, k_major = (p.a, config.variant.a_k_major) if is_a else (p.b, config.variant.b_k_major)
+    return tensor_maps.maps(data, own.box_lines, k_major, config.fetch)
+
+
+@functools.lru_cache(1024)
+def _shared(weights: Operand, problem: Problem, config: Config, settings: Settings) -> tuple[Any, Callable[..., None]]:
+    """The parameters that all M with as many tiles have in common, and what fills in the weights' maps."""
+    # Evict-first would drop a line that was fetched ahead before it is read.
+    variant, streams = config.variant, problem.m <= STREAMING_ROWS and config.fetch == LINE_BYTES
+    p = _with_weights(getattr(structs(), variant.parameter), weights, problem.k_steps, config, settings, streams)
+    p.warm_up, p.raster = _warm_up(weights.data, problem, config), raster(problem, config)
+    return p, _maps(p, variant.swapped, weights.data, config)
 
 
 def launcher(job: Product, problem: Problem, config: Config, settings: Settings, **fields: Any) -> Launcher:
@@ -136,14 +171,14 @@ def launcher(job: Product, problem: Problem, config: Config, settings: Settings,
 
     `fields` are those of the parameter struct that only some variants have.
     """
-    # Evict-first would drop a line that was fetched ahead before it is read.
-    variant, streams = config.variant, problem.m <= STREAMING_ROWS and config.fetch == LINE_BYTES
-    struct = getattr(structs(), variant.parameter)
-    blank = template(partial(struct, **fields), job, problem, config, settings, streams)
-    blank.warm_up, blank.raster = _warm_up(job.b.data, problem, config), raster(problem, config)
-    a, b = (job.b, job.a) if variant.swapped else (job.a, job.b)
-    fill_a_maps = tensor_maps.maps(a.data, blank.a.box_lines, variant.a_k_major, config.fetch)
-    fill_b_maps = tensor_maps.maps(b.data, blank.b.box_lines, variant.b_k_major, config.fetch)
+    variant = config.variant
+    m = round_up(problem.m, math.gcd(variant.block_n if variant.swapped else variant.block_m, STREAMING_ROWS))
+    shared, fill_weights = _shared(job.b, problem._replace(m=m), config, settings)
+    blank = _with_rows(type(shared).from_buffer_copy(shared), job, config)
+    for name, value in fields.items():
+        setattr(blank, name, value)
+    fill_rows = _maps(blank, not variant.swapped, job.a.data, config)
+    fill_a_maps, fill_b_maps = (fill_weights, fill_rows) if variant.swapped else (fill_rows, fill_weights)
     out_map = tensor_maps.encoder(job.out, 16) if variant.tma_dtype else None
 
     def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int) -> Any:

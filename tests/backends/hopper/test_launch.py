@@ -1,0 +1,28 @@
+"""The GEMM kernel's parameters, without a GPU."""
+
+import pytest
+import torch
+from calls import cold_caches
+from recording import recording
+from support import BF16, operands
+
+import finegemm as fg
+from finegemm.backends.hopper.gemm import launch
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16"])
+def test_what_many_m_share_is_what_each_would_get(monkeypatch, kind):
+    (a, b), out = operands(kind, 600, 2048, 512, torch.device("cpu")), torch.empty(600, 2048, dtype=BF16)
+
+    def launches():
+        with cold_caches(), recording() as driver:
+            for m in 1, 8, 9, 17, 40, 64, 65, 128, 129, 192, 193, 255, 256, 257, 384, 385, 600:
+                rows = fg.Quantized(a.data[:m], a.scales[:m], (1, 128)) if kind == "fp8" else a[:m]
+                fg.matmul(rows, b, out=out[:m], backend="hopper")
+        return driver.launches
+
+    shared = launches()
+    monkeypatch.setattr(launch, "round_up", lambda m, step: m)
+    monkeypatch.setattr(launch, "_shared", launch._shared.__wrapped__)
+    assert len(shared) == 17
+    assert shared == launches()
