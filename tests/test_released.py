@@ -97,6 +97,13 @@ def _lacks(function, released):
     return next((x.name for x in new if x.default is x.empty and x.kind != x.VAR_POSITIONAL), None)
 
 
+# Their default block follows the format, so the signature has None, and a call shows FP8's.
+_BLOCK_IF_LEFT_OUT = {
+    "fg.quantize": lambda: fg.quantize(torch.ones(1, 1)).block,
+    "fg.Quantized": lambda: fg.Quantized(torch.ones(1, 1).to(torch.float8_e4m3fn), torch.ones(1, 1)).block,
+}
+
+
 def test_its_interface_is_still_there(release):
     commands = typer.main.get_command(app).commands
     for name, released in json.loads((release / "interface.json").read_text()).items():
@@ -106,6 +113,8 @@ def test_its_interface_is_still_there(release):
         else:
             root, *path = name.split(".")
             function = functools.reduce(getattr, path, {"fg": fg, "deep_gemm": deep_gemm}[root])
+            if name in _BLOCK_IF_LEFT_OUT:
+                released[released.index(f"block={_BLOCK_IF_LEFT_OUT[name]()}")] = "block=None"
             assert _lacks(function, released) is None, name
 
 

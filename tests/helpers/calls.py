@@ -51,7 +51,7 @@ class Case(NamedTuple):
 
     @property
     def tensors(self):
-        return [y for x in self.values for y in ((x._data, x._scales) if isinstance(x, fg.Quantized) else (x,))]
+        return [y for x in self.values for y in (x._parts if isinstance(x, fg.Quantized) else (x,))]
 
     def on(self, *tensors):
         """The call with those tensors in place of its own."""

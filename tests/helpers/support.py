@@ -18,7 +18,9 @@ from finegemm.base.formats import fp8
 from finegemm.base.integers import round_up
 from finegemm.base.layout import layout_of
 from finegemm.base.operand import as_operand, described
+from finegemm.base.quantized import PER_MATRIX, mapped
 from finegemm.ops.dispatch import operation
+from finegemm.reference.matmul import is_fp8
 
 HELPERS = Path(__file__).parent
 DATA, EXAMPLES = HELPERS.parent / "data", HELPERS.parents[1] / "examples"
@@ -68,7 +70,7 @@ def _poisoned(shape, dtype, device):
 def laid_out(x, layout):
     """The same values in other strides, with NaN all around them."""
     if isinstance(x, fg.Quantized):
-        return fg.Quantized(laid_out(x.data, layout), laid_out(x.scales, layout), x.block, x.power_of_two)
+        return mapped(x, lambda part, kind: part if kind == PER_MATRIX else laid_out(part, layout))
     if layout.endswith("columns"):
         return laid_out(x.mT, layout.replace("columns", "rows")).mT
     *batch, rows, columns = x.shape
@@ -208,10 +210,15 @@ def assert_grouped_right(result, a, b, sizes, bias=None, old=None):
     assert expected.worst_error(result) <= 1
 
 
-def assert_layer_right(result, x, gate_and_up, down, ids, weights, limit=None):
-    if isinstance(down, fg.Quantized) and not isinstance(x, fg.Quantized):
-        x = reference.quantize(x, power_of_two=down.power_of_two)
-    expected = reference.moe(x, *gate_and_up, down, ids, weights, limit)
+def as_multiplied(x, w, fp8=False):
+    """A left operand as a product with the weights `w` takes it."""
+    if not isinstance(w, fg.Quantized) or isinstance(x, fg.Quantized) or not (fp8 or is_fp8(w)):
+        return x
+    return reference.quantize(x, (1, None if w._format.is_rowwise_fp8 else 128), w.power_of_two)
+
+
+def assert_layer_right(result, x, gate_and_up, down, ids, weights, limit=None, **options):
+    expected = reference.moe(as_multiplied(x, down), *gate_and_up, down, ids, weights, limit, **options)
     assert result.shape == expected.exact.shape
     assert expected.worst_error(result) <= 1
 

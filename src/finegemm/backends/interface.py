@@ -5,15 +5,19 @@ A job's layouts are batches of matrices, and say where their tensors lie. Its `k
 
 from typing import Literal, NamedTuple
 
-from finegemm.base.formats import SMALLEST_AMAX, Format
+import torch
+
+from finegemm.base.formats import SMALLEST_AMAX, WHOLE, Format
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
 
+ActivationName = Literal["swiglu", "swiglu_oai", "geglu"]
+
 
 class Activation(NamedTuple):
-    """Of a gate and an up value."""
+    """Of a gate and an up value, as reference.activate has it."""
 
-    name: Literal["swiglu"] = "swiglu"
+    name: ActivationName = "swiglu"
     limit: float | None = None  # caps the gate from above, and the up value on both sides
 
 
@@ -42,6 +46,19 @@ class Epilogue(NamedTuple):
     gaps: Gaps | None = None
 
 
+def meeting(a: Format, b: Format) -> str:
+    """What it takes to multiply operands of these formats, beyond two of one 16-bit type or two in block FP8.
+
+    widening: b's elements are decoded and scaled, exactly or with one rounding to a's 16-bit type.
+    row scales: both are e4m3, and one has scales that cover all of K.
+    """
+    if not a.is_scaled:
+        return "fp32" if a.bits > 16 else "widening" if b.is_scaled else ""
+    if a.is_block_fp8 and b.is_block_fp8:
+        return ""
+    return "row scales" if all(x.is_block_fp8 or x.is_rowwise_fp8 for x in (a, b)) else "mixed formats"
+
+
 class Product(NamedTuple):
     """out = epilogue(prologue(a) @ b.mT). If the operands are a batch and `out` is one matrix, it gets their sum."""
 
@@ -55,7 +72,10 @@ class Product(NamedTuple):
     def fusions(self) -> list[str]:
         """They are part of its kind, so no kernel can overlook one."""
         names = *Prologue._fields, "activation", "quantized result", "gaps"
-        return [name for name, value in zip(names, self.prologue + self.epilogue[2:], strict=True) if value]
+        found = [name for name, value in zip(names, self.prologue + self.epilogue[2:], strict=True) if value]
+        return (
+            [*found, formats] if (formats := meeting(self.prologue.quantize or self.a.format, self.b.format)) else found
+        )
 
     @property
     def kind(self) -> str:
@@ -69,7 +89,8 @@ class Product(NamedTuple):
     @property
     def bytes(self) -> int:
         """Read and written."""
-        return sum(layout.bytes for layout in self.layouts if layout) + self.out.bytes * self.epilogue.accumulate
+        layouts = *self.a.parts, *self.b.parts, self.out, self.epilogue.bias
+        return sum(layout.bytes for layout in layouts if layout) + self.out.bytes * self.epilogue.accumulate
 
 
 Form = Literal["counts", "ends", "sizes", "labels"]
@@ -120,7 +141,7 @@ class GroupedProduct(NamedTuple):
 
 
 class Moe(NamedTuple):
-    """A Mixture-of-Experts layer. With scaled weights, a float x and the activation are quantised to `format`."""
+    """A Mixture-of-Experts layer. If there is a `format`, a float x and the activation are quantised to it."""
 
     x: Operand
     gate: Operand
@@ -131,10 +152,13 @@ class Moe(NamedTuple):
     out: Layout
     activation: Activation
     format: Format | None
+    biases: tuple[Layout | None, ...] = (None, None, None)  # of gate, up and down: [experts, 1, N]
 
     @property
     def kind(self) -> str:
-        return "moe"
+        x = self.x.format if self.x.scales or not self.format else self.format
+        found = {meeting(x, w.format) for w in (self.gate, self.up)} | {meeting(self.format or x, self.down.format)}
+        return " with ".join(["moe", *sorted(found - {""})])
 
 
 class Quantization(NamedTuple):
@@ -147,14 +171,33 @@ class Quantization(NamedTuple):
     format: Format
     groups: Groups | None = None
     smallest_amax: float = SMALLEST_AMAX
+    global_scale: Layout | None = None
 
     @property
     def kind(self) -> str:
-        return "quantization"
+        by_row = self.format.name == "fp8" and self.format.block == (1, WHOLE) and self.scales.dtype == torch.float32
+        return (
+            "quantization"
+            if self.format.is_block_fp8
+            else "quantization by row"
+            if by_row
+            else "quantization of weights"
+        )
 
     @property
     def layouts(self) -> tuple[Layout | None, ...]:
         return self.x, self.data, self.scales, self.groups and self.groups.entries
+
+
+class Dequantization(NamedTuple):
+    """Rounds the values once, from FP32. The result has aligned rows."""
+
+    x: Operand
+    out: Layout
+
+    @property
+    def kind(self) -> str:
+        return "dequantization"
 
 
 class CastTranspose(NamedTuple):
@@ -212,4 +255,4 @@ class Logits(NamedTuple):
         return "indexer"
 
 
-Job = Product | GroupedProduct | Moe | Quantization | CastTranspose | Prenorm | Logits
+Job = Product | GroupedProduct | Moe | Quantization | Dequantization | CastTranspose | Prenorm | Logits

@@ -9,7 +9,7 @@ from torch import Tensor
 from finegemm.base.formats import UNSCALED, Format
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Buffers, Layout, Sizes
-from finegemm.base.quantized import Quantized, unchecked
+from finegemm.base.quantized import Quantized, from_parts
 
 
 class Operand(NamedTuple):
@@ -19,11 +19,14 @@ class Operand(NamedTuple):
     scales: Layout | None
     format: Format
     length: int | None = None  # where blocks restart at each group: of the axis that the groups cut
+    zero_points: Layout | None = None  # in the shape of the scales
+    global_scale: Layout | None = None  # FP32 [batch, 1, 1]
 
     @property
     def shape(self) -> Sizes:
+        """Of the values."""
         if self.length is None:
-            return self.data.shape
+            return self.data.shape if self.format.bits >= 8 else self.format.values_shape(self.data.shape)
         rows, columns = self.data.shape[-2:]
         return (rows, self.length) if self.format.block[0] == 1 else (self.length, columns)
 
@@ -40,26 +43,34 @@ class Operand(NamedTuple):
         return self.data, self.scales
 
     @property
+    def parts(self) -> list[Layout]:
+        """As a Quantized has them."""
+        return [x for x in (self.data, self.scales, self.zero_points, self.global_scale) if x]
+
+    @property
     def mT(self) -> "Operand":  # noqa: N802
-        return Operand(self.data.mT, self.scales and self.scales.mT, self.format.mT, self.length)
+        data, scales, format, length, zero_points, global_scale = self
+        return Operand(data.mT, scales and scales.mT, format.mT, length, zero_points and zero_points.mT, global_scale)
 
     @property
     def matrices(self) -> "Operand":
-        return Operand(self.data.matrices, self.scales and self.scales.matrices, self.format)
+        return self.viewed(Layout.matrices.fget)  # type: ignore[attr-defined]
 
     def viewed(self, view: Callable[..., Any], *arguments: Any) -> "Operand":
-        """With a method of Layout applied to its data and its scales alike."""
-        return Operand(view(self.data, *arguments), self.scales and view(self.scales, *arguments), self.format)
+        """With a method of Layout applied to all its parts alike."""
+        data, scales, format, _, zero_points, global_scale = self
+        others = zero_points and view(zero_points, *arguments), global_scale and view(global_scale, *arguments)
+        return Operand(view(data, *arguments), scales and view(scales, *arguments), format, None, *others)
 
     def rows(self, start: int, stop: int) -> "Operand":
-        """From the start of a block."""
-        height = self.format.block[0]
-        scales = self.scales and self.scales.narrow(-2, start // height, ceil_div(stop, height))
-        return Operand(self.data.narrow(-2, start, stop), scales, self.format)
+        """From the start of a block. Its blocks run along the rows."""
+        blocks = -2, start // self.format.block[0], ceil_div(stop, self.format.block[0])
+        scales, zero_points = (x and x.narrow(*blocks) for x in (self.scales, self.zero_points))
+        return self._replace(data=self.data.narrow(-2, start, stop), scales=scales, zero_points=zero_points)
 
     def tensor(self, buffers: Buffers) -> Tensor | Quantized:
-        data = self.data.tensor(buffers)
-        return unchecked(data, self.scales.tensor(buffers), self.format) if self.scales else data
+        parts = tuple(part.tensor(buffers) for part in self.parts)
+        return from_parts(parts, self.format) if self.scales else parts[0]
 
 
 Described = Layout | Operand  # a tensor or a Quantized
@@ -69,11 +80,16 @@ def as_operand(x: Described) -> Operand:
     return x if isinstance(x, Operand) else Operand(x, None, UNSCALED[x.dtype])
 
 
+def of_parts(parts: list[Any], format: Format, length: int | None = None) -> Operand:
+    zero_points, global_scale = parts[2] if format.zero_points else None, parts[2] if format.global_scale else None
+    return Operand(parts[0], parts[1], format, length, zero_points, global_scale)
+
+
 def described(value: Any, describe: Callable[[Tensor], Any]) -> Any:
     """A tensor's Layout or a Quantized's Operand. Anything else stays as it is, for the checks to name."""
     if not isinstance(value, Quantized):
         return describe(value) if isinstance(value, Tensor) else value
-    stored = Operand(describe(value._data), describe(value._scales), value._format, value._length)
+    stored = of_parts([describe(part) for part in value._parts], value._format, value._length)
     return stored.mT if value._transposed else stored
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finegemm.base.formats import Format
 from finegemm.base.groups import spans
-from finegemm.base.quantized import Quantized, unchecked
+from finegemm.base.quantized import Quantized, from_parts
 from finegemm.base.torch_private import storage_id, version_of
 
 
@@ -77,17 +77,17 @@ class QuantizedGroups(Quantized):
 
     @property
     def shape(self) -> torch.Size:
-        sizes = self._data.shape[0], self._offsets.length
+        sizes = self._parts[0].shape[0], self._offsets.length
         return torch.Size(sizes[::-1] if self._transposed else sizes)
 
     @property
     def mT(self) -> "QuantizedGroups":  # noqa: N802
-        return in_groups(self._data, self._scales, self._format, self._offsets, not self._transposed)
+        return in_groups(self._parts, self._format, self._offsets, not self._transposed)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Rows in no group are zero."""
         self._offsets.check("this", self.offs)
-        blocks = unchecked(self._data, self._scales, self._format).dequantize(dtype)
+        blocks = from_parts(self._parts, self._format).dequantize(dtype)
         groups = spans(self.offs, self._offsets.length)
         owners, rows = groups.group_of_rows(), torch.arange(groups.length, device=self.device)
         shifts = torch.cat((groups.shifts, rows.new_zeros(1)))
@@ -95,18 +95,18 @@ class QuantizedGroups(Quantized):
         return values.mT if self._transposed else values
 
     def to(self, device: torch.device | str | int) -> "QuantizedGroups":
-        moved = unchecked(self._data, self._scales, self._format).to(device)
+        moved = from_parts(self._parts, self._format).to(device)
         offsets = self._offsets if moved.device == self.device else self._offsets.to(moved.device)
-        return in_groups(moved._data, moved._scales, self._format, offsets, self._transposed)
+        return in_groups(moved._parts, self._format, offsets, self._transposed)
 
     def __getitem__(self, index: Any) -> Quantized:
         raise ValueError("a Quantized made with offs cannot be sliced; slice x, and quantize that")
 
 
-def in_groups(data: Tensor, scales: Tensor, format: Format, offsets: Offsets, transposed: bool) -> QuantizedGroups:
-    """From `data` and `scales` whose last axis is the one that the groups cut."""
+def in_groups(parts: tuple[Tensor, ...], format: Format, offsets: Offsets, transposed: bool) -> QuantizedGroups:
+    """From data and scales whose last axis is the one that the groups cut."""
     result = object.__new__(QuantizedGroups)
-    result._data, result._scales, result._format = data, scales, format
+    result._parts, result._format = parts, format
     result._offsets, result._transposed = offsets, transposed
     return result
 
@@ -114,5 +114,5 @@ def in_groups(data: Tensor, scales: Tensor, format: Format, offsets: Offsets, tr
 def with_offsets(blocks: Quantized, offsets: Offsets) -> QuantizedGroups:
     """From an ordinary Quantized of a QuantizedGroups' data and scales."""
     if blocks._format.block[0] == 1:
-        return in_groups(blocks._data, blocks._scales, blocks._format, offsets, blocks._transposed)
-    return in_groups(blocks._data.mT, blocks._scales.mT, blocks._format.mT, offsets, not blocks._transposed)
+        return in_groups(blocks._parts, blocks._format, offsets, blocks._transposed)
+    return in_groups(tuple(x.mT for x in blocks._parts), blocks._format.mT, offsets, not blocks._transposed)

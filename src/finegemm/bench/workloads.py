@@ -42,7 +42,7 @@ def cloned(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
         return x.clone()
     duplicate = copy.copy(x)
-    duplicate._data, duplicate._scales = x._data.clone(), x._scales.clone()
+    duplicate._parts = tuple(part.clone() for part in x._parts)
     return duplicate
 
 
@@ -51,4 +51,4 @@ def normal(shape: tuple[int, ...], device: torch.device, seed: int) -> torch.Ten
 
 
 def bytes_of(x: torch.Tensor | fg.Quantized) -> int:
-    return x.data.nbytes + x.scales.nbytes if isinstance(x, fg.Quantized) else x.nbytes
+    return sum(part.nbytes for part in x._parts) if isinstance(x, fg.Quantized) else x.nbytes

@@ -137,8 +137,8 @@ class Experts(Layer):
             gate, up, down = map(self._quantized, PROJECTIONS)
             return moe(x, (gate, up), down, expert_ids, expert_weights, out_dtype=dtype, swiglu_limit=self.swiglu_limit)
 
-        values = x, expert_ids, expert_weights, self.gate_up_proj, None, None, self.down_proj, None
-        check_moe(*outlines(*values), dtype, fp8(), self.swiglu_limit)
+        values = x, expert_ids, expert_weights, self.gate_up_proj, None, None, self.down_proj, *[None] * 5
+        check_moe(*outlines(*values), dtype, fp8(), "swiglu", self.swiglu_limit)
         check_traceable(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=values[3], down=values[6])
         check_memory(x=x, expert_ids=expert_ids, expert_weights=expert_weights)
         slot_of_row, ends = sorted_by_group(expert_ids.flatten(), self.num_experts)

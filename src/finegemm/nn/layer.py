@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegemm.base.formats import E4M3, SQUARE_BLOCK, fp8
-from finegemm.base.quantized import SCALE_TYPES, Quantized
+from finegemm.base.formats import E4M3, SCALE_TYPES, SQUARE_BLOCK, fp8
+from finegemm.base.quantized import Quantized
 from finegemm.ops.checks import FLOATS, RESULT_TYPES, check_tensor
 from finegemm.ops.quantize import quantize
 

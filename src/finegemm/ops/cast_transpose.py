@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finegemm import reference
 from finegemm.backends.interface import Activation, CastTranspose, Quantization
-from finegemm.base.formats import ROW_BLOCK, SCALED, Format, dtype_name
+from finegemm.base.formats import ROW_BLOCK, Format, dtype_name, from_text
 from finegemm.base.layout import Layout, Sizes
 from finegemm.base.monitoring import Work
 from finegemm.base.operand import Operand
@@ -32,7 +32,7 @@ def cast_transpose(
     parts = _operation((x, offs, gate_up), (format, activation), settings)
     results = [
         unchecked(parts[0], parts[1], format.mT),
-        quantize.from_columns(parts[2], parts[3], format, offs, x.shape[0]),
+        quantize.from_columns(parts[2:4], format, offs, x.shape[0]),
     ]
     return [*results, unchecked(parts[4], parts[5], format.in_blocks(ROW_BLOCK))] if parts[4:] else results
 
@@ -49,7 +49,10 @@ def _new_parts(allocate: Any, sides: Sizes, offs: Any, format: Format, is_activa
 def _plan(plan: Plan, _: None, x: Layout, offs: Any, gate_up: Any, format: Format, activation: Any) -> list[Layout]:
     backward, groups = gate_up is not None, offs and quantize.groups_of(offs, "ends", x.shape[0])
     parts = _new_parts(plan.allocate, x.shape, offs, format, activation is not None, backward)
-    rowwise, columnwise = quantize.operand_of(parts, format.mT, True), quantize.operand_of(parts[2:], format, False)
+    rowwise, columnwise = (
+        quantize.operand_of(parts[:2], format.mT, True),
+        quantize.operand_of(parts[2:4], format, False),
+    )
     gate_up = Operand(parts[4], parts[5], format.in_blocks(ROW_BLOCK)) if parts[4:] else gate_up
 
     def compose() -> None:
@@ -93,7 +96,7 @@ _operation = Operation(("x", "offs", "gate_up"), lambda *_: None, _plan, _traced
 
 def _blank(x: Tensor, offs: Tensor | None, gate_up: Tensor | None, *others: Any) -> list[Tensor]:
     _, format, name, _ = others
-    return _new_parts(quantize.blank_like(x), x.shape, offs, SCALED[format], name is not None, gate_up is not None)
+    return _new_parts(quantize.blank_like(x), x.shape, offs, from_text(format), name is not None, gate_up is not None)
 
 
 @library.define(
@@ -104,5 +107,5 @@ def _blank(x: Tensor, offs: Tensor | None, gate_up: Tensor | None, *others: Any)
 )
 def _cast_transpose(x: Tensor, offs: Tensor | None, *others: Any, **settings: Any) -> list[Tensor]:
     data, scales, format, name, limit = others
-    gate_up = None if data is None else unchecked(data, scales, SCALED[format].in_blocks(ROW_BLOCK))
-    return _operation.eagerly((x, offs, gate_up), (SCALED[format], name and Activation(name, limit)), settings)
+    gate_up = None if data is None else unchecked(data, scales, from_text(format).in_blocks(ROW_BLOCK))
+    return _operation.eagerly((x, offs, gate_up), (from_text(format), name and Activation(name, limit)), settings)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base import formats, torch_private, tracing
-from finegemm.base.formats import COLUMN_BLOCK, E4M3, ROW_BLOCK, SQUARE_BLOCK, Format
+from finegemm.base.formats import COLUMN_BLOCK, E4M3, ROW_BLOCK, SQUARE_BLOCK, WHOLE, Format
 from finegemm.base.groups import MOST_GROUPS, room_for_blocks
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Described, Operand
@@ -46,13 +46,16 @@ def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None =
 
 
 def check_quantized(name: str, value: Operand, in_groups: bool = False) -> None:
-    data, scales, format, length = value
+    data, scales, format, length, zero_points, global_scale = value
     if length is not None and not in_groups:
         raise ValueError(f"{name} was quantised with offs, which serves only where grouped_mm's groups split the sum")
     # module.to(dtype) casts parameters in place, behind the back of a Quantized that wraps them.
     assert scales is not None
-    fits = scales.shape == format.scales_shape(data.shape) and scales.device == data.device
-    if data.dtype != format.dtype or scales.dtype != format.scale_dtype or not fits:
+    fits = scales.shape == format.scales_shape(format.values_shape(data.shape)) and scales.device == data.device
+    if third := zero_points or global_scale:
+        shape, dtype = (scales.shape, torch.uint8) if zero_points else ((*data.shape[:-2], 1, 1), torch.float32)
+        fits = fits and third.shape == shape and third.dtype == dtype and third.device == data.device
+    if data.dtype != format.dtype or scales.dtype not in format.scale_types or not fits:
         raise ValueError(
             f"{name}'s data or scales were cast, moved or reshaped after it was made; make a new Quantized"
         )
@@ -93,11 +96,21 @@ def requested_format(fp8: bool) -> Format | None:
 
 
 def running_format(requested: Format | None, *operands: Shaped) -> Format | None:
-    """What they are quantised to. If any operand is Quantized, so are all, with its kind of scales."""
-    for x in operands:
-        if isinstance(x, Operand) and (requested is None or x.format.power_of_two):
-            requested = x.format.in_blocks(SQUARE_BLOCK)
-    return requested
+    """What a float right operand is quantised to, if float operands are. The last Quantized operand has the last word.
+
+    FP8 in blocks of 128 or by row asks for its like. Other formats are widened, and leave a float operand as it is.
+    """
+    power_of_two = False
+    for format in [x.format for x in operands if isinstance(x, Operand)]:
+        power_of_two = power_of_two or format.power_of_two
+        if format.is_block_fp8 or format.is_rowwise_fp8:
+            requested = formats.fp8(SQUARE_BLOCK if format.is_block_fp8 else (WHOLE, 1))
+    return requested._replace(power_of_two=True) if requested is not None and power_of_two else requested
+
+
+def float_type(*operands: Any) -> torch.dtype:
+    """That of the first operand that is not Quantized; BF16 if there is none."""
+    return [*(x.dtype for x in operands if isinstance(x, (Tensor, Layout))), torch.bfloat16][0]
 
 
 def needs_gradient(*values: Any) -> bool:
@@ -125,7 +138,11 @@ def check_quantize(x: Layout, offs: Layout | None, counts: Layout | None, out: O
         raise ValueError(f"x has shape {x.shape}; expected at least two axes, so use x[None] for one row")
     check_size("x", x.shape)
     check_sizes(offs, counts, "x", x)
-    block = format.block
+    block = format.public_block
+    if misfit := format.misfit(x.shape):
+        raise ValueError(f"x has shape {x.shape}, but {misfit}")
+    if format.name != "fp8" and not (offs is None and counts is None):
+        raise ValueError(f"format is {format.name!r}, but offs and counts need 'fp8'; leave them out")
     if offs is not None and (x.ndim != 2 or block != COLUMN_BLOCK):
         raise ValueError(
             f"x has shape {x.shape} and block is {block}; offs needs two axes and block=(128, 1). "
@@ -143,9 +160,14 @@ def check_quantize(x: Layout, offs: Layout | None, counts: Layout | None, out: O
         raise TypeError(f"out is a {type_name(out)}; expected a finegemm.Quantized")
     check_quantized("out", out, in_groups=offs is not None)
     check_device("out", out, "x", x)
+    if (out.format.name, out.format.zero_points, out.format.global_scale) != (format.name, False, format.global_scale):
+        needs = " with a global_scale" * format.global_scale + " without zero_points" * (format.name == "int4")
+        raise ValueError(f"out has format {out.format.name!r}; expected {format.name!r}{needs}")
+    if out.scales and out.scales.dtype == formats.E8M0 and not format.power_of_two:
+        raise ValueError("out has e8m0 scales; pass power_of_two=True, and an out that was made with it")
     if out.shape != x.shape or out.format.text != format.text:
         raise ValueError(
-            f"out has shape {out.shape}, block {out.format.block} and power_of_two={out.format.power_of_two}; "
+            f"out has shape {out.shape}, block {out.format.public_block} and power_of_two={out.format.power_of_two}; "
             f"expected {x.shape}, {block} and {format.power_of_two}"
         )
     if offs is not None and (
@@ -183,19 +205,24 @@ def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
+def check_blocks(name: str, format: Format, k_side: int) -> None:
+    if format.block[k_side] == 1:
+        span, other = ("span 128 of", " or (128, 128)") if format.is_block_fp8 else ("run along", "")
+        raise ValueError(
+            f"{name} has blocks of {format.public_block}, but a block must {span} the summed axis; "
+            f"quantize it with block={format.mT.public_block}{other}"
+        )
+
+
 def check_operands(
     a: Described, b: Described, in_groups: bool = False, dtypes: tuple[torch.dtype, ...] = FLOATS
 ) -> None:
-    for name, operand, k_side, blocks in (("a", a, 1, "(1, 128)"), ("b", b, 0, "(128, 1)")):
+    for name, operand, k_side in (("a", a, 1), ("b", b, 0)):
         if not isinstance(operand, Operand):
             check_tensor(name, operand, dtypes, also=", or a finegemm.Quantized")
         else:
             check_quantized(name, operand, in_groups)
-            if operand.format.block[k_side] != 128:
-                raise ValueError(
-                    f"{name} has blocks of {operand.format.block}, but a block must span 128 of the summed axis; "
-                    f"quantize it with block={blocks} or (128, 128)"
-                )
+            check_blocks(name, operand.format, k_side)
         check_size(name, operand.shape)
     check_device("b", b, "a", a)
 
@@ -244,6 +271,9 @@ def check_result(
         if a.dtype != b.dtype:
             raise TypeError(f"a is {a.dtype} and b is {b.dtype}; cast them to one dtype")
         default, allowed = a.dtype, RESULT_TYPES if a.dtype in HALVES else (a.dtype,)
+    elif format is None and (default := float_type(a, b)) not in RESULT_TYPES:
+        name, other = ("a", "b") if isinstance(a, Layout) else ("b", "a")
+        raise TypeError(f"{name} is {default}, but {other} is widened to at most float32; cast it, or pass fp8=True")
 
     if bias is not None:
         check_tensor("bias", bias, allowed)

@@ -1,10 +1,11 @@
 """The argument checks of `grouped_mm` and `moe`. Like the others, they can be traced."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from finegemm.base.formats import ROW_BLOCK, SQUARE_BLOCK
+from finegemm.backends.interface import ActivationName
+from finegemm.base.formats import ROW_BLOCK, SQUARE_BLOCK, WHOLE
 from finegemm.base.groups import MOST_GROUPS
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Described, Operand
@@ -16,14 +17,17 @@ from finegemm.ops.checks import (
     RESULT_TYPES,
     Keywords,
     Result,
+    check_blocks,
     check_device,
     check_operands,
     check_out,
     check_quantized,
     check_result,
+    check_shape,
     check_size,
     check_sizes,
     check_tensor,
+    float_type,
     product_shape,
     running_format,
 )
@@ -61,9 +65,20 @@ def check_grouped_mm(
 
     shape = (count, rows, columns) if cuts_k or offs is None else (rows, columns)
     result = check_result(a, b, out, bias, Keywords(*choices[:3]), shape, [(columns,), (count, columns)])
-    if result.format is None and isinstance(a, Layout) and a.dtype not in HALVES:
-        raise TypeError(f"a and b are {a.dtype}; grouped_mm takes bfloat16, float16 or Quantized, or fp8=True")
+    if result.format is None and (dtype := float_type(a, b)) not in HALVES:
+        found = "a is" if isinstance(b, Operand) else "b is" if isinstance(a, Operand) else "a and b are"
+        raise TypeError(f"{found} {dtype}; grouped_mm takes bfloat16, float16 or Quantized, or fp8=True")
     return result
+
+
+ACTIVATIONS = get_args(ActivationName)
+
+
+def check_activation(activation: Any) -> None:
+    if not callable(activation) and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ValueError(
+            f"activation is {activation!r}; expected {', '.join(ACTIVATIONS)}, or a function of gate and up"
+        )
 
 
 def check_swiglu_limit(limit: Any) -> None:
@@ -84,8 +99,9 @@ def _check_moe_operands(x: Described, weights: dict[str, Described]) -> None:
         else:
             check_quantized(name, value)
             expected = ROW_BLOCK if name == "x" else SQUARE_BLOCK
-            if value.format.block not in (expected, SQUARE_BLOCK):
+            if value.format.is_block_fp8 and value.format.block not in (expected, SQUARE_BLOCK):
                 raise ValueError(f"{name} has blocks of {value.format.block}; quantize it with block={expected}")
+            check_blocks(name, value.format, 1)
         check_size(name, value.shape)
         check_device(name, value, "x", x)
 
@@ -101,17 +117,32 @@ def _check_moe_operands(x: Described, weights: dict[str, Described]) -> None:
         shape = (experts, inner * (2 if name == "gate_up" else 1), hidden)
         if name != "down" and tuple(value.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(value.shape)} and down {tuple(down.shape)}; expected {shape}")
-    if isinstance(weights.get("gate_up"), Operand) and inner % 128:
+    if len({(w.format.name, w.format.block) for w in weights.values() if isinstance(w, Operand)}) > 1:
+        found = (
+            f"{name} is {w.format.name} in {w.format.public_block}"
+            for name, w in weights.items()
+            if isinstance(w, Operand)
+        )
+        raise ValueError(f"{', '.join(found)}; expected one format and block for all the weights")
+    height = fused.format.block[0] if isinstance(fused := weights.get("gate_up"), Operand) else 1
+    if height != WHOLE and inner % height:
         raise ValueError(
-            f"gate_up's up rows start at {inner}, inside a block of 128; "
+            f"gate_up's up rows start at {inner}, inside a block of {height}; "
             "quantize the two halves apart, and pass (gate, up)"
         )
 
 
 def check_moe(x: Described, expert_ids: Layout, expert_weights: Layout, *others: Any) -> Result:
-    """Then gate_up, gate, up, down, out, out_dtype, the requested format and swiglu_limit."""
-    weights, (out, out_dtype, requested, swiglu_limit) = named_weights(*others[:4]), others[4:]
+    """Then gate_up, gate, up and down, their biases, out, out_dtype, the requested format, activation and limit."""
+    weights, (out, out_dtype, requested, activation, swiglu_limit) = named_weights(*others[:4]), others[8:]
     _check_moe_operands(x, weights)
+    (experts, hidden, inner), biases = weights["down"].shape, {}
+    for name, bias in named_weights(*others[4:8]).items():
+        if bias is not None:
+            biases[f"{name}_bias"] = bias
+            check_tensor(f"{name}_bias", bias, RESULT_TYPES)
+            columns = {"gate_up": 2 * inner, "down": hidden}.get(name, inner)
+            check_shape(f"{name}_bias", bias, (experts, columns), "down", weights["down"])
     for name, value, dtypes in (
         ("expert_ids", expert_ids, INDEX_TYPES),
         ("expert_weights", expert_weights, RESULT_TYPES),
@@ -125,14 +156,15 @@ def check_moe(x: Described, expert_ids: Layout, expert_weights: Layout, *others:
         )
     if expert_ids.shape[0] * expert_ids.shape[1] > LONGEST_AXIS:
         raise ValueError(f"expert_ids has shape {tuple(expert_ids.shape)}, over 2**30 ids in all; split the call")
+    check_activation(activation)
     check_swiglu_limit(swiglu_limit)
 
     operands: dict[str, Any] = {"x": x, **weights}
-    format, default = running_format(requested, *operands.values()), torch.bfloat16
-    if format is None:
-        default = operands["x"].dtype
-        if default not in HALVES or any(value.dtype != default for value in operands.values()):
-            found = ", ".join(f"{name} is {value.dtype}" for name, value in operands.items())
-            raise TypeError(f"{found}; expected all bfloat16, all float16, Quantized weights, or fp8=True")
-    result = Result(x.shape, default, format)
-    return check_out(out, out_dtype, result, RESULT_TYPES, {**operands, "expert_weights": expert_weights})
+    format = running_format(requested, *operands.values())
+    dtype, floats = float_type(*operands.values()), {name: x for name, x in operands.items() if isinstance(x, Layout)}
+    if format is None and (dtype not in HALVES or any(value.dtype != dtype for value in floats.values())):
+        found = ", ".join(f"{name} is {value.dtype}" for name, value in floats.items())
+        others_allowed = "Quantized weights, " * (len(floats) == len(operands))
+        raise TypeError(f"{found}; expected all bfloat16, all float16, {others_allowed}or fp8=True")
+    result = Result(x.shape, dtype if format is None else torch.bfloat16, format)
+    return check_out(out, out_dtype, result, RESULT_TYPES, {**operands, **biases, "expert_weights": expert_weights})

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from finegemm.backends.interface import Epilogue, GroupedProduct, Product, Prologue
-from finegemm.base.formats import COLUMN_BLOCK, ROW_BLOCK, SCALED
+from finegemm.base.formats import COLUMN_BLOCK
 from finegemm.base.groups import counted_rows, spans
 from finegemm.base.operand import as_operand
 from finegemm.base.quantized import Quantized
 from finegemm.base.quantized_groups import Offsets, QuantizedGroups, with_offsets
 from finegemm.ops import product, saved
-from finegemm.ops.checks import HALVES, Result, check_traceable, needs_gradient, requested_format
+from finegemm.ops.checks import HALVES, Result, check_traceable, float_type, needs_gradient, requested_format
 from finegemm.ops.dispatch import library
 from finegemm.ops.dispatch.aliasing import overwriting
 from finegemm.ops.dispatch.operation import Operation
@@ -84,7 +84,7 @@ def _plan(plan: Plan, result: Result, *arguments: Any) -> Any:
     if format and not b.scales:
         b_format = format.in_blocks(COLUMN_BLOCK) if cuts_k else format
         b = into_workspace(plan, b.data, b_format, groups if cuts_k else None, row_major=False)
-    prologue = Prologue(format.in_blocks(ROW_BLOCK) if format and not a.scales else None)
+    prologue = Prologue(format.of_left_operand if format and not a.scales else None)
     biases = bias and bias.unsqueeze(-2).expand(sizes.shape).matrices
     job = Product(a.matrices, b.mT.matrices, out.matrices, Epilogue(biases, accumulate), prologue)
     product.submit(plan, GroupedProduct(job, groups, cuts_k, clears_tail and out.ndim == 2))
@@ -115,31 +115,32 @@ class _Differentiable(torch.autograd.Function):
         ctx: Any, a: Any, b: Any, bias: Tensor | None, sizes: Tensor, result: Result, settings: dict[str, Any]
     ) -> Tensor:
         saved.save(ctx, a, b, sizes)
-        ctx.fp8, ctx.settings, ctx.bias_shape = (
-            result.format is not None,
-            settings,
-            None if bias is None else bias.shape,
-        )
-        return grouped_mm(a, b, **_named(a, sizes), out_dtype=result.dtype, bias=bias, fp8=ctx.fp8, **settings)
+        ctx.fp8, ctx.settings, dtype = saved.in_fp8(result.format, a, b), settings, float_type(a, b)
+        ctx.dtype = torch.float32 if ctx.fp8 else dtype if dtype in HALVES else torch.bfloat16
+        ctx.bias_shape, fp8 = None if bias is None else bias.shape, result.format is not None
+        return grouped_mm(a, b, **_named(a, sizes), out_dtype=result.dtype, bias=bias, fp8=fp8, **settings)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        a, b, sizes = saved.floats(ctx)
+        a, b, sizes = saved.floats(ctx, ctx.dtype)
 
         def product_for(target: Tensor, left: Tensor, right: Tensor, fp8: bool = ctx.fp8) -> Tensor:
             dtype = target.dtype if target.dtype in HALVES else torch.float32
+            left, right = (left, right) if fp8 else (left.to(ctx.dtype), right.to(ctx.dtype))
             return grouped_mm(left, right, **_named(left, sizes), out_dtype=dtype, fp8=fp8, **ctx.settings)
 
         if a.ndim == 3:  # the uncounted rows may hold anything
             counted = counted_rows(sizes, a.shape[1])
             a, gradient = torch.where(counted, a, 0), torch.where(counted, gradient, 0)
-        operand = gradient if ctx.fp8 else gradient.to(a.dtype)
+        operand = gradient if ctx.fp8 else gradient.to(ctx.dtype)
         for_a = for_b = for_bias = None
         if ctx.needs_input_grad[0]:
             for_a = product_for(a, b, operand.mT).mT if b.ndim == 2 else product_for(a, operand, b.mT)
         if ctx.needs_input_grad[1] and a.ndim == 3:
             right = quantize(operand, COLUMN_BLOCK, **ctx.settings) if ctx.fp8 else operand
-            for_b = matmul(a.mT, right, out_dtype=torch.float32, fp8=ctx.fp8, **ctx.settings)
+            for_b = matmul(
+                a.mT if ctx.fp8 else a.mT.to(ctx.dtype), right, out_dtype=torch.float32, fp8=ctx.fp8, **ctx.settings
+            )
         elif ctx.needs_input_grad[1]:
             for_b = product_for(b, a.mT, operand)
         if ctx.needs_input_grad[2]:
@@ -184,5 +185,5 @@ def _grouped_mm_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
         a, b = (with_offsets(x, Offsets(sizes, k)) if isinstance(x, Quantized) else x for x in (a, b))
     offs, counts = (None, sizes) if a.ndim == 3 else (sizes, None)
     return _operation.eagerly(
-        (a, b, offs, counts, out, bias), (None, accumulate, SCALED.get(format), clears_tail), settings
+        (a, b, offs, counts, out, bias), (None, accumulate, library.format_in(format), clears_tail), settings
     )

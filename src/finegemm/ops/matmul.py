@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finegemm.backends.interface import Epilogue, Product, Prologue
 from finegemm.base import torch_private, tracing
-from finegemm.base.formats import COLUMN_BLOCK, ROW_BLOCK, SCALED, Format
+from finegemm.base.formats import COLUMN_BLOCK, Format
 from finegemm.base.layout import Layout, Sizes
 from finegemm.base.operand import Operand, as_operand
 from finegemm.base.quantized import Quantized
@@ -19,6 +19,7 @@ from finegemm.ops.checks import (
     Result,
     check_matmul,
     check_traceable,
+    float_type,
     needs_gradient,
     requested_format,
 )
@@ -48,21 +49,22 @@ def matmul(
     FP32, FP64 and complex products are emulated on integer tensor cores, or torch's own: see the setting `emulate`.
 
     Args:
-        a: [..., M, K], float or Quantized in blocks of (1, 128) or (128, 128).
-        b: [..., K, N], float or Quantized in blocks of (128, 128) or (128, 1). If just one operand is
-            Quantized, the other is quantised on the way.
+        a: [..., M, K], float or Quantized in blocks that run along K.
+        b: [..., K, N], likewise. A float operand is quantised on the way if the other is FP8 in blocks of 128, by row
+            or by tensor. With any other format it stays as it is.
         out: where to write the result, in any strides.
-        out_dtype: BF16, FP16 or FP32. The default is BF16 for FP8 products, else the operands' dtype.
+        out_dtype: BF16, FP16 or FP32. The default is BF16 for FP8 products, else the float operands' dtype.
         bias: [N].
         accumulate: add to `out`.
-        fp8: quantise two float operands, for this product and for both gradients.
+        fp8: quantise the float operands. If both are, so are those of the gradients.
         **settings: as in `finegemm.settings`, for this call.
     """
     return operation((a, b, out, bias), (out_dtype, accumulate, requested_format(fp8)), settings)
 
 
-def _is_high_precision(a: Any, result: Result) -> bool:
-    return result.format is None and a.dtype not in HALVES
+def _is_high_precision(a: Any, b: Any, result: Result) -> bool:
+    are_floats = isinstance(a, (Tensor, Layout)) and isinstance(b, (Tensor, Layout))
+    return are_floats and result.format is None and a.dtype not in HALVES
 
 
 def _plan(plan: Plan, result: Result, a: Any, b: Any, out: Layout | None, bias: Layout | None, *choices: Any) -> Any:
@@ -74,7 +76,7 @@ def _plan(plan: Plan, result: Result, a: Any, b: Any, out: Layout | None, bias: 
     with_gradient = differentiable if needs_gradient(a, b, bias) else None
     if out:
         plan.add(overwriting("out", out, {"a": a, "b": b, "bias": bias}))
-    if _is_high_precision(a, result):
+    if _is_high_precision(a, b, result):
         return high_precision.route(a, b, result.shape, accumulate, plan.settings, with_gradient)
     if with_gradient:
         return with_gradient
@@ -98,7 +100,7 @@ def multiply(plan: Plan, a: Operand, b: Operand, out: Layout, epilogue: Epilogue
     if not format or a.scales:
         return _of_matrices(plan, a, b, out, epilogue, Prologue())
 
-    rows, format = a.shape[-2], format.in_blocks(ROW_BLOCK)
+    rows, format = a.shape[-2], format.of_left_operand
     step = QUANTIZED_AT_ONCE // (math.prod(a.shape) // rows) // 256 * 256 or rows
     for start in range(0, rows, step):
         with plan.workspace.borrowed():
@@ -115,14 +117,14 @@ def _without_sum(out: Tensor, bias: Tensor | None, old: Tensor | None) -> None:
 
 
 def _folded(x: Operand, batch: Sizes, row_axes: int) -> Operand | None:
-    data, scales = x.data.expand(batch).folded(row_axes), x.scales and x.scales.expand(batch).folded(row_axes)
-    return Operand(data, scales, x.format) if data and (scales or not x.scales) else None
+    folded = x.viewed(lambda part: part.expand(batch).folded(row_axes))
+    return folded if len(folded.parts) == len(x.parts) else None
 
 
 def _of_matrices(plan: Plan, a: Operand, b: Operand, out: Layout, epilogue: Epilogue, prologue: Prologue) -> None:
     """As one job, if the batch axes can be read as one. Against one matrix, a batch is best read as more rows."""
     batch, weights = out.shape[:-2], b.mT
-    can_stack = batch and math.prod(b.shape[:-2]) == 1 and a.format.block[0] == 1
+    can_stack = batch and math.prod(b.shape[:-2]) == 1 and a.format.block[0] == 1 and not a.global_scale
     for row_axes, b_batch in [(out.ndim - 1, (1,) * len(batch))] * bool(can_stack) + [(1, batch)]:
         left, right, result = _folded(a, batch, row_axes), _folded(weights, b_batch, 1), out.folded(row_axes)
         if left and right and result and max(result.shape) <= LONGEST_AXIS:
@@ -139,12 +141,13 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Any, b: Any, bias: Tensor | None, result: Result, settings: dict[str, Any]) -> Tensor:
         saved.save(ctx, a, b)
-        ctx.fp8, ctx.settings = result.format is not None, settings
+        ctx.fp8, ctx.settings = saved.in_fp8(result.format, a, b), settings
+        ctx.dtype = torch.float32 if ctx.fp8 else float_type(a, b)
         return operation((a, b, None, bias), (result.dtype, False, result.format), settings)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = saved.floats(ctx)
+        a, b = saved.floats(ctx, ctx.dtype)
         a_shape, b_shape, settings = a.shape, b.shape, ctx.settings
         if b.ndim == 1:
             b, gradient = b[:, None], gradient[..., None]
@@ -153,7 +156,7 @@ class _Differentiable(torch.autograd.Function):
         if b.ndim == 2:
             a, gradient = a.flatten(0, -2), gradient.flatten(0, -2)
 
-        summed = torch.promote_types(gradient.dtype, torch.float32)
+        summed = torch.promote_types(gradient.dtype, ctx.dtype if ctx.dtype not in HALVES else torch.float32)
 
         def product_for(target: Tensor, left: Tensor, right: Tensor | Quantized) -> Tensor:
             # A broadcast operand's gradient is a sum over the batch, which must not be rounded on the way.
@@ -174,9 +177,7 @@ class _Differentiable(torch.autograd.Function):
 
 def _traced(result: Result, settings: dict[str, Any], *arguments: Any) -> Tensor:
     a, b, out, bias, _, accumulate, _ = arguments
-    if (
-        _is_high_precision(a, result) and not torch.compiler.is_dynamo_compiling()
-    ):  # torch's own product serves them all
+    if _is_high_precision(a, b, result) and not torch.compiler.is_dynamo_compiling():  # torch's own product serves all
         if not tracing.is_traced():
             return operation.eagerly(arguments[:4], arguments[4:], settings)
         if tracing.is_transformed() or torch_private.may_have_tangents():
@@ -194,4 +195,4 @@ operation = Operation(("a", "b", "out", "bias"), check_matmul, _plan, _traced)
 @library.define_product("matmul", f"{library.operands('a', 'b')}, Tensor? bias, bool accumulate, str? format")
 def _matmul_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
     (a, b), (bias, accumulate, format) = library.unflattened(arguments, 2)
-    return operation.eagerly((a, b, out, bias), (None, accumulate, SCALED.get(format)), settings)
+    return operation.eagerly((a, b, out, bias), (None, accumulate, library.format_in(format)), settings)

@@ -1,5 +1,6 @@
 """`moe`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,21 +9,23 @@ from torch import Tensor
 
 from finegemm import reference
 from finegemm.backends.interface import Activation, Moe
-from finegemm.base.formats import ROW_BLOCK, SCALED, dtype_name
 from finegemm.base.groups import sorted_by_group
 from finegemm.base.monitoring import Work
 from finegemm.base.operand import as_operand
-from finegemm.base.quantized import Quantized, unchecked
-from finegemm.ops.checks import Result, check_traceable, needs_gradient, requested_format
+from finegemm.base.quantized import DATA, PER_MATRIX, Quantized, from_parts, mapped
+from finegemm.ops.checks import Result, check_traceable, float_type, needs_gradient, requested_format
 from finegemm.ops.dispatch import library
 from finegemm.ops.dispatch.aliasing import overwriting
 from finegemm.ops.dispatch.operation import Operation
 from finegemm.ops.dispatch.plan import Plan
 from finegemm.ops.grouped_checks import check_moe
 from finegemm.ops.grouped_mm import grouped_mm
+from finegemm.ops.product import type_name
 from finegemm.ops.quantize import into_workspace
 
-_NAMES = "x", "expert_ids", "expert_weights", "gate_up", "gate", "up", "down", "out"
+_WEIGHTS = "gate_up", "gate", "up", "down"
+_NAMES = "x", "expert_ids", "expert_weights", *_WEIGHTS, *(f"{name}_bias" for name in _WEIGHTS), "out"
+_INPUTS = len(_NAMES) - 1
 
 
 def moe(
@@ -34,92 +37,118 @@ def moe(
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    activation: str | Callable[[Tensor, Tensor], Tensor] = "swiglu",
     swiglu_limit: float | None = None,
+    gate_up_bias: Tensor | tuple[Tensor, Tensor] | None = None,
+    down_bias: Tensor | None = None,
     fp8: bool = False,
     **settings: Any,
 ) -> Tensor:
-    """A Mixture-of-Experts layer: for each token, the weighted sum of down(silu(gate(x)) * up(x)) over its experts.
+    """A Mixture-of-Experts layer: each token's weighted sum of down(activation(gate(x), up(x))) over its experts.
 
-    If any operand is Quantized, the others are quantised on the way, with power-of-two scales if any has those.
+    Float operands, and the activation, are quantised on the way where `matmul` would quantise them.
 
     Args:
         x: [T, H], float or Quantized.
-        gate_up: [G, 2I, H] with the gate's rows first, or a pair (gate, up), each [G, I, H]. BF16, FP16, or
-            Quantized in blocks of (128, 128); a fused Quantized needs I to be a multiple of 128.
-        down: [G, H, I].
+        gate_up: [G, 2I, H] with the gate's rows first, or a pair (gate, up), each [G, I, H]. BF16, FP16, or Quantized.
+            FP8 blocks of 128 must be (128, 128), and no block may span the gate's and the up rows.
+        down: [G, H, I], in the same format.
         expert_ids: [T, top_k], int32 or int64. An id outside [0, G) contributes nothing.
-        expert_weights: [T, top_k], applied after `down`, as given.
-        swiglu_limit: caps the gate from above, and the up value on both sides.
+        expert_weights: [T, top_k], applied after `down` and its bias, as given.
+        activation: "swiglu", silu(gate) * up; "swiglu_oai", gate * sigmoid(1.702 gate) * (up + 1); "geglu", with tanh's
+            GELU; or an elementwise function of gate and up in FP32, which is not fused.
+        swiglu_limit: before any activation, caps the gate from above, and the up value on both sides.
+        gate_up_bias: [G, 2I] with the gate's first, or a pair.
+        down_bias: [G, H].
         out, out_dtype, fp8, **settings: as for `matmul`.
     """
-    first: tuple[Any, ...] = (None, *gate_up) if isinstance(gate_up, (tuple, list)) else (gate_up, None, None)
-    if len(first) != 3:
-        raise ValueError(f"gate_up has {len(first) - 1} parts; expected one tensor, or a pair (gate, up)")
-    values = x, expert_ids, expert_weights, *first, down, out
-    return operation(values, (out_dtype, requested_format(fp8), swiglu_limit), settings)
+    biases = _one_or_two("gate_up_bias", gate_up_bias)
+    values = x, expert_ids, expert_weights, *_one_or_two("gate_up", gate_up), down, *biases, down_bias, out
+    return operation(values, (out_dtype, requested_format(fp8), activation, swiglu_limit), settings)
+
+
+def _one_or_two(name: str, value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, (tuple, list)):
+        return value, None, None
+    if len(value) != 2:
+        raise ValueError(f"{name} has {len(value)} parts; expected one tensor, or a pair (gate, up)")
+    return None, *value
 
 
 def _plan(plan: Plan, result: Result, *arguments: Any) -> Any:
-    (*values, out), limit, format = arguments[:8], arguments[-1], result.format
-    composed = partial(_composed, result, limit, plan.settings._asdict())
-    if needs_gradient(*values):
-        return lambda *given: composed(*given[:7])
+    (*values, out), activation, format = arguments[: _INPUTS + 1], Activation(*arguments[-2:]), result.format
+    composed = partial(_composed, result, activation, plan.settings._asdict())
+    if needs_gradient(*values) or (callable(activation.name) and not out):  # a function may have parameters
+        return lambda *given: composed(*given[:_INPUTS])
     if out:
         plan.add(overwriting("out", out, dict(zip(_NAMES, values, strict=False))))
     out = out or plan.contiguous(result.shape, result.dtype)
-    x, ids, factors, *weights = values
-    if ids.is_empty or 0 in weights[-1].shape:
+    (x, ids, factors, fused, gate, up, down), (fused_bias, *biases) = values[:7], values[7:]
+    experts, hidden, inner = down.shape
+    if ids.is_empty or 0 in (experts, hidden):
         plan.call(Tensor.zero_, out)
         return out
 
-    x, inner, weights = as_operand(x), weights[-1].shape[2], [as_operand(w) for w in weights if w]
-    if len(weights) == 2:
-        weights = [weights[0].rows(0, inner), weights[0].rows(inner, 2 * inner), weights[1]]
-    gate, up, down = (
-        into_workspace(plan, w.data, format, row_major=True) if format and not w.scales else w for w in weights
-    )
+    if fused:
+        gate, up = (as_operand(fused).rows(start, start + inner) for start in (0, inner))
+    if fused_bias:
+        biases[:2] = (fused_bias.narrow(1, start, start + inner) for start in (0, inner))
+    x, *weights = map(as_operand, (x, gate, up, down))
+    if format:
+        weights = [w if w.scales else into_workspace(plan, w.data, format.mT, row_major=True) for w in weights]
     if format and x.data.dtype == torch.float64:  # back ends quantise the other types themselves
-        x = into_workspace(plan, x.data, format.in_blocks(ROW_BLOCK))
+        x = into_workspace(plan, x.data, format.of_left_operand)
 
     def compose() -> None:
-        plan.call(lambda out, *given: out.copy_(composed(*given)), out, x, ids, factors, None, gate, up, down)
+        given = x, ids, factors, None, *weights, None, *biases
+        plan.call(lambda out, *given: out.copy_(composed(*given).detach()), out, *given)
 
-    operands = [y.matrices for y in (x, gate, up, down, ids, factors, out)]
-    job = Moe._make([*operands, Activation("swiglu", limit), format and format.in_blocks(ROW_BLOCK)])
-    plan.submit(job, _work, compose)
+    if callable(activation.name) or inner == 0:
+        compose()
+    else:
+        operands = [y.matrices for y in (x, *weights, ids, factors, out)]
+        rows = tuple(bias and bias.unsqueeze(1).matrices for bias in biases)
+        plan.submit(Moe._make([*operands, activation, format and format.of_left_operand, rows]), _work, compose)
     return out
 
 
 def _work(job: Moe) -> Work:
     """As if every id were an expert's, and they were spread over as many experts as can be."""
-    (_, tokens, top_k), (experts, hidden, inner) = job.ids.shape, job.down.data.shape
+    (_, tokens, top_k), (experts, hidden, inner) = job.ids.shape, job.down.shape
     weight_bytes = 3 * min(experts, tokens * top_k) * hidden * inner * job.down.format.bits // 8
     flops, traffic = 6 * tokens * top_k * hidden * inner, weight_bytes + job.x.data.bytes + job.out.bytes
-    return Work("moe", (tokens, top_k, experts, hidden, inner), dtype_name(job.down.data.dtype), "", "", flops, traffic)
+    return Work("moe", (tokens, top_k, experts, hidden, inner), type_name(job.down), "", "", flops, traffic)
 
 
-def _pair(gate_up: Any, gate: Any, up: Any) -> tuple[Any, ...]:
-    if gate_up is None:
-        return gate, up
-    if isinstance(gate_up, Tensor):
-        return gate_up.tensor_split(2, 1)
-    data, scales = gate_up.data.tensor_split(2, 1), gate_up.scales.tensor_split(2, 1)
-    return unchecked(data[0], scales[0], gate_up._format), unchecked(data[1], scales[1], gate_up._format)
+def _apart(fused: Any, gate: Any, up: Any, down: Any) -> tuple[Any, ...]:
+    """Weights or biases: those of gate, up and down."""
+    if fused is None:
+        return gate, up, down
+    half = fused.shape[1] // 2
+    return fused[:, :half], fused[:, half:], down
 
 
 def rows_of(x: Tensor | Quantized, tokens: Tensor) -> Tensor | Quantized:
     if isinstance(x, Tensor):
         return x[tokens]
-    return unchecked(x.data[tokens], x.scales[tokens // x.block[0]], x._format.in_blocks(ROW_BLOCK))
+    height, width = x._seen_format.block
+
+    def rows(part: Tensor, kind: int) -> Tensor:
+        bits = part.view(torch.uint8) if part.dtype.itemsize == 1 else part  # torch cannot index every 8-bit type
+        return part if kind == PER_MATRIX else bits[tokens if kind == DATA else tokens // height].view(part.dtype)
+
+    return mapped(x, rows, x._seen_format.in_blocks((1, width)))
 
 
-def _composed(result: Result, limit: float | None, settings: dict[str, Any], *values: Any) -> Tensor:
+def _composed(result: Result, activation: Activation, settings: dict[str, Any], *values: Any) -> Tensor:
     """The layer from grouped products and plain torch, with the fused kernels' roundings. It has gradients."""
-    (x, ids, factors), format = values[:3], result.format
+    (x, ids, factors), format, biases = values[:3], result.format, _apart(*values[7:])
     # Every product quantises its float operand with the same kind of scales.
     gate, up, down = (
-        unchecked(w.data, w.scales, format) if format and isinstance(w, Quantized) else w
-        for w in (*_pair(*values[3:6]), values[6])
+        from_parts(w._parts, w._format._replace(power_of_two=True), w._transposed)
+        if format and format.power_of_two and isinstance(w, Quantized) and w.format == "fp8"
+        else w
+        for w in _apart(*values[3:7])
     )
     experts, (tokens, top_k) = down.shape[0], ids.shape
     routed = (ids >= 0) & (ids < experts)
@@ -127,26 +156,34 @@ def _composed(result: Result, limit: float | None, settings: dict[str, Any], *va
     named = {"offs": ends, "fp8": format is not None, **settings}
 
     rows = rows_of(x, slot_of_row // max(top_k, 1))
-    gates, ups = (grouped_mm(rows, w.mT, out_dtype=torch.float32, **named) for w in (gate, up))
-    if settings.get("batch_invariant"):  # on a CPU, exp rounds the last few values of a tensor in another way
-        gates, ups = gates.double(), ups.double()
-    activation = reference.swiglu(gates, ups, limit).to(torch.float32 if format else values[6].dtype)
-    results = grouped_mm(activation, down.mT, **named)[slot_of_row.argsort()].view(tokens, top_k, down.shape[1])
+    gates, ups = (
+        grouped_mm(rows, w.mT, out_dtype=torch.float32, bias=bias, **named)
+        for w, bias in zip((gate, up), biases[:2], strict=True)
+    )
+    if settings.get("batch_invariant") and not callable(activation.name):
+        gates, ups = gates.double(), ups.double()  # on a CPU, exp rounds the last few values of a tensor in another way
+    inner = reference.activate(gates, ups, *activation)
+    if not isinstance(inner, Tensor) or inner.shape != gates.shape:
+        raise ValueError(f"activation gave no tensor in the shape of its arguments, {tuple(gates.shape)}")
+    inner = inner.to(torch.float32 if format else float_type(x, gate, up, down))
+    results = grouped_mm(inner, down.mT, bias=biases[2], **named)[slot_of_row.argsort()]
 
     total = torch.zeros(result.shape, dtype=torch.float32, device=ids.device)
+    results = results.view(tokens, top_k, down.shape[1])
     for slot_results, slot_factors in zip(results.unbind(1), torch.where(routed, factors, 0).unbind(1), strict=True):
         total = total + slot_factors[:, None].float() * slot_results
     return total.to(result.dtype)
 
 
 def _traced(result: Result, settings: dict[str, Any], *arguments: Any) -> Tensor:
-    (*values, out), limit = arguments[:8], arguments[-1]
-    check_traceable(**dict(zip(_NAMES, arguments[:8], strict=True)))
-    if needs_gradient(*values):
-        return _composed(result, limit, settings, *values)
-    x, ids, factors, *first, down = values
-    flat = [part for operand in (x, *_pair(*first), down) for part in library.flattened(operand)]
-    return library.product("moe", out, result, settings, *flat, ids, factors, library.text_of(result.format), limit)
+    (*values, out), (activation, limit) = arguments[: _INPUTS + 1], arguments[-2:]
+    check_traceable(**dict(zip(_NAMES, arguments[: _INPUTS + 1], strict=True)))
+    if needs_gradient(*values) or callable(activation):
+        total = _composed(result, Activation(activation, limit), settings, *values)
+        return total if out is None else out.copy_(total.detach())
+    flat = [part for operand in (values[0], *_apart(*values[3:7])) for part in library.flattened(operand)]
+    others = *values[1:3], *_apart(*values[7:]), library.text_of(result.format), activation, limit
+    return library.product("moe", out, result, settings, *flat, *others)
 
 
 operation = Operation(_NAMES, check_moe, _plan, _traced)
@@ -154,8 +191,10 @@ operation = Operation(_NAMES, check_moe, _plan, _traced)
 
 @library.define_product(
     "moe",
-    f"{library.operands('x', 'gate', 'up', 'down')}, Tensor ids, Tensor weights, str? format, float? swiglu_limit",
+    f"{library.operands('x', 'gate', 'up', 'down')}, Tensor ids, Tensor weights, Tensor? gate_bias, Tensor? up_bias, "
+    "Tensor? down_bias, str? format, str activation, float? swiglu_limit",
 )
 def _moe_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
-    (x, *weights), (ids, factors, format, limit) = library.unflattened(arguments, 4)
-    return operation.eagerly((x, ids, factors, None, *weights, out), (None, SCALED.get(format), limit), settings)
+    (x, *weights), (ids, factors, *biases, format, activation, limit) = library.unflattened(arguments, 4)
+    values = x, ids, factors, None, *weights, None, *biases, out
+    return operation.eagerly(values, (None, library.format_in(format), activation, limit), settings)

@@ -1,22 +1,35 @@
 """Hands a dense or grouped product to a back end. What its kernels cannot fuse runs as a step of its own."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from finegemm.backends.interface import GroupedProduct, Product, Prologue
-from finegemm.base.formats import dtype_name
+from finegemm.backends.interface import Dequantization, GroupedProduct, Product, Prologue
+from finegemm.backends.launches import copying
+from finegemm.base.formats import dtype_name, fp8
+from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.layout import Layout
 from finegemm.base.monitoring import Work
+from finegemm.base.notices import warn_once
+from finegemm.base.operand import Operand, as_operand
 from finegemm.ops import quantize
 from finegemm.ops.dispatch.plan import Plan
+
+WIDENED_AT_ONCE = 64 << 20, 4 << 20  # values of the weights: on a GPU, and on a CPU
+
+
+def type_name(x: Operand) -> str:
+    """For the monitor."""
+    return x.format.name if x.format.is_scaled and x.format.name != "fp8" else dtype_name(x.data.dtype)
 
 
 def work_of(job: Product | GroupedProduct) -> Work:
     """As if any groups filled all their room: the host does not know better."""
     product = job if isinstance(job, Product) else job.product
-    (batch, m, k), n, dtype = product.a.data.shape, product.b.data.shape[1], dtype_name(product.a.data.dtype)
+    (batch, m, k), n, dtype = product.a.shape, product.b.data.shape[1], type_name(product.b)
     if isinstance(job, GroupedProduct):
         k = job.groups.length if job.cuts_k else k
         return Work("grouped_mm", (job.groups.number, m, n, k), dtype, "", "", 2 * batch * m * n * k, product.bytes)
@@ -26,8 +39,15 @@ def work_of(job: Product | GroupedProduct) -> Work:
 
 def submit(plan: Plan, job: Product | GroupedProduct) -> None:
     product = job if isinstance(job, Product) else job.product
-    compose = _quantize_first if product.prologue.quantize else _spread_after if product.epilogue.gaps else None
-    plan.submit(job, work_of, compose and partial(compose, plan, job))  # type: ignore[arg-type]
+    compose = next((_STEPS[fusion] for fusion in product.fusions if fusion in _STEPS), None)
+    if compose is None and product.b.scales and not product.a.scales:
+        warn_once("matmul widens Quantized weights to FP32 on every call; cast the other operand to 16 bits")
+        compose = _widen_weights_first
+    plan.submit(job, work_of, compose and partial(compose, plan, job))
+
+
+def _submit_instead(plan: Plan, job: Product | GroupedProduct, product: Product) -> None:
+    submit(plan, product if isinstance(job, Product) else job._replace(product=product))
 
 
 def _quantize_first(plan: Plan, job: Product | GroupedProduct) -> None:
@@ -38,9 +58,55 @@ def _quantize_first(plan: Plan, job: Product | GroupedProduct) -> None:
         a = quantize.into_workspace(plan, x.select(0).mT, format.mT, groups).mT
     else:
         own = x if x.strides[0] or groups else x.narrow(0, 0, 1)  # one matrix may serve the whole batch
-        a = quantize.into_workspace(plan, own, format, groups if groups and groups.form == "counts" else None)
-    product = product._replace(a=a.viewed(Layout.expand, x.shape[:1]).matrices, prologue=Prologue())
-    submit(plan, product if isinstance(job, Product) else job._replace(product=product))
+        a = quantize.into_workspace(
+            plan, own, format, groups if groups and groups.form == "counts" and format.is_block_fp8 else None
+        )
+    _submit_instead(plan, job, product._replace(a=a.viewed(Layout.expand, x.shape[:1]).matrices, prologue=Prologue()))
+
+
+def _widened(plan: Plan, x: Operand, dtype: torch.dtype) -> Operand:
+    own = x if any(part.strides[0] for part in x.parts) else x.viewed(Layout.narrow, 0, 0, 1)
+    job = Dequantization(own, plan.workspace.rows(own.shape, dtype).matrices)
+    traffic = sum(part.bytes for part in (*own.parts, job.out))
+    plan.submit(job, lambda _: Work("dequantize", own.shape[own.shape[0] == 1 :], type_name(x), "", "", 0, traffic))
+    return as_operand(job.out.expand(x.shape[:1]))
+
+
+def _widen_left_first(plan: Plan, job: Product | GroupedProduct) -> None:
+    product = job if isinstance(job, Product) else job.product
+    dtype = torch.bfloat16 if product.b.scales else product.b.data.dtype
+    _submit_instead(plan, job, product._replace(a=_widened(plan, product.a, dtype)))
+
+
+def _widen_weights_first(plan: Plan, job: Product | GroupedProduct) -> None:
+    """Some of the result's columns at a time, which bounds the workspace."""
+    product = job if isinstance(job, Product) else job.product
+    (a, b, out, epilogue, _), (batch, columns, k) = product, product.b.shape
+    most = WIDENED_AT_ONCE[plan.device.type == "cpu"] // (k * batch if b.data.strides[0] else k)
+    step = round_up(ceil_div(columns, ceil_div(columns, max(most, 128))), 128)
+    for start in range(0, columns, step):
+        with plan.workspace.borrowed():
+            weights, part = _widened(plan, b.rows(start, start + step), a.data.dtype), (2, start, start + step)
+            bias = epilogue.bias and epilogue.bias.narrow(*part)
+            _submit_instead(plan, job, Product(a, weights, out.narrow(*part).matrices, epilogue._replace(bias=bias)))
+
+
+def in_blocks_of_128(plan: Plan, x: Operand) -> Operand:
+    """Block FP8 with the same values: scales that cover more are repeated, by a stride of 0."""
+    scales, format = x.scales, fp8((1 if x.format.block[0] == 1 else 128, 128))
+    assert scales
+    if x.format.is_block_fp8:
+        return x
+    if scales.dtype != torch.float32:
+        plan.add(copying(widened := plan.workspace.rows(scales.mT.shape, torch.float32).mT.matrices, scales))
+        scales = widened
+    return Operand(x.data, scales.as_strided(format.scales_shape(x.shape), scales.strides), format)
+
+
+def _repeat_scales(plan: Plan, job: Product | GroupedProduct) -> None:
+    product = job if isinstance(job, Product) else job.product
+    a, b = (in_blocks_of_128(plan, x) for x in (product.a, product.b))
+    _submit_instead(plan, job, product._replace(a=a, b=b))
 
 
 def _spread_after(plan: Plan, job: Product) -> None:
@@ -54,3 +120,13 @@ def _spread_after(plan: Plan, job: Product) -> None:
 
     submit(plan, job._replace(out=packed, epilogue=job.epilogue._replace(gaps=None)))
     plan.call(spread, job.out, packed)
+
+
+# By the fusion that each takes out of a product.
+_STEPS: dict[str, Callable[[Plan, Any], None]] = {
+    "quantize": _quantize_first,
+    "gaps": _spread_after,
+    "row scales": _repeat_scales,
+    "mixed formats": _widen_left_first,
+    "widening": _widen_weights_first,
+}

@@ -1,7 +1,7 @@
 """`quantize`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from finegemm.backends.interface import Form, Groups, Quantization
 from finegemm.backends.launches import copying
-from finegemm.base.formats import SCALED, SQUARE_BLOCK, Block, Format, dtype_name, fp8
+from finegemm.base.formats import ROW_BLOCK, Format, dtype_name, format_of, from_text
 from finegemm.base.groups import room_for_blocks
 from finegemm.base.layout import Layout, Sizes, contiguous_strides, padded_strides
 from finegemm.base.monitoring import Work
-from finegemm.base.operand import Operand
-from finegemm.base.quantized import Quantized, unchecked
+from finegemm.base.operand import Operand, of_parts
+from finegemm.base.quantized import Quantized, from_parts
 from finegemm.base.quantized_groups import Offsets, in_groups, with_offsets
 from finegemm.base.torch_private import run_once_when_compiled
 from finegemm.ops.checks import LONGEST_AXIS, check_quantize, check_switch, check_traceable
@@ -38,34 +38,40 @@ def _warn_of_lost_gradient() -> None:
 
 def quantize(
     x: Tensor,
-    block: Block = (1, 128),
+    block: tuple[int | None, int | None] | None = None,
     *,
+    format: str = "fp8",
     power_of_two: bool = False,
     offs: Tensor | None = None,
     counts: Tensor | None = None,
     out: Quantized | None = None,
     **settings: Any,
 ) -> Quantized:
-    """Rounds `x` to FP8 e4m3, with one FP32 scale for each block of its last two axes. No gradient flows through it.
+    """Rounds `x` to a format with one scale for each block of its last two axes. No gradient flows through it.
 
     Args:
         x: a float tensor [..., rows, columns], in any strides.
-        block: (1, 128) for a left operand, (128, 1) for a right one, (128, 128) for either.
-        power_of_two: round each scale up to a power of two.
+        block: in FP8, (1, 128) for a left operand, which is the default, (128, 1) for a right one, and (128, 128) for
+            either; also (32, 32), (1, 32), (1, None) and (None, None), where None is the whole axis. INT4 and INT8 take
+            (1, None), or (1, a multiple of 32).
+        format: "fp8", "mxfp8", "mxfp4", "nvfp4", "int4" or "int8". The default block is (1, 32) for the MX formats,
+            (1, 16) for NVFP4, (1, 128) for INT4 and (1, None) for INT8.
+        power_of_two: round each FP8 scale up to a power of two.
         offs: for x [T, columns] and block=(128, 1), the groups' cumulative ends. Blocks then restart at each
             group, and the result serves only `grouped_mm` with the same offs.
         counts: for x [G, rows, columns] and block=(1, 128), how many rows of each matrix to quantise. The
             others are zero in a new result, and untouched in `out`.
-        out: a Quantized of the same shape, block and power_of_two to write into.
+        out: a Quantized of the same shape, format, block and power_of_two to write into.
         **settings: as in `finegemm.settings`, for this call.
     """
     if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
         _warn_of_lost_gradient()
     check_switch("power_of_two", power_of_two)
-    format = fp8(block, power_of_two)
+    made = format_of(format, ROW_BLOCK if block is None and format == "fp8" else block, power_of_two)
+    made = made._replace(global_scale=True) if made.name == "nvfp4" else made
     if out is None:
-        return laid_out(x, format, _is_row_major(x, format), settings, offs, counts)
-    _operation((x, offs, counts, out), (format, None), settings)
+        return laid_out(x, made, _is_row_major(x, made), settings, offs, counts)
+    _operation((x, offs, counts, out), (made, None), settings)
     if offs is not None:
         out._offsets.remember(offs)  # type: ignore[attr-defined]
     return out
@@ -73,7 +79,7 @@ def quantize(
 
 def _is_row_major(x: Any, format: Format) -> bool:
     """Of a new result. Square blocks follow x, which is not checked yet."""
-    if format.block != SQUARE_BLOCK:
+    if 1 in format.block:
         return format.block[0] == 1
     has_strides = isinstance(x, Tensor) and x.ndim > 1 and x.layout == torch.strided and not x.is_nested
     return not has_strides or x.stride(-2) != 1 or x.stride(-1) == 1
@@ -88,37 +94,42 @@ def laid_out(
     counts: Tensor | None = None,
 ) -> Quantized:
     """As `quantize`, with a result that is row-major or column-major as told."""
-    data, scales = _operation((x, offs, counts, None), (format, row_major), settings)
-    return unchecked(data, scales, format) if row_major else from_columns(data, scales, format, offs, x.shape[0])
+    parts = _operation((x, offs, counts, None), (format, row_major), settings)
+    return from_parts(tuple(parts), format) if row_major else from_columns(parts, format, offs, x.shape[0])
 
 
-def from_columns(data: Tensor, scales: Tensor, format: Format, offs: Tensor | None = None, rows: int = 0) -> Quantized:
+def from_columns(parts: Sequence[Tensor], format: Format, offs: Tensor | None = None, rows: int = 0) -> Quantized:
     """A column-major result from its stored tensors, which hold its transpose."""
     if offs is None:
-        return unchecked(data, scales, format.mT, transposed=True)
-    return in_groups(data, scales, format.mT, Offsets(offs, rows), transposed=True)
+        return from_parts(tuple(parts), format.mT, transposed=True)
+    return in_groups(tuple(parts), format.mT, Offsets(offs, rows), transposed=True)
 
 
 def new_parts(
-    allocate: Allocate[Part], sides: Sizes, format: Format, row_major: bool, groups: int | None
+    allocate: Allocate[Part],
+    sides: Sizes,
+    format: Format,
+    row_major: bool,
+    groups: int | None,
+    source: torch.dtype = torch.float32,
 ) -> list[Part]:
     """The stored tensors of a result, laid out as `matmul` reads them fastest: the data runs along the blocks, in
-    aligned rows, and one-row blocks have their scales running across the rows. Blocks may restart at `groups`."""
+    aligned rows, and the scales of (1, 128) FP8 run across the rows. Blocks may restart at `groups`."""
     shape, format = (sides, format) if row_major else ((*sides[:-2], sides[-1], sides[-2]), format.mT)
     if groups is not None and not row_major:
         shape = sides[1], 128 * room_for_blocks(sides[0], groups)
-    assert format.scale_dtype
-    blocks = format.scales_shape(shape)
+    blocks, dtype = format.scales_shape(shape), format.scale_dtype_for(source)
     strides: Sizes = contiguous_strides(blocks)
-    if format.block[0] == 1:
+    if format.block[0] == 1 and format.is_block_fp8:
         rows = contiguous_strides(blocks[:-1])
-        strides = (*rows, padded_strides((1, rows[0] * blocks[0]), format.scale_dtype)[0])
-    data = allocate(shape, padded_strides(shape, format.dtype), format.dtype)
-    return [data, allocate(blocks, strides, format.scale_dtype)]
+        strides = (*rows, padded_strides((1, rows[0] * blocks[0]), dtype)[0])
+    shape, ones = format.data_shape(shape), (*shape[:-2], 1, 1)
+    parts = [allocate(shape, padded_strides(shape, format.dtype), format.dtype), allocate(blocks, strides, dtype)]
+    return [*parts, allocate(ones, contiguous_strides(ones), torch.float32)] if format.global_scale else parts
 
 
 def operand_of(parts: list[Layout], format: Format, row_major: bool) -> Operand:
-    return Operand(parts[0], parts[1], format) if row_major else Operand(parts[0].mT, parts[1].mT, format)
+    return of_parts(parts, format) if row_major else of_parts(parts, format.mT).mT
 
 
 def blank_like(x: Tensor) -> Allocate[Tensor]:
@@ -146,8 +157,12 @@ def _plan(plan: Plan, _: None, x: Layout, offs: Any, counts: Any, out: Any, form
     if out:
         plan.add(overwriting("out.data", out.data, {"x": x, name: sizes, "out.scales": out.scales}))
         plan.add(overwriting("out.scales", out.scales, {"x": x, name: sizes}))
+        if out.global_scale:
+            plan.add(
+                overwriting("out.global_scale", out.global_scale, {"x": x, "out": out._replace(global_scale=None)})
+            )
     else:
-        parts = new_parts(plan.allocate, x.shape, format, row_major, groups and groups.number)
+        parts = new_parts(plan.allocate, x.shape, format, row_major, groups and groups.number, x.dtype)
         out = operand_of(parts, format, row_major)
         for part in parts if counts else ():
             plan.call(Tensor.zero_, part)
@@ -156,23 +171,31 @@ def _plan(plan: Plan, _: None, x: Layout, offs: Any, counts: Any, out: Any, form
 
 
 def work_of(shape: Sizes, job: Quantization) -> Work:
-    (rows, columns), traffic = job.format.block, job.x.bytes + job.data.bytes + job.scales.bytes
-    return Work(f"quantize {rows}x{columns}", shape, dtype_name(job.x.dtype), "", "", 0, traffic)
+    name, (rows, columns) = "" if job.format.name == "fp8" else f"{job.format.name} ", job.format.public_block
+    traffic = job.x.bytes + job.data.bytes + job.scales.bytes
+    return Work(
+        f"quantize {name}{rows or 'all '}x{columns or ' all'}", shape, dtype_name(job.x.dtype), "", "", 0, traffic
+    )
 
 
 def fill(plan: Plan, x: Layout, out: Operand, groups: Groups | None) -> None:
     if x.is_empty or (groups and groups.number == 0):
+        for part in () if groups else out.parts[1:]:  # a block that covers an empty axis
+            plan.call(partial(Tensor.fill_, value=1), part)
         return
     if x.dtype == torch.float64:
         plan.add(copying(rounded := plan.workspace.rows(x.shape, torch.float32), x))
         x = rounded
     assert out.scales
     # One-row blocks do not care where a matrix ends, so the whole batch can be one matrix.
-    for row_axes in (x.ndim - 1 if out.format.block[0] == 1 and not groups else 1, 1):
+    for row_axes in (x.ndim - 1 if out.format.block[0] == 1 and not (groups or out.global_scale) else 1, 1):
         source, data, scales = x.folded(row_axes), out.data.folded(row_axes), out.scales.folded(row_axes)
-        if source and data and scales and max(source.shape) <= LONGEST_AXIS:
+        top = out.global_scale and out.global_scale.folded()
+        if source and data and scales and (top or not out.global_scale) and max(source.shape) <= LONGEST_AXIS:
             shape = x.shape[x.ndim == 3 and x.shape[0] == 1 and not x.strides[0] :]
-            return plan.submit(Quantization(source, data, scales, out.format, groups), partial(work_of, shape))
+            return plan.submit(
+                Quantization(source, data, scales, out.format, groups, global_scale=top), partial(work_of, shape)
+            )
     for i in range(x.shape[0]):
         fill(plan, x.select(i), out.viewed(Layout.select, i), None)
 
@@ -183,26 +206,26 @@ def _traced(_: None, settings: dict[str, Any], *arguments: Any) -> Any:
     others, chosen = (x.detach(), offs, counts, format.text), library.setting_arguments(settings)
     if out is None:
         return torch.ops.finegemm.quantize(*others, row_major, *chosen)
-    return torch.ops.finegemm.quantize_into(out.data, out.scales, *others, *chosen)
+    return torch.ops.finegemm.quantize_into(*library.flattened(out)[:3], *others, *chosen)
 
 
 _operation = Operation(("x", "offs", "counts", "out"), lambda *given: check_quantize(*given[:5]), _plan, _traced)
 _PARAMETERS = "Tensor x, Tensor? offs, Tensor? counts, str format"
 
 
-def _blank(x: Tensor, offs: Tensor | None, counts: Tensor | None, format: str, row_major: bool) -> Any:
-    return tuple(new_parts(blank_like(x), x.shape, SCALED[format], row_major, None if offs is None else offs.shape[0]))
+def _blank(x: Tensor, offs: Tensor | None, counts: Tensor | None, format: str, row_major: bool) -> list[Tensor]:
+    groups = None if offs is None else offs.shape[0]
+    return new_parts(blank_like(x), x.shape, from_text(format), row_major, groups, x.dtype)
 
 
-@library.define(f"quantize({_PARAMETERS}, bool row_major", "(Tensor, Tensor)", _blank)
-def _quantize(x: Tensor, offs: Any, counts: Any, format: str, row_major: bool, **settings: Any) -> Any:
-    return tuple(_operation.eagerly((x, offs, counts, None), (SCALED[format], row_major), settings))
+@library.define(f"quantize({_PARAMETERS}, bool row_major", "Tensor[]", _blank)
+def _quantize(x: Tensor, offs: Any, counts: Any, format: str, row_major: bool, **settings: Any) -> list[Tensor]:
+    return _operation.eagerly((x, offs, counts, None), (from_text(format), row_major), settings)
 
 
-@library.define(f"quantize_into(Tensor(a!) data, Tensor(b!) scales, {_PARAMETERS}")
-def _quantize_into(
-    data: Tensor, scales: Tensor, x: Tensor, offs: Any, counts: Any, format: str, **settings: Any
-) -> None:
-    out = unchecked(data, scales, SCALED[format])
+@library.define(f"quantize_into(Tensor(a!) data, Tensor(b!) scales, Tensor(c!)? global_scale, {_PARAMETERS}")
+def _quantize_into(data: Tensor, scales: Tensor, global_scale: Any, *others: Any, **settings: Any) -> None:
+    x, offs, counts, format = others
+    out: Any = library.joined(data, scales, global_scale, format)
     out = out if offs is None else with_offsets(out, Offsets(offs, len(x)))
-    _operation.eagerly((x, offs, counts, out), (SCALED[format], None), settings)
+    _operation.eagerly((x, offs, counts, out), (from_text(format), None), settings)

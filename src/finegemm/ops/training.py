@@ -49,7 +49,7 @@ def _weights(w: Tensor, needed: bool, keeps: bool, settings: dict[str, Any]) -> 
 
 
 def _saved_weights(data: Tensor, scales: Tensor | None, settings: dict[str, Any]) -> Quantized:
-    return laid_out(data, WEIGHTS, False, settings) if scales is None else from_columns(data, scales, WEIGHTS)
+    return laid_out(data, WEIGHTS, False, settings) if scales is None else from_columns((data, scales), WEIGHTS)
 
 
 class _Linear(torch.autograd.Function):
@@ -73,7 +73,9 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             for_x = matmul(rows, _saved_weights(w_data, w_scales, settings), out_dtype=ctx.dtypes[0], **settings)
         if ctx.needs_input_grad[1]:
-            for_w = matmul(columns.mT, from_columns(x_data, x_scales, COLUMNWISE), out_dtype=ctx.dtypes[1], **settings)
+            for_w = matmul(
+                columns.mT, from_columns((x_data, x_scales), COLUMNWISE), out_dtype=ctx.dtypes[1], **settings
+            )
         if ctx.needs_input_grad[2]:
             for_bias = gradient.sum(0, dtype=torch.float32)
         return for_x, for_w, for_bias, None, None, None
@@ -119,7 +121,7 @@ class _Experts(torch.autograd.Function):
             return grouped_mm(a, b, offs=offs, out_dtype=dtype, **settings)
 
         def in_groups(parts: list[Tensor]) -> Quantized:
-            return from_columns(parts[0], parts[1], COLUMNWISE, offs, gradient.shape[0])
+            return from_columns(parts, COLUMNWISE, offs, gradient.shape[0])
 
         for_x = for_gate_up = for_down = None
         goes_on = ctx.needs_input_grad[0] or ctx.needs_input_grad[1]

@@ -5,11 +5,12 @@ from finegemm.reference.exact import exact_product, roundings
 from finegemm.reference.grouped import grouped_mm
 from finegemm.reference.indexer import logits
 from finegemm.reference.matmul import Expected, matmul
-from finegemm.reference.moe import moe, swiglu, swiglu_gradient
+from finegemm.reference.moe import activate, moe, swiglu, swiglu_gradient
 from finegemm.reference.quantize import quantize
 
 __all__ = [
     "Expected",
+    "activate",
     "batch_sum",
     "exact_product",
     "grouped_mm",

@@ -29,14 +29,29 @@ def exact_values(x: Tensor | Quantized) -> Tensor:
     return x.dequantize(torch.float64) if isinstance(x, Quantized) else x.double()
 
 
+def is_fp8(x: Tensor | Quantized) -> bool:
+    """Whether FP8 tensor cores take it as it is."""
+    return isinstance(x, Quantized) and (x._format.is_block_fp8 or x._format.is_rowwise_fp8)
+
+
+def widened_type(a: Tensor | Quantized, b: Tensor | Quantized) -> torch.dtype | None:
+    """The type to which a product may round its Quantized operands, if it widens any."""
+    floats = [x.dtype for x in (a, b) if isinstance(x, Tensor)]
+    return None if len(floats) == 2 or (is_fp8(a) and is_fp8(b)) else [*floats, torch.bfloat16][0]
+
+
 def matmul(a: Tensor | Quantized, b: Tensor | Quantized, *addends: Tensor) -> Expected:
     """a @ b plus the addends, in FP64. Each addend allows for one more rounding in FP32."""
-    return product(exact_values(a), exact_values(b), isinstance(a, Quantized), *addends)
+    return product(exact_values(a), exact_values(b), is_fp8(a), *addends, widened=widened_type(a, b))
 
 
-def product(left: Tensor, right: Tensor, fp8: bool, *addends: Tensor) -> Expected:
-    tolerance = FP8_TOLERANCE if fp8 else HALF_TOLERANCE
+def product(left: Tensor, right: Tensor, fp8: bool, *addends: Tensor, widened: torch.dtype | None = None) -> Expected:
+    """If it is `widened` to a type, the sums of the values that are rounded to that are right too."""
+    tolerance = FP8_TOLERANCE if fp8 and widened is None else HALF_TOLERANCE
     exact, slack = left @ right, tolerance * (left.square() @ right.square()).sqrt()
+    if widened is not None:
+        left_error, right_error = ((x.float().to(widened) - x).nan_to_num(0) for x in (left, right))
+        slack = slack + (left_error @ right).abs() + ((left + left_error) @ right_error).abs()
     for addend in addends:
         exact, slack = exact + addend.double(), slack + 2.0**-23 * addend.double().abs()
     return Expected(exact, slack)

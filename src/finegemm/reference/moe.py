@@ -1,20 +1,35 @@
 """What `moe` approximates, and how closely."""
 
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
 from finegemm.base.quantized import Quantized
-from finegemm.reference.matmul import FP8_TOLERANCE, HALF_TOLERANCE, Expected, exact_values
+from finegemm.reference.matmul import FP8_TOLERANCE, HALF_TOLERANCE, Expected, exact_values, is_fp8, widened_type
 
 # Rounding the activation is noise of at most half a unit in each term of the sum through `down`. This many times
 # that, of the terms' typical magnitude, is over five standard deviations.
 NOISE_MARGIN = 3
 
+_ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "swiglu": lambda gate, up: silu(gate) * up,
+    "swiglu_oai": lambda gate, up: gate * (1.702 * gate).sigmoid() * (up + 1),
+    "geglu": lambda gate, up: gelu(gate, approximate="tanh") * up,
+}
 
-def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+
+def activate(gate: Tensor, up: Tensor, activation: Any, limit: float | None) -> Tensor:
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return torch.nn.functional.silu(gate) * up
+    return (activation if callable(activation) else _ACTIVATIONS[activation])(gate, up)
+
+
+def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    return activate(gate, up, "swiglu", limit)
 
 
 def swiglu_gradient(gate: Tensor, up: Tensor, limit: float | None, gradient: Tensor) -> Tensor:
@@ -34,12 +49,16 @@ def moe(
     expert_ids: Tensor,
     expert_weights: Tensor,
     swiglu_limit: float | None = None,
+    activation: Any = "swiglu",
+    biases: Sequence[Tensor | None] = (None, None, None),
 ) -> Expected:
-    """In FP64, with nothing rounded on the way."""
-    if isinstance(down, Quantized):
-        tolerance, activation_error, result_error = FP8_TOLERANCE, 2.0**-4, 2.0**-8
-    else:
-        tolerance, activation_error, result_error = HALF_TOLERANCE, *[torch.finfo(down.dtype).eps / 2] * 2
+    """In FP64, with nothing rounded on the way. If the layer quantises x, pass it so."""
+    widened, in_fp8 = widened_type(x, down), is_fp8(x) or is_fp8(down)
+    result_error = torch.finfo(widened or (down.dtype if isinstance(down, Tensor) else torch.bfloat16)).eps / 2
+    tolerance = FP8_TOLERANCE if in_fp8 and widened is None else HALF_TOLERANCE
+    activation_error = 2.0**-4 if in_fp8 else result_error
+    if widened is not None:  # its rounding is noise too
+        tolerance += NOISE_MARGIN * result_error * math.sqrt(sum(isinstance(y, Quantized) for y in (x, down)))
     inputs = exact_values(x)
     exact, variance, rounding = (torch.zeros_like(inputs) for _ in range(3))
     for expert in range(down.shape[0]):
@@ -50,13 +69,16 @@ def moe(
         slots = expert_weights[tokens].double().where(expert_ids[tokens] == expert, 0)
         rows, weights = inputs[tokens], slots.sum(1, keepdim=True)
         gate_t, up_t, down_t = (exact_values(w[expert]).mT for w in (gate, up, down))
-        gates, ups = rows @ gate_t, rows @ up_t
-        activation = swiglu(gates, ups, swiglu_limit)
+        gate_bias, up_bias, down_bias = (0 if bias is None else bias[expert].double() for bias in biases)
+        gates, ups = rows @ gate_t + gate_bias, rows @ up_t + up_bias
+        inner = activate(gates, ups, activation, swiglu_limit)
         gate_error, up_error = (tolerance * (rows.square() @ w.square()).sqrt() for w in (gate_t, up_t))
-        # silu's slope is at most 1.1, and its size at most its argument's.
-        error = (NOISE_MARGIN * activation_error + tolerance) * activation.abs()
-        error += 1.1 * gate_error * ups.abs() + gates.abs() * up_error
-        result = activation @ down_t
+        # The gate's function has a slope of at most 1.1 (GELU: 1.13), and is no larger than its argument.
+        slope = (1.13 if activation == "geglu" else 1.1) * (ups + (activation == "swiglu_oai")).abs()
+        error = (
+            (NOISE_MARGIN * activation_error + tolerance) * inner.abs() + slope * gate_error + gates.abs() * up_error
+        )
+        result = inner @ down_t + down_bias
         exact.index_add_(0, tokens, weights * result)
         variance.index_add_(0, tokens, weights.square() * (error.square() @ down_t.square()))
         rounding.index_add_(0, tokens, result_error * slots.abs().sum(1, keepdim=True) * result.abs())

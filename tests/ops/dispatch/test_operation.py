@@ -11,7 +11,7 @@ from finegemm import backends
 from finegemm.backends.interface import Activation, Epilogue, Gaps, Prologue
 from finegemm.backends.launches import Declined
 from finegemm.base import notices, torch_private
-from finegemm.base.formats import SCALED, fp8
+from finegemm.base.formats import SCALED, fp8, from_text
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
 from finegemm.compat import deep_gemm
@@ -90,5 +90,6 @@ def test_every_fusion_changes_a_products_kind():
 
 
 def test_a_format_comes_back_from_its_text():
-    assert len(SCALED) == 6
-    assert all(SCALED[format.mT.text] == format.mT for format in SCALED.values())
+    flagged = SCALED["int4"]._replace(zero_points=True), SCALED["nvfp4"]._replace(global_scale=True)
+    for format in fp8((1, 128)), fp8(power_of_two=True), fp8((None, 1)), *flagged, *[*SCALED.values()][1:]:
+        assert from_text(format.mT.text) == format.mT

@@ -2,16 +2,21 @@
 
 import torch
 
+from finegemm.backends.plain.dequantize import prepare_dequantization
 from finegemm.backends.plain.emulator import Emulator
 from finegemm.backends.plain.grouped import prepare_grouped_product
 from finegemm.backends.plain.panels import PanelKernels
 from finegemm.backends.plain.product import prepare_product
-from finegemm.backends.plain.quantize import prepare_quantization
+from finegemm.backends.plain.quantize import prepare_quantization, prepare_weights
 
 KERNELS = {
     "product": prepare_product,
+    "product with fp32": prepare_product,
     "grouped product": prepare_grouped_product,
     "quantization": prepare_quantization,
+    "quantization by row": prepare_weights,
+    "quantization of weights": prepare_weights,
+    "dequantization": prepare_dequantization,
     "emulator": Emulator,
     "panel kernels": PanelKernels,
 }

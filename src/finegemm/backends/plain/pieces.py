@@ -30,5 +30,13 @@ def pieces(
         )
 
 
+def whole_rows(shape: tuple[int, ...], elements: int = PIECE_ELEMENTS) -> Iterator[tuple[slice, slice]]:
+    """Cuts [batch, rows, columns] into runs of a multiple of 128 rows, or of whole matrices."""
+    batch, rows, columns = shape
+    row_step, batch_step = max(elements // columns // 128, 1) * 128, max(elements // (rows * columns), 1)
+    for i, row in itertools.product(range(0, batch, batch_step), range(0, rows, row_step)):
+        yield slice(i, i + batch_step), slice(row, min(row + row_step, rows))
+
+
 def blocks(elements: slice, block: int) -> slice:
     return slice(elements.start // block, ceil_div(elements.stop, block))

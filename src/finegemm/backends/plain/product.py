@@ -82,7 +82,7 @@ def _suits_torchs_own(job: Product, settings: Settings) -> bool:
     has_one_type = all(layout.dtype == a.dtype for layout in (job.out, job.epilogue.bias) if layout)
     if a.device.type != "cpu" or not has_one_type or job.epilogue.accumulate or settings.batch_invariant or batch > 1:
         return False
-    is_tuned = has_tuned_cpu_product(job.a.format.name)
+    is_tuned = a.dtype.itemsize == 2 and has_tuned_cpu_product(job.a.format.name)
     return job.out.is_row_major and (is_tuned or (rows <= FEW_ROWS and a.is_row_major and b.is_row_major))
 
 

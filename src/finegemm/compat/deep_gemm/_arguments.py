@@ -9,11 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from finegemm.base.formats import fp8
+from finegemm.base.formats import SCALE_TYPES, fp8
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Described, Operand
-from finegemm.base.quantized import SCALE_TYPES, check_parts
+from finegemm.base.quantized import check_parts
 from finegemm.base.tracing import check_memory
 from finegemm.ops.checks import check_tensor
 

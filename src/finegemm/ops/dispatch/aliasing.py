@@ -51,11 +51,11 @@ def overwriting(name: str, out: Layout, inputs: Mapping[str, Described | None]) 
     _check_distinct_elements(name, out)
     others: dict[str, Layout] = {}
     for other, x in inputs.items():
-        data, scales = x.layouts if isinstance(x, Operand) else (x, None)
-        if data:
-            others[other] = data
-        if scales:
-            others[f"{other}'s scales"] = scales
+        if isinstance(x, Operand):
+            names = other, f"{other}'s scales", f"{other}'s {'zero points' if x.zero_points else 'global scale'}"
+            others.update(zip(names, x.parts, strict=False))
+        elif x:
+            others[other] = x
 
     def bind(start: int, *starts: int) -> Bound:
         for (other_name, other), other_start in zip(others.items(), starts, strict=True):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from finegemm.base import options
-from finegemm.base.formats import SCALED, Format
+from finegemm.base.formats import Format, from_text
 from finegemm.base.options import Settings
-from finegemm.base.quantized import Quantized, unchecked
+from finegemm.base.quantized import Quantized, from_parts
 from finegemm.ops.checks import Result
 
 Function = Callable[..., Any]
@@ -29,25 +29,34 @@ def setting_arguments(settings: Mapping[str, Any]) -> list[Any]:
 
 
 def operands(*names: str) -> str:
-    """The schema of operands that may be Quantized."""
-    return ", ".join(f"Tensor {x}, Tensor? {x}_scales, str? {x}_format" for x in names)
+    """The schema of operands that may be Quantized. The third tensor is the zero points or the global scale."""
+    return ", ".join(f"Tensor {x}, Tensor? {x}_scales, Tensor? {x}_third, str? {x}_format" for x in names)
 
 
 def text_of(format: Format | None) -> str | None:
     return None if format is None else format.text
 
 
-def flattened(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, str | None]:
+def format_in(text: str | None) -> Format | None:
+    return None if text is None else from_text(text)
+
+
+def flattened(x: Tensor | Quantized) -> tuple[Any, ...]:
     if isinstance(x, Tensor):
-        return x, None, None
-    return x.data.detach(), x.scales.detach(), x._format.in_blocks(x.block).text
+        return x, None, None, None
+    parts = [x._part(i).detach() for i in range(len(x._parts))]
+    return *(*parts, None)[:3], x._seen_format.text
+
+
+def joined(data: Tensor, scales: Tensor | None, third: Tensor | None, text: str) -> Tensor | Quantized:
+    if scales is None:
+        return data
+    return from_parts((data, scales) if third is None else (data, scales, third), from_text(text))
 
 
 def unflattened(arguments: Sequence[Any], count: int) -> tuple[list[Any], Sequence[Any]]:
     """The `count` operands that the arguments start with, and the other arguments."""
-    parts = (arguments[3 * i : 3 * i + 3] for i in range(count))
-    values = [data if scales is None else unchecked(data, scales, SCALED[text]) for data, scales, text in parts]
-    return values, arguments[3 * count :]
+    return [joined(*arguments[4 * i : 4 * i + 4]) for i in range(count)], arguments[4 * count :]
 
 
 def define(opening: str, results: str = "()", blank: Function = lambda *_: None) -> Callable[[Function], Function]:

@@ -31,7 +31,7 @@ def problem_of(job: Product, operation: str = "matmul") -> Problem:
         a_k_major=can_map(a),
         b_k_major=can_map(b),
         prologue="gather" if job.prologue.gather else "",
-        epilogue="gaps" if epilogue.gaps else epilogue.activation[0].name if epilogue.activation else "",
+        epilogue="gaps" if epilogue.gaps else "swiglu" if epilogue.activation else "",
     )
 
 

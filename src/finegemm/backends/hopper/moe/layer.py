@@ -10,7 +10,7 @@ from finegemm.backends.hopper.gemm import gated, grouped
 from finegemm.backends.hopper.moe import routing
 from finegemm.backends.hopper.quantize import quantizer
 from finegemm.backends.interface import Epilogue, GroupedProduct, Groups, Moe, Product, Prologue, Quantization
-from finegemm.backends.launches import Prepared, Workspace
+from finegemm.backends.launches import Declined, Prepared, Workspace
 from finegemm.base.formats import UNSCALED, Format
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
@@ -25,7 +25,7 @@ def _matrix(workspace: Workspace, rows: int, columns: int, dtype: torch.dtype) -
 
 def _operand(workspace: Workspace, rows: int, columns: int, format: Format) -> Operand:
     data, blocks = _matrix(workspace, rows, columns, format.dtype), format.scales_shape((rows, columns))[1]
-    scales = _matrix(workspace, blocks, rows, format.scale_dtype).mT if format.scale_dtype else None
+    scales = _matrix(workspace, blocks, rows, torch.float32).mT if format.is_scaled else None
     return Operand(data, scales, format)
 
 
@@ -33,7 +33,9 @@ def _unpadded(x: Operand, columns: int) -> Operand:
     return x._replace(data=x.data.narrow(2, 0, columns))
 
 
-def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared:
+def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | Declined:
+    if any(job.biases) or job.activation.name != "swiglu":
+        return Declined("SwiGLU without biases")
     (experts, hidden, inner), (_, tokens, top_k) = job.down.data.shape, job.ids.shape
     rows, format, copies = tokens * top_k, job.format or UNSCALED[job.down.data.dtype], Copies("moe", workspace)
     ends, token_of_row, row_of_slot = (workspace.rows((n,), torch.int32).matrices for n in (experts, rows, rows))
