@@ -32,9 +32,15 @@ from finegemm.jit.driver import address
 SIZES = st.integers(1, 300) | st.integers(1, 1 << 15)
 
 
-@given(SIZES, SIZES, SIZES, st.builds(Settings, batch_invariant=st.booleans(), num_sms=st.sampled_from([0, 1, 7])))
-def test_every_cta_of_a_batch_sum_has_work(m, n, k_steps, settings):
-    problem, config = batch_sum.best_config(m, n, k_steps, H100, settings)
+@given(
+    SIZES,
+    SIZES,
+    SIZES,
+    st.builds(Settings, batch_invariant=st.booleans(), num_sms=st.sampled_from([0, 1, 7])),
+    st.booleans(),
+)
+def test_every_cta_of_a_batch_sum_has_work(m, n, k_steps, settings, direct):
+    problem, config = batch_sum.best_config(m, n, k_steps, H100, settings, direct)
     assert 1 <= problem.batch * config.splits <= (1 if settings.batch_invariant else k_steps)
     assert config.clusters * config.splits * config.multicast_ctas <= (settings.num_sms or 2 * H100.sms)
 
@@ -73,6 +79,26 @@ def test_batch_sums(hopper, variant):
                 plan.add(each)
 
         planned(add_launches, a, b, out)
+        assert expected.worst_error(out) <= 1
+        assert_surroundings_untouched(out)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("variant", families.BATCH_SUMS, ids=lambda variant: variant.name)
+def test_undivided_batch_sums(hopper, variant, adds):
+    a, b = operand((3, 150, 136), BF16, hopper), operand((3, 260, 136), BF16, hopper)
+    expected = reference.batch_sum(a, b, *[torch.ones((), device=hopper)] * adds)
+    choices = batch_sum.candidates(150, 260, 9, device.describe(0), Settings(), divides=False)
+    for problem, config in [choice for choice in choices if choice[1].variant == variant]:
+        out = blank((150, 260), FP32, hopper).fill_(1)
+
+        def add_launch(plan, a, b, out, problem=problem, config=config):
+            job = product_of(a, b.mT, out, accumulate=adds)
+            (only,) = batch_sum.launches(job, problem, config, Settings(), plan.workspace)
+            plan.add(only)
+
+        planned(add_launch, a, b, out)
         assert expected.worst_error(out) <= 1
         assert_surroundings_untouched(out)
 
