@@ -134,6 +134,15 @@ def test_an_allocator_makes_what_empty_strided_would(place):
     assert x.untyped_storage().nbytes() == 19
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("place", DEVICES, ids=str)
+def test_a_restrided_tensor_keeps_the_whole_storage(place, mode):
+    with mode():
+        x = private.restrided(torch.arange(12, device=place), (3, 2), (4, 1), 0)
+        assert x.add_(1).tolist() == [[1, 2], [5, 6], [9, 10]]
+    assert (x.untyped_storage().nbytes(), x.is_inference()) == (96, mode is torch.inference_mode)
+
+
 @needs_cuda
 def test_the_stream_and_the_benchmarks_peers():
     with torch.cuda.stream(stream := torch.cuda.Stream()):

@@ -59,7 +59,7 @@ def has_tuned_cpu_product(kind: str) -> bool:
     return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")()
 
 
-# These two only save time, so the library goes on without them.
+# These only save time, so the library goes on without them.
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -72,6 +72,14 @@ def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except (AttributeError, TypeError):
         return lambda *others: False
+
+
+# Tensor.as_strided for a new tensor, but quicker: the result has its storage, and is no view to autograd.
+restrided: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor]
+try:
+    restrided = _C._dynamo.guards._reinterpret_tensor
+except AttributeError:
+    restrided = Tensor.as_strided
 
 
 def allocator(

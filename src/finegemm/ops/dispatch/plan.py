@@ -76,7 +76,7 @@ class Plan:
             return lambda values, _: result(*values)
         if (buffer := result.buffer) < self.arguments or result == self._results[buffer]:
             return lambda _, buffers: buffers[buffer]
-        return lambda _, buffers: buffers[buffer].as_strided(result.shape, result.strides)
+        return lambda _, buffers: torch_private.restrided(buffers[buffer], result.shape, result.strides, 0)
 
     def bind(self, addresses: list[int], is_monitored: bool) -> list[Bound]:
         """To those of its Buffers. A launch may refuse them, so all are bound before the first one runs."""
