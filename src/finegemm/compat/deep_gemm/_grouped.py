@@ -140,6 +140,5 @@ def m_grouped_fp8_gemm_nt_masked(
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk", epilogue: Any = None
 ) -> None:
-    if epilogue is not None:
-        refuse(epilogue=epilogue)
+    refuse(epilogue=epilogue)
     _rows((d, a, None, b, None, masked_m), ((None, None), "nt", "counts", 1), knobs)

@@ -110,8 +110,7 @@ def k_grouped_bf16_gemm_tn_contiguous(
     ks: Sequence[int] | None = None,
     ks_tensor: Tensor | None = None,
 ) -> None:
-    if use_psum_layout is not False or epilogue is not None:
-        refuse(use_psum_layout=use_psum_layout, epilogue=epilogue)
+    refuse(use_psum_layout=use_psum_layout, epilogue=epilogue)
     on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
     sizes = group_sizes(either("ks_cpu", ks_cpu, "ks", ks), 1)
     _sums((d, None if c is d else c, a, None, b, None, on_device), (False, len(sizes), sum(sizes), c is d), knobs)

@@ -91,12 +91,9 @@ def check_product(a: Described, b: Described, d: Layout, shape: tuple[int, ...])
 
 
 def into_d(plan: Plan, d: Layout, c: Layout | None, a: Described, b: Described, entries: Layout | None = None) -> None:
-    """Goes before a product's launches, which add to `d` if there is a `c`.
-
-    A `c` that is `d` passes the dispatcher as the choice `in_place`, since every tensor adds to a warm call's time.
-    """
+    """Goes before a product's launches, which add to `d` if there is a `c`."""
     plan.add(overwriting("d", d, {"a": a, "b": b, "the layout": entries}))
-    if c is None or c is d:
+    if c is None or c is d:  # such a `c` came as the choice `in_place`, since each tensor adds to a warm call's time
         return
     check_tensor("c", c, (d.dtype,))
     check_shape("c", c, d.shape, "d", d)

@@ -1,7 +1,4 @@
-"""A product summed over its batch. Its result is small, so the CTAs divide the sum, and leave slabs to add up.
-
-A sum that is not divided goes straight into a result that can take a slab's place.
-"""
+"""A product summed over its batch. Its result is small, so the CTAs divide the sum, and leave slabs to add up."""
 
 import functools
 from collections.abc import Iterator
@@ -51,7 +48,7 @@ def candidates(
 def best_config(
     m: int, n: int, k_steps: int, gpu: device.Device, settings: Settings, direct: bool
 ) -> tuple[Problem, Config]:
-    """If `direct`, the result can take the place of a single slab."""
+    """If `direct`, the result can take the place of a single slab, which leaves nothing to add up."""
 
     def microseconds(choice: tuple[Problem, Config]) -> float:
         problem, (rows, columns) = choice[0], choice[1].cluster_tile

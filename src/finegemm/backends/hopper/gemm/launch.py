@@ -140,15 +140,11 @@ def template(struct: Any, job: Product, problem: Problem, config: Config, settin
     return _with_rows(_with_weights(struct, job.b, problem.k_steps, config, settings, streams), job, config)
 
 
-@functools.lru_cache(1024)
-def _geometry(config: Config, pdl: bool) -> Geometry:
+def start(config: Config, device: int, pdl: bool, parameter: Callable[..., Any]) -> Launcher:
     variant, cluster = config.variant, (config.splits, config.multicast_ctas)
     shared_bytes = variant.shared_bytes(config.stages, config.splits, config.borrows)
-    return Geometry((*cluster, config.clusters), variant.threads, shared_bytes, (*cluster, 1), pdl)
-
-
-def start(config: Config, device: int, pdl: bool, parameter: Callable[..., Any]) -> Launcher:
-    return Launcher(variants.program(config.variant), device, _geometry(config, pdl), parameter)
+    geometry = Geometry((*cluster, config.clusters), variant.threads, shared_bytes, (*cluster, 1), pdl)
+    return Launcher(variants.program(variant), device, geometry, parameter)
 
 
 def _maps(p: Any, is_a: bool, data: Layout, config: Config) -> Callable[[Any, int], None]:
