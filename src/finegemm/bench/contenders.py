@@ -1,5 +1,6 @@
 """What finegemm and its peers share: how they are called in each mode, and how their results are checked."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from finegemm import backends
 from finegemm.base import options
 from finegemm.base.integers import round_up
 from finegemm.bench.results import DROP_IN, MODES, OURS
-from finegemm.bench.timing import Call
+from finegemm.bench.sample import Sample
+from finegemm.bench.timing import Call, capture
 from finegemm.compat import deep_gemm as drop_in
 
 Check = Callable[[Call], float]  # makes the call, and gives its worst error as a share of what is allowed
@@ -26,15 +28,15 @@ class Contender(NamedTuple):
     check: Check
 
 
-def fault(name: str, error: Callable[[], float], library_error: type[Exception] = ValueError) -> str | None:
+def fault(name: str, error: Callable[[], float]) -> str | None:
     """Why a contender is left out, if it is. Only a peer may refuse a case."""
     try:
         share = error()
-    except (RuntimeError, library_error) as refusal:
+    except Exception as refusal:
         if name in (OURS, DROP_IN):
             raise
-        return f"refused: {str(refusal).strip().splitlines()[0][:100]}"
-    return None if share <= 1 else f"wrong: an element is off by {share:.3g} times what is allowed"
+        return f"refused: {(str(refusal).strip() or type(refusal).__name__).splitlines()[0][:100]}"
+    return None if share <= 1 else f"wrong: its error is {share:.3g} times what is allowed"
 
 
 def check_of_buffer(out: Tensor, worst_error: Callable[[], float], accumulates: bool = False) -> Check:
@@ -46,6 +48,18 @@ def check_of_buffer(out: Tensor, worst_error: Callable[[], float], accumulates: 
         return worst_error()
 
     return check
+
+
+def on_demand(name: str, set_up: Callable[[], Call], sample: Sample, allowed_error: float) -> Contender:
+    """A peer that returns its result. Its check sets it up and tries it in a graph, so any failure is a refusal."""
+    prepared = functools.cache(set_up)
+
+    def check(call: Call) -> float:
+        if (result := call(0)).is_cuda:
+            capture(call, 1)
+        return sample.relative_error(result) / allowed_error
+
+    return Contender(name, "plain", lambda i: prepared()(i), check)
 
 
 def pitched(scales: Tensor, column_major: bool) -> Tensor:

@@ -15,7 +15,20 @@ import torch
 import finegemm as fg
 from finegemm.base import options
 from finegemm.bench import contenders, suites, timing
-from finegemm.bench.cases import grouped, high_precision, host, linalg, matmul, model, moe, quantize, specials, training
+from finegemm.bench.cases import (
+    formats,
+    formats_moe,
+    grouped,
+    high_precision,
+    host,
+    linalg,
+    matmul,
+    model,
+    moe,
+    quantize,
+    specials,
+    training,
+)
 from finegemm.bench.ceilings import ceilings
 from finegemm.bench.contenders import Contender
 from finegemm.bench.results import Result, Run
@@ -26,6 +39,8 @@ _KINDS: dict[Any, Iterable[str]] = {
     matmul: suites.PRODUCT_KINDS,
     grouped: suites.GROUPED_KINDS,
     moe: ["moe"],
+    formats: suites.FORMAT_KINDS,
+    formats_moe: suites.FORMAT_MOE_KINDS,
     specials: specials.KINDS,
     quantize: suites.QUANTIZE_KINDS,
     high_precision: suites.HIGH_PRECISION_KINDS,
@@ -106,7 +121,7 @@ def run(cases: Iterable[Case], device: torch.device) -> Run:
     versions = {"finegemm": fg.__version__, "torch": torch.__version__}
     if (backend := options.current().backend) != "auto":
         versions["back end"] = backend
-    for package in ("sgl-deep-gemm", "deep-gemm"):
+    for package in ("sgl-deep-gemm", "deep-gemm", "humming-kernels", "vllm"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PRODUCT_KINDS = ("fp8", "bf16", "wgrad")
@@ -12,12 +12,16 @@ FACTORIZATION_KINDS = tuple(
 )
 QUANTIZE_KINDS = ("quantize 1x128", "quantize 128x128", "quantize 128x1")
 GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16", "contiguous psum")
+# The weights' format, and then the activations'.
+_FOUR_BIT_KINDS, _SMALL_BLOCK_KINDS = ("mxfp4 bf16", "nvfp4 bf16", "int4 bf16"), ("fp8-32x32 bf16", "mxfp8 bf16")
+FORMAT_KINDS = (*_FOUR_BIT_KINDS, "mxfp4 fp8", *_SMALL_BLOCK_KINDS, "fp8-row fp8")
+FORMAT_MOE_KINDS = ("moe mxfp4 bf16", "moe mxfp4 fp8")
 
 
 class Case(NamedTuple):
     """A `kind` with its shape.
 
-    One of PRODUCT_KINDS or HIGH_PRECISION_KINDS, or "host": M, N, K. "quantize RxC": rows, columns.
+    One of PRODUCT_KINDS, FORMAT_KINDS or HIGH_PRECISION_KINDS, or "host": M, N, K. "quantize RxC": rows, columns.
     "moe": tokens, top_k, experts, H, I. One of GROUPED_KINDS: groups, their mean size, and the other two sides.
     The other kinds have theirs in their modules of cases/.
     "host KIND", unless cases/host.py has it, is the host's time for that kind of call through DeepGEMM's interface.
@@ -114,6 +118,23 @@ def _factorizations(suite: str, kinds: Iterable[str], sides: Iterable[int], part
     return [Case(suite, kind, (side, parts)) for kind, side in itertools.product(kinds, sides)]
 
 
+_FORMAT_WEIGHTS = [(4096, 7168), (7168, 2048), (24576, 4096), (4096, 12288)]
+
+# N and K in Qwen3-8B, -32B (two) and -30B-A3B, Llama-3.1-70B, DeepSeek-V3, -V4-Flash, -V4-Pro and -V4.1, and Kimi-K3.
+_OTHER_FORMAT_WEIGHTS = [
+    (6144, 4096), (5120, 8192), (5120, 25600), (1536, 2048), (10240, 8192),
+    (2112, 7168), (4096, 2048), (7168, 3072), (4608, 5120), (3584, 3072),
+]  # fmt: skip
+
+
+def _format_suites(name: str, kinds: Sequence[str], rows: Sequence[int]) -> dict[str, list[Case]]:
+    """One on the weights that the kernels are tuned on, and one on the others."""
+    return {
+        suite: [Case(suite, kind, (m, *sides)) for kind, sides, m in itertools.product(kinds, weights, rows)]
+        for suite, weights in ((name, _FORMAT_WEIGHTS), (f"{name}_unseen", _OTHER_FORMAT_WEIGHTS))
+    }
+
+
 SUITES = {
     "dense": _suite("dense", "fp8", [(m, n, k) for m in (1, 16, 64, 128, 512, 4096) for n, k in _WEIGHTS]),
     "unseen": _suite("unseen", "fp8", _unseen()),
@@ -155,6 +176,16 @@ SUITES = {
         Case("host", "host new M", (4096, 7168)),
     ],
     "drop_in_host": [Case("drop_in_host", f"host {kind}", shape) for kind, shape in _SMALL_CALLS.items()],
+    **_format_suites("four_bit", _FOUR_BIT_KINDS, (1, 16, 64, 256, 4096)),
+    **_format_suites("four_bit_decode", _FOUR_BIT_KINDS, [1]),  # for the other back ends
+    **_format_suites("four_bit_fp8", ["mxfp4 fp8"], (256, 4096)),
+    **_format_suites("small_blocks", _SMALL_BLOCK_KINDS, (1, 16, 4096)),
+    **_format_suites("rowwise", ["fp8-row fp8"], (1, 16, 64, 4096)),
+    "gpt_oss": [
+        Case("gpt_oss", kind, (tokens, 4, 128, 2880, 2880))
+        for kind in FORMAT_MOE_KINDS
+        for tokens in (1, 16, 256, 4096)
+    ],
 }
 
 

@@ -28,9 +28,11 @@ def capture(call: Call, count: int) -> torch.cuda.CUDAGraph:
     with torch.cuda.stream(stream):
         call(0)  # libraries set up a stream's workspace on its first call
         graph.capture_begin()
-        for i in range(count):
-            call(i)
-        graph.capture_end()
+        try:
+            for i in range(count):
+                call(i)
+        finally:
+            graph.capture_end()
     stream.synchronize()
     return graph
 

@@ -1,18 +1,20 @@
 """What the cases' operands share: random values, and enough copies of the weights that none stays in a cache."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import finegemm as fg
-from finegemm.base.integers import ceil_div
+from finegemm.base.integers import ceil_div, round_up
 from finegemm.bench.ceilings import H100
 
 GRAPH_SECONDS, LAUNCH_SECONDS = 0.002, 3e-6
 COLD_BYTES = 200e6  # the copies of the weights add up to at least this, several times any L2
 MOST_COPIES = 500
 LEAST_COLD_CPU_BYTES, MOST_CPU_FLOPS = 2e6, 4e9
+ALIGNMENT = 512  # that of torch's allocations on a GPU
 
 
 def copies_for(kind: str, flops: int, traffic: int, size: int, seconds: float, device: torch.device) -> int:
@@ -44,6 +46,19 @@ def cloned(x: Any) -> Any:
     duplicate = copy.copy(x)
     duplicate._parts = tuple(part.clone() for part in x._parts)
     return duplicate
+
+
+def copied(tensors: Sequence[torch.Tensor], count: int) -> list[tuple[torch.Tensor, ...]]:
+    """So many copies of the tensors. Those of each share one allocation, since hundreds would take long to make."""
+
+    def copies(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        x = x.detach().clone()  # which leaves no gaps
+        pool = x.new_empty(count, round_up(max(x.nbytes, 1), ALIGNMENT), dtype=torch.uint8)
+        pool[:, : x.nbytes] = x.as_strided([x.numel()], [1]).view(torch.uint8)
+        pool = pool.view(x.dtype)
+        return pool.as_strided((count, *x.shape), (pool.shape[1], *x.stride())).unbind()
+
+    return list(zip(*map(copies, tensors), strict=True))
 
 
 def normal(shape: tuple[int, ...], device: torch.device, seed: int) -> torch.Tensor:

@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.progress import track
 
 from finegemm.bench import plot, report, results, run
-from finegemm.bench.suites import HIGH_PRECISION_KINDS, PRODUCT_KINDS, SUITES, Case, short_suite
+from finegemm.bench.cases import formats
+from finegemm.bench.suites import FORMAT_KINDS, HIGH_PRECISION_KINDS, PRODUCT_KINDS, SUITES, Case, short_suite
 from finegemm.cli.console import Backend, Device, check_backend, fail, running_on, show
 from finegemm.jit.cache import usable_cores
 
 _SUITE_NAMES = ", ".join(["short", *SUITES, "all"])
-_KINDS = *PRODUCT_KINDS, *HIGH_PRECISION_KINDS, "opencl"
+_KINDS = *PRODUCT_KINDS, *FORMAT_KINDS, *HIGH_PRECISION_KINDS, "opencl"
 
 
 def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device) -> list[Case]:
@@ -39,7 +40,21 @@ def _cases(suites: list[str], shapes: list[str], kind: str, device: torch.device
         if not (sizes := re.fullmatch(r"[x,]".join([r"\s*([1-9]\d*)\s*"] * 3), shape.lower())):
             fail(f"--shape is {shape!r}; expected three positive sizes MxNxK, such as 128x4096x7168")
         cases.append(Case("custom", kind, tuple(map(int, sizes.groups()))))
+        if kind in FORMAT_KINDS and (misfit := formats.misfit(cases[-1])):
+            fail(f"--shape is {shape!r}, but {misfit}")
     return list(dict.fromkeys(cases))
+
+
+def _selected(cases: list[Case], patterns: list[str]) -> list[Case]:
+    for pattern in patterns:
+        try:
+            matching = [case for case in cases if re.search(pattern, str(case))]
+        except re.error as error:
+            fail(f"--only is {pattern!r}; expected a regular expression ({error})")
+        if cases and not matching:
+            fail(f"--only is {pattern!r}, which leaves no case; they have names such as {str(cases[0])!r}")
+        cases = matching
+    return cases
 
 
 def _load(path: Path) -> results.Run:
@@ -75,8 +90,8 @@ def _print(measured: results.Run) -> None:
     typer.echo(f"{measured.device}; {versions}\n")
     for suite, rows in report.by_suite(measured.results).items():
         show(report.details(suite, rows))
-    if results.peers(measured.results):
-        show(report.summary(measured.results))
+    if (summary := report.summary(measured.results)).row_count:
+        show(summary)
     for result in measured.results:
         for name, reason in result.left_out.items():
             typer.echo(f"{result.case}: {name} is left out, {reason}")
@@ -100,6 +115,12 @@ def bench(
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape of your own, as MxNxK. May be repeated.")] = None,
     kind: Annotated[str, typer.Option(help=f"The product for --shape: {', '.join(_KINDS)}.")] = "fp8",
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A regular expression that each case's name must contain, such as 'int4.* 16x'. May be repeated."
+        ),
+    ] = None,
     device: Device = None,
     backend: Backend = None,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
@@ -122,9 +143,12 @@ def bench(
             measured.results = [result for result in measured.results if result.suite in suite]
         if shape or not measured.results:
             fail(f"--load takes no --shape, and any --suite must be one that {load} holds")
+        kept = _selected([result.case for result in measured.results], only or [])
+        measured.results = [result for result in measured.results if result.case in kept]
     else:
         with running_on(device, backend) as chosen:
-            measured = _measure(_cases(suite or [], shape or [], kind, chosen), chosen, peer_jobs)
+            cases = _selected(_cases(suite or [], shape or [], kind, chosen), only or [])
+            measured = _measure(cases, chosen, peer_jobs)
 
     _print(measured)
     try:

@@ -22,15 +22,19 @@ Pair = tuple[Tensor, Tensor]
 MASKED_TOKENS = 512  # up to here, padding each group to 128 rows would be much of DeepGEMM's traffic
 
 
+def routing(tokens: int, top_k: int, experts: int, device: torch.device) -> Pair:
+    """Ids and weights. Each token has top_k different experts, drawn evenly."""
+    scores, ids = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0)).to(device).topk(top_k)
+    return ids, scores.softmax(1)
+
+
 class Workload:
-    """A BF16 x through any of `layers`, which are equal. Each token has top_k different experts, drawn evenly."""
+    """A BF16 x through any of `layers`, which are equal."""
 
     def __init__(self, case: Case, device: torch.device, seconds: float) -> None:
         tokens, top_k, experts, hidden, inner = case.shape
         self.x = normal((tokens, hidden), device, 0)
-        chances = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0)).to(device)
-        scores, self.ids = chances.topk(top_k)
-        self.weights, self.out = scores.softmax(1), torch.empty_like(self.x)
+        (self.ids, self.weights), self.out = routing(tokens, top_k, experts, device), torch.empty_like(self.x)
         shapes = (experts, 2 * inner, hidden), (experts, hidden, inner)
         layer = [fg.quantize(normal(shape, device, shape[1]).div_(shape[2] ** 0.5), (128, 128)) for shape in shapes]
         layer_bytes = sum(map(bytes_of, layer))

@@ -213,6 +213,6 @@ def measure(case: Case) -> Result:
             us[name] = {mode: round(_median(clock) * 1e6, 3) for mode, clock in entrant.clocks.items()}
         return error
 
-    left_out = {name: why for name in makers if (why := fault(name, functools.partial(timed_if_right, name), cl.Error))}
+    left_out = {name: why for name in makers if (why := fault(name, functools.partial(timed_if_right, name)))}
     kernel, floor_us = report.rows[0].kernel, round(traffic / copy_bandwidth(device) * 1e6, 3)
     return Result(case.suite, case.kind, [m, n, k], kernel, 2 * m * n * k, traffic, floor_us, us, left_out)
