@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from formats import group_of, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -26,8 +27,10 @@ from support import (
     assert_surroundings_untouched,
     blank,
     emulated,
+    ends_of,
     grouped_case,
     laid_out,
+    operand,
     operands,
     output_of,
     same_bits,
@@ -39,6 +42,7 @@ import finegemm as fg
 from finegemm import backends, reference
 from finegemm.base import options
 from finegemm.base.formats import BLOCKS
+from finegemm.base.integers import round_up
 
 CPU = torch.device("cpu")
 if obstacle := backends.ALL["opencl"].obstacle(CPU):
@@ -128,6 +132,67 @@ def test_every_byte_means_its_number_and_nan_spreads(pose, m, layout):
         same(fg.matmul(every[first : first + m], small[:2].mT, out_dtype=FP32)[:, 0], expected[first : first + m])
 
 
+@pytest.mark.parametrize(("m", "kernel"), [(7, "shared_rows_4x4"), (19, "shared_tiles_32x64")])
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4-64-fp16z", "int4-row-fp32", "int8", "mxfp8", "fp8-32x32"])
+def test_the_gpu_kernels_widen_each_format_in_each_layout(pose, kind, m, kernel):
+    dtypes, names = itertools.cycle([BF16, BF16, FP16]), set()
+    for layout, (n, k) in itertools.product(LAYOUTS, [(140, 1040), (67, 101)]):
+        k, dtype = round_up(k, group_of(kind)), next(dtypes)
+        x, w = laid_out(operand((2, m, k), dtype, CPU), layout), laid_out(weights(kind, (2, n, k), CPU), layout)
+        out, bias = blank((2, m, n), FP32, CPU, layout), torch.randn(n)
+        with fg.monitor() as report:
+            assert_right(fg.matmul(x, w.mT, out=out, bias=bias), x, w.mT, bias)
+        assert_surroundings_untouched(out)
+        (row,) = report.rows  # no step widens them first
+        names.add(row.kernel)
+    assert kernel in names
+
+
+@posed("gpu", "tight cpu")
+@pytest.mark.parametrize("m", [8, 32])
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4-32z", "int4-64-fp16z", "int8-32-fp32", "mxfp8"])
+def test_widened_weights_are_exactly_the_dequantised_ones(pose, kind, m):
+    """Each row has one block of random codes, and each byte comes at each place of a scale."""
+    w = weights(kind, (1024, group_of(kind)), CPU)
+    for column in w.scales.view(torch.uint8).mT:
+        column.copy_(torch.randperm(1024) % 256)
+    x, expected = torch.eye(w.shape[1], dtype=FP16), w.dequantize().mT
+    result, finite = torch.cat([fg.matmul(rows, w.mT, out_dtype=FP32) for rows in x.split(m)]), expected.isfinite()
+    assert torch.equal(result.isfinite().all(0), finite.all(0))
+    flushed = 0 if REAL.handle.single_fp_config & cl.device_fp_config.DENORM else 2.0**-117
+    torch.testing.assert_close(result[:, finite.all(0)], expected[:, finite.all(0)], rtol=0, atol=flushed)
+
+
+@posed("gpu", "tight cpu")
+@pytest.mark.parametrize("m", [2, 9])
+def test_what_pads_a_row_of_codes_cannot_overflow(pose, m):
+    """The code 0 would mean -8 * 2^126."""
+    w = fg.Quantized(
+        torch.full((3, 1), 0x89, dtype=torch.uint8), torch.full((3, 1), 2.0**126), (1, None), format="int4"
+    )
+    assert (fg.matmul(torch.ones(m, 2, dtype=BF16), w.mT) == 2.0**126).all()
+
+
+def test_integer_blocks_need_not_be_powers_of_two(pose):
+    w = fg.quantize(torch.randn(40, 480) * torch.rand(480).cumsum(0), (1, 96), format="int4")
+    for m in 1, 20:
+        x = operand((m, 480), BF16, CPU)
+        assert_right(fg.matmul(x, w.mT, out_dtype=FP32), x, w.mT)
+
+
+@posed("tight gpu", "tight cpu")
+@pytest.mark.parametrize("kind", ["nvfp4", "int4-32z", "fp8-32x32", "int8 by tensor"])
+def test_widened_weights_past_the_limit_are_split(pose, kind):
+    shape, x, offs = (3, 330, 1024), operand((8, 1024), BF16, CPU), ends_of([3, 0, 5], CPU)
+    if kind == "int8 by tensor":
+        w = fg.quantize(torch.randn(shape) * torch.rand(3, 1, 1), (None, None), format="int8")
+    else:
+        w = weights(kind, shape, CPU)
+    assert w[0].data.nbytes > 2 * pose.limits.buffer_bytes
+    assert_right(fg.matmul(x, w.mT, out_dtype=FP32), x, w.mT)
+    assert_grouped_right(fg.grouped_mm(x, w.mT, offs=offs, out_dtype=FP32), x, w.mT, {"offs": offs})
+
+
 @posed("phone")
 def test_a_kernel_that_has_no_room_for_its_items_gives_way(pose, monkeypatch):
     monkeypatch.setattr(pose, "most_items", lambda kernel: 16)
@@ -137,8 +202,11 @@ def test_a_kernel_that_has_no_room_for_its_items_gives_way(pose, monkeypatch):
     assert report.rows[0].kernel == "shared_tiles_16x16"
 
 
-def test_batch_invariance_holds_across_the_tiles(pose):
-    a, b = operands("fp8", 250, 72, 2000, CPU)
+@pytest.mark.parametrize(("kind", "rows"), [("fp8", 250), ("nvfp4", 140)])
+def test_batch_invariance_holds_across_the_tiles(pose, kind, rows):
+    a, b = operands("fp8", rows, 72, 2000, CPU)
+    if kind != "fp8":
+        a, b = a.dequantize(BF16), weights(kind, (72, 2000), CPU).mT
     with fg.settings(batch_invariant=True):
         whole = fg.matmul(a, b, out_dtype=FP32)
         assert_right(whole, a, b)
@@ -227,6 +295,16 @@ def test_weights_are_uploaded_once(pose):
     for _ in range(3):
         assert_right(fg.matmul(a, b), a, b)
     assert pose.memory.uploaded_bytes - before < data.nbytes / 10
+
+
+def test_codes_scales_and_zero_points_stay_until_they_change(pose):
+    x, w = operand((2, 2048), BF16, CPU), weights("int4-32z", (1024, 2048), CPU)
+    for part in w.data, w.scales, w.zero_points:
+        part[5] = 3
+        assert_right(fg.matmul(x, w.mT), x, w.mT)
+        before = pose.memory.uploaded_bytes
+        assert_right(fg.matmul(x, w.mT), x, w.mT)
+        assert pose.memory.uploaded_bytes - before == x.nbytes
 
 
 @pytest.mark.parametrize("inference", [False, True])

@@ -8,7 +8,9 @@ from finegemm.backends.opencl.discovery import has_fast_device as has_fast_devic
 
 KERNELS = {
     "product": product.prepare_dense,
+    "product with widening": product.prepare_dense,
     "grouped product": product.prepare_grouped,
+    "grouped product with widening": product.prepare_grouped,
     "quantization": quantize.prepare,
     "emulator": lambda device, settings: emulator.Emulator(devices.chosen(settings.opencl_device)),
 }

@@ -101,7 +101,7 @@ class Emulator:
         m, n, k = shape
         left, right = _residues(a, count, m, k).cut(1, skipped, m), _residues(b, count, n, k)
         out = _residues(products, count, m - skipped, n, torch.uint8)
-        regions = left, _moduli(count, m - skipped, ceil_div(k, 128)), right, None, out, _moduli(count, 1, n)
+        regions = left, _moduli(count, m - skipped, ceil_div(k, 128)), right, None, None, out, _moduli(count, 1, n)
         Multiplier(self._device, stays=False).multiply([regions])
 
     def recombine(

@@ -8,18 +8,21 @@ import torch
 
 from finegemm.backends.emulator import ALL_ZERO, NOT_FINITE, UNIT
 from finegemm.backends.opencl.config import Limits, Variant
+from finegemm.base.formats import USUAL_ZERO_POINT, Format
 from finegemm.base.moduli import MOST_MODULI, period
 
-_DTYPES = "float8_e4m3fn", "bfloat16", "float16", "float32", "float64", "int8", "uint8", "int32"
+_DTYPES = "float8_e4m3fn", "float8_e8m0fnu", "bfloat16", "float16", "float32", "float64", "int8", "uint8", "int32"
 TYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_DTYPES, 1)}
+DECODERS = {"mxfp4": 1, "nvfp4": 2, "int4": 3, "int8": 4, "fp8": 5, "mxfp8": 5}  # of widening.cl, by format
 WORDS = period(MOST_MODULI).bit_length() // 32 + 1  # of an emulated product's integers
 
 # Each kernel's headers. They are pasted before it, since drivers differ in how they find and cache an #include.
+_PRODUCT = "chunks", "product", "widening", "operands"
 KERNELS = {
-    "shared_rows": ("chunks", "product"),
-    "own_rows": ("chunks", "product"),
-    "shared_tiles": ("chunks", "product", "stages"),
-    "own_tiles": ("chunks", "product", "stages"),
+    "shared_rows": _PRODUCT,
+    "own_rows": _PRODUCT,
+    "shared_tiles": (*_PRODUCT, "stages"),
+    "own_tiles": (*_PRODUCT, "stages"),
     "add_parts": ("product",),
     "quantize": ("chunks",),
     "survey": ("high_precision",),
@@ -28,6 +31,8 @@ KERNELS = {
 }
 _CONSTANTS = {
     **{name.upper(): code for code, name in enumerate(_DTYPES, 1)},
+    **{f"WIDEN_{name.upper()}": code for name, code in DECODERS.items()},
+    **{"FORMAT": 0, "USUAL_ZERO_POINT": USUAL_ZERO_POINT},
     **{"UNIT_BITS": UNIT.bit_length() - 1, "ALL_ZERO": ALL_ZERO, "NOT_FINITE": NOT_FINITE, "WORDS": WORDS},
 }
 
@@ -49,6 +54,8 @@ class Program(NamedTuple):
 
 
 @functools.cache
-def product_program(variant: Variant, dtype: torch.dtype, limits: Limits) -> Program:
+def product_program(variant: Variant, dtype: torch.dtype, widened: Format | None, limits: Limits) -> Program:
+    """If b is `widened`, one program serves both 16-bit types of a."""
     sizes = [(name.upper(), value) for name, value in variant._asdict().items() if name not in ("kernel", "items")]
-    return Program(variant.kernel, dtype, variant.items, (*sizes, ("KEEPS_SUBNORMALS", int(limits.keeps_subnormals))))
+    options = ("KEEPS_SUBNORMALS", int(limits.keeps_subnormals)), ("FORMAT", DECODERS[widened.name] if widened else 0)
+    return Program(variant.kernel, torch.bfloat16 if widened else dtype, variant.items, (*sizes, *options))

@@ -55,24 +55,25 @@ def optional_region(tensor: Tensor | None) -> Region | None:
 Regions = Sequence[Region | None]
 
 
-def cut(regions: Regions, axes: Sequence[str], name: str, start: int, stop: int) -> Regions:
+def cut(regions: Regions, axes: Sequence[str], name: str, start: int, stop: int, block: int = 128) -> Regions:
     """Along the axis of that name.
 
-    `axes` has three letters for each region. A capital is that axis in blocks of 128, and a dot is never cut.
+    `axes` has three letters for each region. A capital is that axis in units of `block`, and a dot is never cut.
     """
 
     def part(region: Region | None, letters: str) -> Region | None:
         if region and name in letters:
             return region.cut(letters.index(name), start, stop)
         if region and name.upper() in letters:
-            return region.cut(letters.index(name.upper()), start // 128, start // 128 + ceil_div(stop - start, 128))
+            first = start // block
+            return region.cut(letters.index(name.upper()), first, first + ceil_div(stop - start, block))
         return region
 
     return [part(*pair) for pair in zip(regions, axes, strict=True)]
 
 
-def within(limit: int, regions: Regions, axes: Sequence[str]) -> list[Regions]:
-    """The job in pieces, none of whose regions has more than `limit` bytes. `axes` is as in `cut`."""
+def within(limit: int, regions: Regions, axes: Sequence[str], block: int = 128) -> list[Regions]:
+    """The job in pieces, none of whose regions has more than `limit` bytes. The rest is as in `cut`."""
     sizes = [region.layout.bytes if region else 0 for region in regions]
     if max(sizes) <= limit:
         return [regions]
@@ -83,10 +84,10 @@ def within(limit: int, regions: Regions, axes: Sequence[str]) -> list[Regions]:
         if letter == "." or stride == 0:
             continue
         length = max(x.shape[own.index(name)] for x, own in zip(regions, axes, strict=True) if x and name in own)
-        middle = round_up(ceil_div(length, 2), 128 if name.upper() in "".join(axes) else 1)
+        middle = round_up(ceil_div(length, 2), block if name.upper() in "".join(axes) else 1)
         if middle < length:
-            halves = cut(regions, axes, name, 0, middle), cut(regions, axes, name, middle, length)
-            return [piece for half in halves for piece in within(limit, half, axes)]
+            halves = cut(regions, axes, name, 0, middle, block), cut(regions, axes, name, middle, length, block)
+            return [piece for half in halves for piece in within(limit, half, axes, block)]
     raise ValueError(
         f"a {'x'.join(map(str, largest.shape))} part of an argument takes {max(sizes)} bytes and cannot be split; "
         f"the OpenCL device's limit for a buffer is {limit} bytes"

@@ -39,8 +39,6 @@ INLINE Chunk load_chunk(global const uchar* at, long stride, int count) {
   return chunk.all;
 }
 
-INLINE bool has_aligned_chunks(Matrix x) { return has_aligned_rows(x, ELEMENT_BYTES, 16) && x.columns % 16 == 0; }
-
 // Rows past the last repeat it.
 INLINE Chunk chunk_of_row(Matrix x, int row, int column, bool is_aligned) {
   global const uchar* const start = AT(uchar, x, least(row, x.rows - 1), 0);
@@ -50,20 +48,24 @@ INLINE Chunk chunk_of_row(Matrix x, int row, int column, bool is_aligned) {
 
 INLINE float16 from_fp16(ushort16 bits) { return vload_half16(0, (const private half*)&bits); }
 
-// `moved` gives a chunk's values divided by GAIN. In FP8 it only moves bits, so it misses NaN.
-#if DTYPE == FLOAT8_E4M3FN && KEEPS_SUBNORMALS
-#define GAIN 0x1p120f
+// Gives the values divided by E4M3_GAIN. It only moves bits, so it misses NaN.
+#if KEEPS_SUBNORMALS
+#define E4M3_GAIN 0x1p120f
 INLINE float4 moved_word(uint word) {
   return as_float4(as_uint4(as_int4((uint4)(word << 24, word << 16, word << 8, word)) >> 4) & 0x87f00000u);
 }
-INLINE float16 moved(Chunk x) { return (float16)(moved_word(x.x), moved_word(x.y), moved_word(x.z), moved_word(x.w)); }
-#elif DTYPE == FLOAT8_E4M3FN
-#define GAIN 0x1p8f  // by way of FP16, whose subnormals no device may flush
-INLINE float16 moved(Chunk x) { return from_fp16(as_ushort16(convert_short16(as_char16(x))) << 7 & (ushort16)(0xbf80)); }
+INLINE float16 moved_e4m3(uint4 x) { return (float16)(moved_word(x.x), moved_word(x.y), moved_word(x.z), moved_word(x.w)); }
 #else
-#define GAIN 1.0f
+#define E4M3_GAIN 0x1p8f  // by way of FP16, whose subnormals no device may flush
+INLINE float16 moved_e4m3(uint4 x) { return from_fp16(as_ushort16(convert_short16(as_char16(x))) << 7 & (ushort16)(0xbf80)); }
+#endif
+
+// `moved` gives a chunk's values divided by GAIN.
+#define GAIN (DTYPE == FLOAT8_E4M3FN ? E4M3_GAIN : 1.0f)
 INLINE float16 moved(Chunk x) {
-#if DTYPE == FLOAT32
+#if DTYPE == FLOAT8_E4M3FN
+  return moved_e4m3(x);
+#elif DTYPE == FLOAT32
   return as_float16(x);
 #elif DTYPE == BFLOAT16
   return as_float16(convert_uint16(as_ushort16(x)) << 16);
@@ -73,7 +75,6 @@ INLINE float16 moved(Chunk x) {
   return convert_float16(as_char16(x));
 #endif
 }
-#endif
 
 // Marks of the NaN that `moved` misses, which may be merged by `|`. Only a NaN carries into its byte's top bit.
 #if DTYPE == FLOAT8_E4M3FN

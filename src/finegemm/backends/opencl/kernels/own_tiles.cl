@@ -1,10 +1,10 @@
 // For CPUs: a single item has a tile of BLOCK_M x BLOCK_N to itself. It decodes a K step of both operands, which stays
 // in the cache, and multiplies it ITEM_ROWS x 16 at a time, which fills the vector registers.
 
-INLINE void fill(local float* stage, Matrix x, int first_row, int rows, int first_k) {
+INLINE void fill(local float* stage, Operand x, int first_row, int rows, int first_k) {
   for (int chunk = 0; chunk < rows * BLOCK_K / 16; ++chunk)
-    if ((is_k_major(x) ? chunk % rows : chunk / BLOCK_K * 16) < x.rows - first_row)
-      put(stage, x, rows, chunk, fetch(x, first_row, rows, first_k, chunk));
+    if (row_of(x, rows, chunk) < x.data.rows - first_row)
+      put(stage, x, first_row, rows, first_k, chunk, fetch(x, first_row, rows, first_k, chunk));
 }
 
 KERNEL own_tiles(PRODUCT_ARGUMENTS) {
@@ -14,8 +14,8 @@ KERNEL own_tiles(PRODUCT_ARGUMENTS) {
   uint place = get_group_id(0);
   const int first_row = take(&place, ceil_div(out_layout.rows, BLOCK_M)) * BLOCK_M;
   const int first_column = take(&place, ceil_div(out_layout.columns, BLOCK_N)) * BLOCK_N, batch = place;
-  const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch);
-  const int rows = least(BLOCK_M, a.rows - first_row), columns = least(BLOCK_N, b.rows - first_column);
+  const Operand a = OPERAND_A(batch), b = OPERAND_B(batch);
+  const int rows = least(BLOCK_M, a.data.rows - first_row), columns = least(BLOCK_N, b.data.rows - first_column);
 
   float4 totals[BLOCK_M][BLOCK_N / 4];
   for (int row = 0; row < ceil_div(rows, ITEM_ROWS) * ITEM_ROWS; ++row)
@@ -24,16 +24,16 @@ KERNEL own_tiles(PRODUCT_ARGUMENTS) {
   if (rows < BLOCK_M) for (int i = 0; i < BLOCK_K * PITCH(BLOCK_M) / 16; ++i) a_lines[i] = (float16)(0.0f);
   if (columns < BLOCK_N) for (int i = 0; i < BLOCK_K * PITCH(BLOCK_N) / 16; ++i) b_lines[i] = (float16)(0.0f);
 
-  for (int k = 0; k < a.columns; k += BLOCK_K) {
+  for (int k = 0; k < a.data.columns; k += BLOCK_K) {
     fill(a_stage, a, first_row, BLOCK_M, k);
     fill(b_stage, b, first_column, BLOCK_N, k);
     float a_factors[BLOCK_M];
-    for (int row = 0; row < BLOCK_M; ++row) a_factors[row] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + row, k / 128);
-    const int lines = least(BLOCK_K, a.columns - k);
+    for (int row = 0; row < BLOCK_M; ++row) a_factors[row] = scale_of(a, first_row + row, k / 128);
+    const int lines = least(BLOCK_K, a.data.columns - k);
 
     for (int column = 0; column < columns; column += 16) {
       Floats b_factors;
-      for (int j = 0; j < 16; ++j) b_factors.each[j] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + column + j, k / 128);
+      for (int j = 0; j < 16; ++j) b_factors.each[j] = scale_of(b, first_column + column + j, k / 128);
       for (int row = 0; row < rows; row += ITEM_ROWS) {
         float16 sums[ITEM_ROWS];
         EACH_ROW sums[i] = (float16)(0.0f);

@@ -4,19 +4,31 @@
 // exact, and both a's scales and the bias hold the modulus.
 
 #define PRODUCT_ARGUMENTS \
-  MATRICES(a), MATRICES(a_scales), MATRICES(b), MATRICES(b_scales), MATRICES(bias), MATRICES(out), const int4 options
+  MATRICES(a), MATRICES(a_scales), MATRICES(b), MATRICES(b_scales), MATRICES(b_extra), MATRICES(bias), MATRICES(out), \
+      const int4 options
 #define ACCUMULATES options.x
 #define PARTS options.y  // of K
-#define A_SHIFT options.z  // from a row to that of its scale
+#define A_SHIFT options.z
+#define B_BLOCK_K options.z  // instead, if b is widened: a then has no scales
 #define B_SHIFT options.w
+
+typedef struct {
+  Matrix data, scales, extra;  // the last has the zero points or the global scale, if any
+  int shift;  // from a row to that of its scale
+  int block_k;  // widened values under one scale
+  bool is_widened;  // a constant once all is inlined
+} Operand;
+
+#define OPERAND_A(index) {MATRIX(a, index), MATRIX(a_scales, index), {0}, A_SHIFT, 0, false}
+#define OPERAND_B(index) {MATRIX(b, index), MATRIX(b_scales, index), MATRIX(b_extra, index), B_SHIFT, B_BLOCK_K, FORMAT != 0}
 
 #define EACH_ROW _Pragma("unroll") for (int i = 0; i < ITEM_ROWS; ++i)
 #define EACH_COLUMN _Pragma("unroll") for (int j = 0; j < ITEM_COLUMNS; ++j)
 
 // Rows past the last have the last one's.
-INLINE float scale_of(Matrix scales, int shift, int row, int scale_block) {
-  if (DTYPE == BFLOAT16 || DTYPE == FLOAT16 || (DTYPE == INT8 && !scales.rows)) return 1.0f;
-  return *AT(float, scales, least(row >> shift, scales.rows - 1), scale_block);
+INLINE float scale_of(Operand x, int row, int scale_block) {
+  if (DTYPE == BFLOAT16 || DTYPE == FLOAT16 || (DTYPE == INT8 && !x.scales.rows)) return 1.0f;
+  return *AT(float, x.scales, least(row >> x.shift, x.scales.rows - 1), scale_block);
 }
 
 INLINE float4 folded(float4 total, float4 sum, float a_scale, float4 b_scales) {

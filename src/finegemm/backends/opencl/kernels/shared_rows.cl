@@ -6,7 +6,7 @@
 #define RESULTS (ITEM_ROWS * ITEM_COLUMNS)
 
 typedef struct {
-  Matrix a, a_scales, b, b_scales;
+  Operand a, b;
   int row, column;
 } Task;
 
@@ -18,22 +18,22 @@ INLINE float dot16(float16 x, float16 y) {
 }
 
 // Of every `stride` of K, from `first_k` on. b's values stay divided by GAIN until they are summed, which loses no bit.
-INLINE void sum_share(local float* share, Task t, int4 options, int first_k, int stride, bool is_aligned) {
+INLINE void sum_share(local float* share, Task t, int first_k, int stride, bool is_aligned) {
   float totals[ITEM_ROWS][ITEM_COLUMNS] = {{0.0f}};
   uint marks[ITEM_ROWS + ITEM_COLUMNS] = {0};
 #pragma unroll 1  // few registers leave room for more items, and so for more loads in flight
-  for (int k = first_k; k < t.a.columns; k += stride) {
+  for (int k = first_k; k < t.a.data.columns; k += stride) {
     Chunk chunks[ITEM_ROWS + ITEM_COLUMNS];
     float factors[ITEM_ROWS + ITEM_COLUMNS];
-    EACH_COLUMN chunks[ITEM_ROWS + j] = chunk_of_row(t.b, t.column + j, k, is_aligned);
-    EACH_ROW chunks[i] = chunk_of_row(t.a, t.row + i, k, is_aligned);
-    EACH_COLUMN factors[ITEM_ROWS + j] = scale_of(t.b_scales, B_SHIFT, t.column + j, k >> 7);
-    EACH_ROW factors[i] = scale_of(t.a_scales, A_SHIFT, t.row + i, k >> 7);
+    EACH_COLUMN chunks[ITEM_ROWS + j] = chunk_at(t.b, t.column + j, k, is_aligned);
+    EACH_ROW chunks[i] = chunk_at(t.a, t.row + i, k, is_aligned);
+    EACH_COLUMN factors[ITEM_ROWS + j] = scale_of(t.b, t.column + j, k >> 7);
+    EACH_ROW factors[i] = scale_of(t.a, t.row + i, k >> 7);
 
     float16 left[ITEM_ROWS];
-    EACH_ROW left[i] = moved(chunks[i]) * GAIN, marks[i] |= merged(nan_marks(chunks[i]));
+    EACH_ROW left[i] = values_of(t.a, chunks[i], t.row + i, k, is_aligned) * GAIN, marks[i] |= merged(nan_marks(chunks[i]));
     EACH_COLUMN {
-      const float16 right = moved(chunks[ITEM_ROWS + j]);
+      const float16 right = values_of(t.b, chunks[ITEM_ROWS + j], t.column + j, k, is_aligned);
       marks[ITEM_ROWS + j] |= merged(nan_marks(chunks[ITEM_ROWS + j]));
       EACH_ROW totals[i][j] += dot16(left[i], right) * GAIN * (factors[i] * factors[ITEM_ROWS + j]);
     }
@@ -49,11 +49,11 @@ KERNEL shared_rows(PRODUCT_ARGUMENTS) {
   const int columns = (ITEMS >> team_bits) * ITEM_COLUMNS, first_k = 16 * (item & (members - 1));
   const int first_row = take(&place, ceil_div(out_layout.rows, ITEM_ROWS)) * ITEM_ROWS;
   const int first_column = take(&place, ceil_div(out_layout.columns, columns)) * columns, batch = place;
-  const Task t = {MATRIX(a, batch), MATRIX(a_scales, batch), MATRIX(b, batch), MATRIX(b_scales, batch),
-                  first_row, first_column + (item >> team_bits) * ITEM_COLUMNS};
+  const Task t = {OPERAND_A(batch), OPERAND_B(batch), first_row, first_column + (item >> team_bits) * ITEM_COLUMNS};
 
-  if (has_aligned_chunks(t.a) && has_aligned_chunks(t.b)) sum_share(shares[item], t, options, first_k, 16 * members, true);
-  else sum_share(shares[item], t, options, first_k, 16 * members, false);
+  const bool is_aligned = is_aligned_along_k(t.a) && is_aligned_along_k(t.b) && t.a.data.columns % 16 == 0;
+  if (is_aligned) sum_share(shares[item], t, first_k, 16 * members, true);
+  else sum_share(shares[item], t, first_k, 16 * members, false);
   barrier(CLK_LOCAL_MEM_FENCE);  // every item: its shares are written, for the item that adds up each result
 
   const Matrix out = MATRIX(out, batch);

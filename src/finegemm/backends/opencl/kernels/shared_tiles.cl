@@ -22,10 +22,10 @@ KERNEL shared_tiles(PRODUCT_ARGUMENTS) {
   const int first_row = take(&place, ceil_div(out_layout.rows, BLOCK_M)) * BLOCK_M;
   const int first_column = take(&place, ceil_div(out_layout.columns, BLOCK_N)) * BLOCK_N;
   const int result = place, part = take(&place, PARTS), batch = place;
-  const Matrix a = MATRIX(a, batch), b = MATRIX(b, batch);
+  const Operand a = OPERAND_A(batch), b = OPERAND_B(batch);
   const int item = get_local_id(0), down = item / ACROSS, across = item % ACROSS;
-  const int span = 128 * ceil_div(ceil_div(a.columns, 128), most(PARTS, 1));
-  const int first_k = part * span, end_k = least(first_k + span, a.columns);
+  const int span = 128 * ceil_div(ceil_div(a.data.columns, 128), most(PARTS, 1));
+  const int first_k = part * span, end_k = least(first_k + span, a.data.columns);
 
   float4 sums[ITEM_ROWS][QUADS], totals[ITEM_ROWS][QUADS];
   EACH_QUAD sums[i][j] = totals[i][j] = (float4)(0.0f);
@@ -36,11 +36,11 @@ KERNEL shared_tiles(PRODUCT_ARGUMENTS) {
   for (int k = first_k; k < end_k; k += BLOCK_K) {
     const bool ends_scale_block = (k + BLOCK_K) % 128 == 0 || k + BLOCK_K >= end_k;
     if (ends_scale_block) {
-      EACH_TURN(BLOCK_M) a_factors[TURN] = scale_of(MATRIX(a_scales, batch), A_SHIFT, first_row + TURN, k >> 7);
-      EACH_TURN(BLOCK_N) ((local float*)b_factors)[TURN] = scale_of(MATRIX(b_scales, batch), B_SHIFT, first_column + TURN, k >> 7);
+      EACH_TURN(BLOCK_M) a_factors[TURN] = scale_of(a, first_row + TURN, k >> 7);
+      EACH_TURN(BLOCK_N) ((local float*)b_factors)[TURN] = scale_of(b, first_column + TURN, k >> 7);
     }
-    EACH_CHUNK(BLOCK_M) put((local float*)a_stage, a, BLOCK_M, TURN, a_next[i]);
-    EACH_CHUNK(BLOCK_N) put((local float*)b_stage, b, BLOCK_N, TURN, b_next[i]);
+    EACH_CHUNK(BLOCK_M) put((local float*)a_stage, a, first_row, BLOCK_M, k, TURN, a_next[i]);
+    EACH_CHUNK(BLOCK_N) put((local float*)b_stage, b, first_column, BLOCK_N, k, TURN, b_next[i]);
     barrier(CLK_LOCAL_MEM_FENCE);  // every item: the stages and the factors are written
 
     EACH_CHUNK(BLOCK_M) a_next[i] = fetch(a, first_row, BLOCK_M, k + BLOCK_K, TURN);
