@@ -1,14 +1,17 @@
 """Compiles the Triton back end's kernels for GPUs that are not there. It needs a process without TRITON_INTERPRET."""
 
+import re
+
 import torch
 import triton
-from support import BF16, FP64, grouped_case, laid_out, operands
+from formats import weights
+from support import BF16, FP16, FP64, grouped_case, laid_out, operands
 from triton.backends.compiler import GPUTarget
 
 import finegemm as fg
 from finegemm.backends import triton as backend
 from finegemm.backends.emulator import UNIT, Integers
-from finegemm.backends.triton import emulator, launch, product, quantize
+from finegemm.backends.triton import dequantize, emulator, launch, product, quantize
 from finegemm.backends.triton.targets import Target
 
 CPU = torch.device("cpu")
@@ -34,7 +37,7 @@ def pose_as(target):
     triton.runtime.driver.set_active(_Driver(target.architecture))
     launch.Launcher.__init__, launch.Launcher.__call__ = compile_only, lambda *addresses: None
     backend.obstacle = lambda device: None
-    for module in product, quantize, emulator:
+    for module in product, quantize, dequantize, emulator:
         module.target_of = lambda device: target
     return kernels
 
@@ -56,6 +59,11 @@ def compile_each_kernel(architecture, shared_bytes):
         a, b, sizes, _ = grouped_case("rows", "fp8", [30] * 5, 128, 128, CPU)
         fg.grouped_mm(a, b, **sizes)
         fg.quantize(torch.zeros(256, 256, dtype=BF16), (128, 1), **sizes)
+        fg.quantize(torch.zeros(4, 256, dtype=BF16), (1, None))
+
+        fg.matmul(weights("mxfp8", (1, 1024), CPU), weights("mxfp4", (256, 1024), CPU).mT)
+        x, w = torch.zeros(150, 64, dtype=FP16), weights("int4-64-fp16z", (5, 64, 64), CPU)
+        fg.grouped_mm(laid_out(x, "columns"), laid_out(w, "columns").mT, **sizes)
 
     steps, values, room = emulator.Emulator(CPU, None), torch.zeros(16, 16, dtype=FP64), torch.empty(0)
     integers = Integers(values, steps.survey(values, None, room), 55 * UNIT)
@@ -63,3 +71,17 @@ def compile_each_kernel(architecture, shared_bytes):
     steps.multiply(room, room, 15, (16, 16, 16), room)
     steps.recombine(room, 15, integers, integers, values, None, False)
     print(*sorted({kernel.name for kernel in kernels}))
+
+
+def describe_widening(*cases):
+    """Prints, for an H100, each main loop's stores to shared memory, shuffles and direct loads, and its widest copy."""
+    kernels = pose_as(Target(90, 4, 232448))
+    for kind, k in cases:
+        with fg.settings(backend="triton"):
+            fg.matmul(torch.zeros(1, k, dtype=BF16), weights(kind, (128, k), CPU).mT)
+        ptx = kernels[-1].asm["ptx"]
+        loop = ptx[ptx.index("cp.async.wait_group") : ptx.rindex("mma.sync")]
+        widest = max(int(size, 16) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (0x\w+)", ptx))
+        print(kind, len(re.findall("st.shared|stmatrix", loop)), loop.count("shfl"), loop.count("ld.global"), widest)
+    with fg.settings(backend="triton"):  # only wgmma's operands make this hard to compile
+        fg.matmul(torch.zeros(256, 64, dtype=BF16).mT, weights("int8", (128, 256), CPU).mT)

@@ -6,18 +6,26 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from finegemm.backends.interface import Epilogue, GroupedProduct, Product
-from finegemm.backends.launches import Launch, Prepared, Workspace, on_addresses
-from finegemm.backends.triton.config import MOST_SPLITS, Config, Problem, config_for
+from finegemm.backends.launches import Declined, Launch, Prepared, Workspace, on_addresses
+from finegemm.backends.triton.config import MOST_SPLITS, Config, Problem, config_for, widens_first
+from finegemm.backends.triton.encoding import encoded_arguments
 from finegemm.backends.triton.kernels import gemm
 from finegemm.backends.triton.launch import Launcher, Size, TmaOperand, divisor, group_arguments, matrices, tiling
-from finegemm.backends.triton.targets import target_of
+from finegemm.backends.triton.targets import Target, target_of
+from finegemm.base.formats import WHOLE
 from finegemm.base.integers import ceil_div
+from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
 from finegemm.base.options import Settings
 
-A, B, OUT, BIAS, ENTRIES = 0, 2, 4, 5, 6  # among a job's layouts; scales follow their data
+THIRD, A, B, OUT, BIAS, ENTRIES = 0, 1, 3, 5, 6, 7  # among `_layouts`; scales follow their data
 SUMMED_COLUMNS = 512
 SWIZZLE = 8  # the tiles down a swizzle group
+
+
+def _layouts(job: Product | GroupedProduct) -> tuple[Layout | None, ...]:
+    b = job.b if isinstance(job, Product) else job.product.b
+    return b.zero_points or b.global_scale, *job.layouts
 
 
 def _allows_tma(operand: Operand) -> bool:
@@ -36,7 +44,8 @@ def _problem(job: Product, grouped: GroupedProduct | None, settings: Settings) -
     allows_tma = _allows_tma(job.a) and _allows_tma(job.b) and not (grouped and grouped.cuts_k)
     is_fp8 = job.a.format.name == "fp8"
     decoding = target_of(job.out.device).decoding(settings) if is_fp8 else "none"
-    return Problem(batch, m, n, k, is_fp8, decoding, grouped is None, allows_tma)
+    widened_bits = job.b.format.bits if job.b.scales and not is_fp8 else 0
+    return Problem(batch, m, n, k, is_fp8, decoding, grouped is None, allows_tma, widened_bits)
 
 
 def _slots(m: int, grouped: GroupedProduct | None, block_m: int) -> int:
@@ -58,6 +67,23 @@ def _operand(name: str, index: int, operand: Operand, problem: Problem, box: tup
     }
 
 
+def _adjacent_values(b: Operand, config: Config, target: Target) -> int:
+    """That Triton gives a lane of the tensor cores along K. A wrong guess only costs time."""
+    if config.ways == 1 and target.capability == 90:
+        return 2
+    has_byte_scales = b.scales and b.scales.dtype.itemsize == 1 and b.format.block[1] != WHOLE
+    return 8 if has_byte_scales or b.zero_points or not b.data.has_aligned_quads else 4  # by the narrowest load
+
+
+def _right_operand(b: Operand, problem: Problem, config: Config) -> dict[str, Any]:
+    if not problem.widened_bits:
+        unused = dict.fromkeys(("zero_points", "global_scale", "widths", "ENCODING", "ADJACENT"))
+        return unused | _operand("b", B, b, problem, (config.block_n, problem.block_k) if config.tma else None)
+    target = target_of(b.device)
+    others = {"b_tma": None, "B_ROWS_PER_SCALE": None, "ADJACENT": _adjacent_values(b, config, target)}
+    return encoded_arguments("b", B, THIRD, b, target) | others
+
+
 def _pdl(config: Config) -> dict[str, bool]:
     option = {"launch_pdl": True} if config.pdl else {}  # Triton for AMD does not know it
     return {"PDL": config.pdl, "PDL_TRIGGER": config.pdl_trigger, **option}
@@ -66,13 +92,13 @@ def _pdl(config: Config) -> dict[str, bool]:
 def _multiplier(job: Product, grouped: GroupedProduct | None, problem: Problem, config: Config) -> Launcher:
     (layers, m, n), k = job.out.shape, job.a.data.shape[2]
     programs, tiles = tiling(layers, _slots(m, grouped, config.block_m), ceil_div(n, config.block_n), SWIZZLE)
-    block_k, cuts_k = problem.block_k, bool(grouped and grouped.cuts_k)
+    block_k, cuts_k = problem.block_k * config.depth, bool(grouped and grouped.cuts_k)
     return Launcher(
         gemm.product,
         programs,
         job.out.device,
         **_operand("a", A, job.a, problem, (config.block_m // config.parts, block_k) if config.tma else None),
-        **_operand("b", B, job.b, problem, (config.block_n, block_k) if config.tma else None),
+        **_right_operand(job.b, problem, config),
         **group_arguments(ENTRIES, grouped.groups if grouped else None),
         out=matrices(OUT, job.out),
         bias=matrices(BIAS, job.epilogue.bias, vectors=False),
@@ -122,21 +148,25 @@ def _split(job: Product, problem: Problem, config: Config, workspace: Workspace)
         ACCUMULATE=job.epilogue.accumulate,
         **_pdl(config),
     )
-    return [on_addresses(multiply, *first.layouts), on_addresses(add, sums, job.out, job.epilogue.bias)]
+    return [on_addresses(multiply, *_layouts(first)), on_addresses(add, sums, job.out, job.epilogue.bias)]
 
 
-def prepare_product(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared:
+def prepare_product(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
     product, grouped = (job, None) if isinstance(job, Product) else (job.product, job)
     problem = _problem(product, grouped, settings)
+    is_room = grouped and grouped.groups.form == "counts"  # of which the groups may fill little
+    if problem.widened_bits and not is_room and widens_first(problem, settings):
+        return Declined("fewer rows", is_slow=False)
     config = config_for(problem, target_of(product.out.device), settings)
     kind = "16bit" if not problem.is_fp8 else "fp8" if problem.decoding in ("none", "fnuz") else "fp8_decoded"
+    kind = f"{product.b.format.name}_widened" if problem.widened_bits else kind
 
     def launches(config: Config) -> list[Launch]:
         """Operands that must be transposed or decoded take more shared memory than counted. Stages change no bit."""
         try:
             if config.splits > 1:
                 return _split(product, problem, config, workspace)
-            return [on_addresses(_multiplier(product, grouped, problem, config), *job.layouts)]
+            return [on_addresses(_multiplier(product, grouped, problem, config), *_layouts(job))]
         except OutOfResources:
             if config.stages == 1:
                 raise

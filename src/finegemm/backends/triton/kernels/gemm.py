@@ -1,4 +1,4 @@
-"""The product of FP8 or 16-bit operands, dense or grouped. A program makes one tile of the result."""
+"""The product in every format, dense or grouped. A program makes one tile of the result."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from finegemm.backends.triton.kernels.groups import ends_of, entry, rows_in_slot, rows_with_label, span_of
 from finegemm.backends.triton.kernels.indexing import at, divide, own_tile
 from finegemm.backends.triton.kernels.numbers import narrowed, widened
-from finegemm.backends.triton.kernels.sums import sum_in_parts, sum_in_ways
+from finegemm.backends.triton.kernels.sums import sum_in_parts, sum_in_ways, sum_widening
 
 
 @triton.jit
@@ -43,6 +43,9 @@ def product(
     b: tl.tuple,
     b_scales: tl.tuple,
     b_tma: tl.tensor_descriptor,
+    zero_points: tl.tuple,
+    global_scale: tl.tuple,
+    widths: tl.tuple,
     out: tl.tuple,
     bias: tl.tuple,
     groups: tl.tuple,
@@ -61,6 +64,8 @@ def product(
     A_ROWS_PER_SCALE: tl.constexpr,
     B_ROWS_PER_SCALE: tl.constexpr,
     DECODING: tl.constexpr,
+    ENCODING: tl.constexpr,
+    ADJACENT: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     FORM: tl.constexpr,
@@ -103,7 +108,13 @@ def product(
 
     top, left_edge = first_row.to(tl.int32), tile_column * BLOCK_N
     left, right = (a, a_scales, a_batch, top, end_row), (b, b_scales, group, left_edge, n)
-    if WAYS > 1:
+    if ENCODING is not None:
+        weights = b, b_scales, group, left_edge, n, zero_points, widths
+        totals = sum_widening(
+            left, weights, global_scale, first_k, length, BLOCK_M, BLOCK_N, BLOCK_K, WAYS, STAGES, UNROLL,
+            ADJACENT, ENCODING,
+        )  # fmt: skip
+    elif WAYS > 1:
         totals = sum_in_ways(
             left, right, first_k, length, BLOCK_M, BLOCK_N, WAYS, STAGES, A_ROWS_PER_SCALE, B_ROWS_PER_SCALE, DECODING
         )

@@ -24,7 +24,7 @@ def restoring(scales: tl.tensor, DECODING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _halves_of(codes: tl.tensor) -> tl.tensor:
+def halves_of(codes: tl.tensor) -> tl.tensor:
     """e4m3's fields, moved into FP16's, give a 256th of the value. Only NaN carries into the top exponent bit."""
     moved = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
     return (moved | ((moved + 0x80) & 0x4000)).to(tl.float16, bitcast=True) * 256
@@ -47,7 +47,7 @@ def for_tensor_cores(x: tl.tensor, DECODING: tl.constexpr) -> tl.tensor:
     elif DECODING == "ptx":
         x = tl.inline_asm_elementwise(_HALVES_IN_PTX, "=r,=r,r", [x], tl.float16, is_pure=True, pack=4)
     else:
-        x = _halves_of(x)
+        x = halves_of(x)
         if INTERPRETED:
             x = x.to(tl.float32)
     return x

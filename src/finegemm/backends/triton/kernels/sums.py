@@ -6,6 +6,7 @@ A side of a tile is its operand's data and scales, its matrix, its first row, an
 import triton
 import triton.language as tl
 
+from finegemm.backends.triton.kernels.decoding import decoded, restored
 from finegemm.backends.triton.kernels.indexing import at
 from finegemm.backends.triton.kernels.numbers import INTERPRETED, for_tensor_cores, restoring
 
@@ -113,3 +114,49 @@ def sum_in_ways(
         scales *= tl.load(column_scales + step * b[1][3], rest > 0, other=0.0)
         sums += tl.dot(for_tensor_cores(y, DECODING), for_tensor_cores(x, DECODING)) * restoring(scales, DECODING)
     return (tl.sum(sums, 0).T,)
+
+
+@triton.jit
+def _dealt(tile: tl.tensor, WAYS: tl.constexpr, ADJACENT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """K in another order, which changes no product if both operands have it.
+
+    The tensor cores deal K out to four lanes, ADJACENT values at a time. In this order each lane gets 32 weights
+    that lie together and share a scale, and gets them in the decoder's pairs. So no weight moves between registers.
+    """
+    ROWS: tl.constexpr = tile.shape[0]
+    LENGTH: tl.constexpr = tile.shape[1]
+    tile = tile.reshape(ROWS, LENGTH * BITS // 32, 2, 16 // BITS).permute(0, 1, 3, 2)
+    tile = tile.reshape(ROWS, LENGTH // 128, 4, 32 // ADJACENT, ADJACENT).permute(0, 1, 3, 2, 4)
+    tile = tile.reshape(ROWS, WAYS, LENGTH // WAYS).permute(1, 0, 2) if WAYS > 1 else tile.reshape(ROWS, LENGTH)
+    return for_tensor_cores(tile, "none")
+
+
+@triton.jit
+def sum_widening(
+    a: tl.tuple,
+    b: tl.tuple,
+    global_scale: tl.tuple,
+    first_k: tl.tensor,
+    length: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    WAYS: tl.constexpr,
+    STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> tl.tuple:
+    """The weights `b` are decoded in registers, and so take the tensor cores' first operand."""
+    LENGTH: tl.constexpr = WAYS * BLOCK_K
+    sums = tl.zeros((WAYS, BLOCK_N, BLOCK_M) if WAYS > 1 else (BLOCK_N, BLOCK_M), tl.float32)
+    for step in tl.range(0, tl.cdiv(length, LENGTH), num_stages=STAGES, loop_unroll_factor=UNROLL):
+        x = _load(a, None, 0, first_k, step * LENGTH, length, BLOCK_M, LENGTH, False)
+        y = decoded(b, first_k + step * LENGTH, BLOCK_N, LENGTH, WAYS, x.dtype, ENCODING)
+        x, y = _dealt(x, WAYS, ADJACENT, ENCODING.bits), _dealt(y, WAYS, ADJACENT, ENCODING.bits)
+        # Without the addition Triton reshapes x in shared memory, and fails to compile if x is column-major.
+        sums = tl.dot(y, x.permute(0, 2, 1) if WAYS > 1 else (x + 0.0).T, sums)
+    total = (tl.sum(sums, 0) if WAYS > 1 else sums).T
+    if length > 0:  # rows in no group have no weights
+        total = restored(total, b, global_scale, ENCODING)
+    return (total,)
