@@ -162,14 +162,55 @@ def test_paged_call_forms(device):
     assert same_bits(dg.fp8_paged_mqa_logits(q, *rest, clean_logits=True), expected)
 
 
+def fp4(*shape, device):
+    """The data, with each vector's scales in an int32 whose spare bytes are NaN; and the values."""
+    data = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8, device=device)
+    scales = torch.randint(120, 131, (*shape[:-1], 4), dtype=torch.uint8, device=device)
+    scales[..., shape[-1] // 32 :] = 255
+    values = fg.Quantized(data, scales[..., : shape[-1] // 32], format="mxfp4").dequantize()
+    return (data.view(torch.int8), scales.view(torch.int32)[..., 0]), values
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("rows", "count", "size", "window"), [(9, 70, 64, 0), (9, 70, 128, 30), (0, 5, 32, 0), (3, 0, 96, 4)]
+)
+def test_unpaged_in_fp4(device, monkeypatch, rows, count, size, window):
+    monkeypatch.setattr(indexer, "SCORES_AT_ONCE", 3000)
+    (q, queries), (kv, keys) = fp4(rows, 8, size, device=device), fp4(count, size, device=device)
+    rest = unpaged_case(rows, count, 8, size, device)[2:]
+    out = dg.fp8_fp4_mqa_logits(q, kv, *rest, True, window)
+    assert out.shape == (rows, window or count)
+    assert_right(out, queries, keys, keys.new_ones(count), *rest, bool(window))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("tokens", "page_keys", "size", "dtype"), [(1, 64, 128, FP32), (2, 32, 64, BF16)], ids=str)
+def test_paged_in_fp4(device, monkeypatch, tokens, page_keys, size, dtype):
+    monkeypatch.setattr(indexer, "SCORES_AT_ONCE", 10000)
+    (q, queries), (kv, keys) = fp4(3, tokens, 8, size, device=device), fp4(6, page_keys, size, device=device)
+    cache = torch.cat([x.view(torch.uint8).flatten(1) for x in kv], 1).view(6, page_keys, 1, size // 2 + 4)
+    table, weights = torch.randperm(6, device=device).view(3, 2), torch.randn(3 * tokens, 8, device=device)
+    lengths = torch.randint(1, 2 * page_keys, (3, tokens), device=device)
+    out = dg.fp8_fp4_paged_mqa_logits(q, cache, weights, lengths, table, None, 2 * page_keys, True, dtype)
+    keys = keys[table].flatten(1, 2)
+    assert_paged_right(out, (queries, cache, weights, lengths), keys, keys.new_ones(keys.shape[:2]))
+
+
 def test_refusals(device):
     (q, *rest), (paged, _, _) = unpaged_case(5, 100, 32, 64, device), paged_case(3, 2, 64, device)
+    (codes, words), _ = fp4(5, 32, 64, device=device)
     for call, error, message in (
         (lambda: dg.fp8_mqa_logits(q[:4], *rest), RuntimeError, r"weights has shape \(5, 32\)"),
         (lambda: dg.fp8_mqa_logits(q.float(), *rest), RuntimeError, "q is torch.float32"),
         (lambda: dg.fp8_mqa_logits(q, *rest, cleaned=True), TypeError, "'cleaned'"),
         (lambda: dg.fp8_mqa_logits(q, *rest, 5, max_seqlen_k=5), TypeError, "repeated"),
-        (lambda: dg.fp8_fp4_mqa_logits((q, q), *rest), NotImplementedError, "FP4"),
+        (lambda: dg.fp8_fp4_mqa_logits((q, q), *rest), RuntimeError, "q is torch.float8_e4m3fn; expected torch.int8"),
+        (lambda: dg.fp8_fp4_mqa_logits((q,), *rest), TypeError, "q is a tuple; expected a pair"),
+        (lambda: dg.fp8_fp4_mqa_logits((codes, words.float()), *rest), RuntimeError, "q_scales is torch.float32"),
+        (lambda: dg.fp8_fp4_mqa_logits((codes, words[:1]), *rest), RuntimeError, "q_scales has shape"),
+        (lambda: dg.fp8_fp4_mqa_logits((codes[..., :8], words), *rest), RuntimeError, "heads of 32, 64, 96 or 128"),
+        (lambda: dg.fp8_fp4_mqa_logits((codes, words), *rest), RuntimeError, "keys is torch.float8_e4m3fn"),
         (lambda: dg.fp8_paged_mqa_logits(*paged, False, paged[3]), NotImplementedError, "indices"),
         (lambda: dg.fp8_paged_mqa_logits(paged[0], paged[1][..., :64], *paged[2:]), RuntimeError, "kv_cache has shape"),
     ):

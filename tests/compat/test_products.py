@@ -168,12 +168,12 @@ def shorter(pair):
         (lambda a, b, d: {"a": (a[0][None], a[1][None])}, RuntimeError, "expected 2 axes"),
         (lambda a, b, d: {"c": d.float()}, RuntimeError, "c is torch.float32"),
         (lambda a, b, d: {"c": d[:1] + 1}, RuntimeError, "c has shape"),
-        (lambda a, b, d: {"recipe": (1, 1, 32)}, RuntimeError, "by 128 of K"),
+        (lambda a, b, d: {"recipe": (1, 1, 64)}, RuntimeError, "by 128 of K"),
         (lambda a, b, d: {"recipe": (1, 1, 128)}, RuntimeError, "b's scales has shape"),
         (lambda a, b, d: {"recipe": (1, 128, 128), "recipe_a": (1, 128)}, RuntimeError, "are mixed"),
         (lambda a, b, d: {"alpha": 2.0}, NotImplementedError, "alpha is given"),
         (lambda a, b, d: {"alpha": 0}, NotImplementedError, "alpha is given"),
-        (lambda a, b, d: {"b": (b[0].view(torch.int8), b[1])}, NotImplementedError, "FP4"),
+        (lambda a, b, d: {"b": (b[0].view(torch.int8), b[1])}, RuntimeError, "b's scales has shape .* in FP4"),
     ],
 )
 def test_refusals_are_those_that_callers_catch(device, change, error, message):

@@ -27,6 +27,77 @@ def test_casts(device, name, height, width, use_ue8m0):
         assert same_bits(data[block], (x[block].float() * (1 / scale)).to(FP8))
 
 
+def example(device):
+    return torch.tensor([[0.75, -1.5, 0.1, 2.6, -0.3, 0, 1.25, -3.2] + [0] * 24], device=device)
+
+
+def hexadecimal(x):
+    return bytes(x.view(torch.uint8).flatten().tolist()).hex(" ")
+
+
+def test_the_bytes_that_deep_gemm_writes(device):
+    data, scales = dg.per_token_cast_to_fp8(example(device), True, 32, True)
+    assert (hexadecimal(data[:, :8]), scales.item()) == ("6c f4 55 7a e2 00 72 fd", 0x78)
+    data, scales = dg.per_token_cast_to_fp4(example(device), True, 32, True)
+    assert (hexadecimal(data[:, :4]), scales.item(), data.dtype) == ("b2 50 09 d2", 0x7F, torch.int8)
+    assert dg.cast_back_from_fp4(data, scales, 32, True).tolist() == [[1, -1.5, 0, 3, -0.5, 0, 1, -3] + [0] * 24]
+    assert dg.pack_ue8m0_to_int(torch.tensor([1, 1, 2, 0.25], device=device)).item() == 0x7D807F7F
+
+
+def test_fp4_ties_go_to_even_codes_and_zeros_have_no_sign(device):
+    ties = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6, 0.1, 0]], device=device)
+    data, _ = dg.per_token_cast_to_fp4(torch.cat([ties, -ties]), True)
+    assert hexadecimal(data) == "20 42 64 76 00 a0 ca ec fe 00"
+
+
+@pytest.mark.parametrize(("gran_k", "use_ue8m0", "packs"), [(32, True, True), (128, True, False), (32, False, False)])
+def test_the_cast_to_fp4_and_back(device, gran_k, use_ue8m0, packs):
+    x = torch.randn(20, 140).mul(torch.logspace(-7, 3, 20)[:, None]).to(device, BF16)
+    data, sf = dg.utils.per_token_cast_to_fp4(x, use_ue8m0, gran_k, packs)
+    back, grid = (
+        dg.cast_back_from_fp4(data, sf, gran_k, packs),
+        torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device),
+    )
+    for j, (given, found) in enumerate(zip(x.float().split(gran_k, 1), back.split(gran_k, 1), strict=True)):
+        scales = given.abs().amax(1, keepdim=True).clamp(min=1e-4) / 6
+        scales = scales.double().log2().ceil().exp2().float() if use_ue8m0 else scales
+        assert torch.equal((dg.unpack_ue8m0_from_int(sf) if packs else sf)[:, j, None], scales)
+        choices = grid * (scales * given.sign())[..., None]
+        assert (choices == found[..., None]).any(2).all()
+        assert ((found - given).abs() <= (choices - given[..., None]).abs().amin(2) + 1e-5 * scales).all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_what_is_not_finite_shows_in_its_fp4_group(device, value):
+    x = torch.ones(1, 96, device=device)
+    x[0, 40] = value
+    back = dg.cast_back_from_fp4(*dg.per_token_cast_to_fp4(x, True, 32, True), 32)
+    assert back.nan_to_num(-1).tolist() == [[1] * 32 + [-1] * 32 + [1] * 32]
+
+
+def test_transposing_fp4(device):
+    packed, ones = torch.randint(-128, 128, (6, 5), dtype=torch.int8, device=device), torch.ones(10, 1, device=device)
+    result = dg.transpose_packed_fp4(packed)
+    assert (result.dtype, result.is_contiguous()) == (torch.int8, True)
+    assert same_bits(dg.cast_back_from_fp4(result, ones), dg.cast_back_from_fp4(packed, ones[:6]).mT)
+
+
+def test_what_the_fp4_casts_refuse():
+    x, packed = torch.ones(3, 64), torch.ones(3, 32, dtype=torch.int8)
+    for call, message in (
+        (lambda: dg.per_token_cast_to_fp4(x[:, :5], True), "even number of columns"),
+        (lambda: dg.per_token_cast_to_fp4(x[0], True), "expected 2 axes"),
+        (lambda: dg.per_token_cast_to_fp4(x, True, 0), "gran_k is 0"),
+        (lambda: dg.per_token_cast_to_fp4(x, False, 32, True), "set use_ue8m0 too"),
+        (lambda: dg.cast_back_from_fp4(packed, x[:, :2]), r"sf has shape \(3, 2\).*gran_k=128.*expected \(3, 1\)"),
+        (lambda: dg.cast_back_from_fp4(packed, x[:, :2], 32, True), "sf is torch.float32; expected torch.int32"),
+        (lambda: dg.cast_back_from_fp4(x, x), "packed is torch.float32"),
+        (lambda: dg.transpose_packed_fp4(packed), "even number of rows"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            call()
+
+
 def test_a_cast_with_a_scale_for_each_index_of_some_axes():
     x = torch.randn(3, 4, 5)
     data, scales = dg.utils.per_custom_dims_cast_to_fp8(x, (0, -1), False)
@@ -40,6 +111,8 @@ def test_powers_of_two():
     packed = dg.pack_ue8m0_to_int(powers)
     assert packed.view(torch.uint8).tolist() == [[1, 129, 129, 130, 254, 0, 0, 0]]
     assert torch.equal(dg.unpack_ue8m0_from_int(packed)[:, :5], powers)
+    others = dg.pack_ue8m0_to_int(torch.tensor([0, 2.0**-127, 1.5, -2, 2.0**-128, torch.inf, torch.nan, 1]))
+    assert others.view(torch.uint8).tolist() == [0, 0, 255, 255, 255, 255, 255, 127]
 
 
 @pytest.mark.parametrize(("shape", "strides"), [((5, 3), (1, 8)), ((2, 8, 3), (24, 1, 8)), ((1, 1), (1, 4))])
@@ -109,6 +182,25 @@ def test_the_transform():
     assert transform(sf=blocks, mn=130, k=300, recipe=(1, 128, 128), is_sfa=False, disable_ue8m0_cast=True) is blocks
     with pytest.raises(RuntimeError, match=r"expected \(130, 3\)"):
         transform(blocks, 130, 300, (1, 128, 128), is_sfa=True)
+
+
+def test_the_transform_for_groups_of_32():
+    """On a CPU, since the error would end a GPU's context."""
+    transform, powers = dg.transform_sf_into_required_layout, torch.randint(-9, 9, (9, 6)).float().exp2().mT
+    for sf in powers, dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(powers):
+        packed = transform(sf, 6, 288, (1, 1, 32))
+        assert packed.stride() == (3, 1)
+        assert torch.equal(dg.unpack_ue8m0_from_int(packed)[:, :9], powers)
+    with pytest.raises(RuntimeError, match=r"no power of two.*disable_ue8m0_cast=True"):
+        transform(powers * 1.5, 6, 288, (1, 32))
+    for mn, recipe, keywords in (
+        (6, (1, 32), {"disable_ue8m0_cast": True}),
+        (6, (1, 32), {"psum_layout": torch.tensor([2])}),
+        (6, (1, 32, 32), {"is_sfa": True}),
+        (168, (1, 32, 32), {}),
+    ):
+        kept = transform(powers * 1.5, mn, 288, recipe, **keywords)
+        assert (kept.stride(), kept.tolist()) == ((9, 1), (powers * 1.5).tolist())
 
 
 def test_switches(monkeypatch):

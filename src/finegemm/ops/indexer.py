@@ -2,6 +2,8 @@
 
 Each public function checks its arguments, adds its launches to a plan, and gives the result's layout. Its `output`
 is the result's columns, its dtype, and `cleans` as in Logits.
+
+In FP4, queries and keys are MXFP4 with two values in a byte, and each vector's e8m0 scales share one int32.
 """
 
 import math
@@ -14,17 +16,20 @@ from torch import Tensor
 
 from finegemm.backends.interface import Logits
 from finegemm.backends.launches import copying
-from finegemm.base.formats import E4M3, dtype_name
+from finegemm.base.formats import E4M3, SCALED, dtype_name
 from finegemm.base.integers import round_up
 from finegemm.base.layout import Layout
 from finegemm.base.monitoring import Work
+from finegemm.base.notices import warn_once
 from finegemm.base.options import Settings
+from finegemm.base.quantized import unchecked
 from finegemm.ops.checks import INDEX_TYPES, LONGEST_AXIS, RESULT_TYPES, check_shape, check_tensor
 from finegemm.ops.dispatch.plan import Plan
 from finegemm.ops.matmul import matmul
 
 SCORES_AT_ONCE = 1 << 25
 PITCH_BYTES = 1024  # of the result's rows; callers' top-k kernels rely on it
+FP4_TYPES = torch.int8, torch.uint8, torch.float4_e2m1fn_x2
 
 
 def _allocate(plan: Plan, rows: int, columns: int, dtype: torch.dtype) -> Layout:
@@ -42,31 +47,57 @@ def _check(q: Layout, /, **others: tuple[Layout, tuple[torch.dtype, ...], tuple[
         check_shape(name, value, shape, "q", q)
 
 
+def _check_queries(q: Layout, q_scales: Layout | None, axes: int) -> None:
+    _check(q, q=(q, FP4_TYPES if q_scales else (E4M3,), (None,) * axes))
+    if q_scales:
+        _check(q, q_scales=(q_scales, (torch.int32,), q.shape[:-1]))
+        if q.shape[-1] not in (16, 32, 48, 64):
+            raise ValueError(
+                f"q has shape {q.shape}; in FP4, expected heads of 32, 64, 96 or 128 values, two to a byte"
+            )
+
+
 def logits(
-    plan: Plan, q: Layout, keys: Layout, scales: Layout, weights: Layout, starts: Layout, ends: Layout, *output: Any
+    plan: Plan,
+    q: Layout,
+    keys: Layout,
+    scales: Layout,
+    weights: Layout,
+    starts: Layout,
+    ends: Layout,
+    *output: Any,
+    q_scales: Layout | None = None,
 ) -> Layout:
     """Row i sees the keys starts[i]:ends[i]. 0 columns mean [S, T]; else key j is in column j - starts[i]."""
-    _check(q, q=(q, (E4M3,), (None,) * 3))
+    _check_queries(q, q_scales, 3)
+    key_types, scale_type = (FP4_TYPES, torch.int32) if q_scales else ((E4M3,), torch.float32)
     (rows, heads, size), (columns, dtype, cleans) = q.shape, output
-    _check(q, keys=(keys, (E4M3,), (None, size)), weights=(weights, RESULT_TYPES, (rows, heads)))
+    _check(q, keys=(keys, key_types, (None, size)), weights=(weights, RESULT_TYPES, (rows, heads)))
     count, is_column = keys.shape[0], getattr(scales, "ndim", 0) == 2
-    _check(q, scales=(scales, (torch.float32,), (count, 1) if is_column else (count,)))
+    _check(q, scales=(scales, (scale_type,), (count, 1) if is_column else (count,)))
     _check(q, starts=(starts, INDEX_TYPES, (rows,)), ends=(ends, INDEX_TYPES, (rows,)))
     out = _allocate(plan, rows, columns or count, dtype)
     given = q, keys, scales.mT if is_column else scales, weights, starts, ends, None, out
     matrices: list[Any] = [x and x.matrices for x in given]
-    _submit(plan, Logits._make([*matrices, False, bool(columns), cleans]), keys)
+    _submit(plan, Logits._make([*matrices, False, bool(columns), cleans]), keys, q_scales)
     return out
 
 
 def paged_logits(
-    plan: Plan, q: Layout, kv_cache: Layout, weights: Layout, context_lens: Layout, block_table: Layout, *output: Any
+    plan: Plan,
+    q: Layout,
+    kv_cache: Layout,
+    weights: Layout,
+    context_lens: Layout,
+    block_table: Layout,
+    *output: Any,
+    q_scales: Layout | None = None,
 ) -> Layout:
     """[B * S, columns] for q [B, S, H, D]. Lengths are [B, S], or [B] for the last token of each sequence.
 
     The cache is [pages, keys a page, 1, D + 4] bytes. Despite that, a page has all its keys first, then their scales.
     """
-    _check(q, q=(q, (E4M3,), (None,) * 4))
+    _check_queries(q, q_scales, 4)
     (batch, tokens, heads, size), staggered = q.shape, getattr(context_lens, "ndim", 0) == 1
     _check(
         q,
@@ -80,7 +111,7 @@ def paged_logits(
     if not (kv_cache.narrow(0, 0, 1).is_contiguous and is_aligned):
         raise ValueError(f"kv_cache has strides {kv_cache.strides}; expected contiguous pages with aligned scales")
     if not q.folded():
-        plan.add(copying(packed := plan.workspace.rows(q.shape, E4M3), q))
+        plan.add(copying(packed := plan.workspace.rows(q.shape, q.dtype), q))
         q = packed
     out = _allocate(plan, batch * tokens, *output[:2])
     scales = kv_cache.as_strided((pages, 1, page_keys), (page_bytes // 4, 0, 1), page_keys * size)
@@ -99,26 +130,36 @@ def paged_logits(
         windowed=False,
         cleans=output[2],
     )
-    _submit(plan, job, kv_cache)
+    _submit(plan, job, kv_cache, q_scales)
     return out
 
 
-def _work(job: Logits) -> Work:
+def fp4_logits(plan: Plan, q: Layout, q_scales: Layout, *others: Any) -> Layout:
+    return logits(plan, q, *others, q_scales=q_scales)
+
+
+def fp4_paged_logits(plan: Plan, q: Layout, q_scales: Layout, *others: Any) -> Layout:
+    return paged_logits(plan, q, *others, q_scales=q_scales)
+
+
+def _work(job: Logits, is_fp4: bool = False) -> Work:
     """As if every row saw a key in each column: the host does not know better."""
     (_, rows, columns), (_, heads, size) = job.out.shape, job.q.shape
     traffic = job.out.bytes + (size + 4) * (job.ends.shape[1] * columns if job.table else job.keys.shape[1])
-    sides = rows, columns, heads, size
-    return Work("logits", sides, dtype_name(E4M3), "torch", "composed of matmul", 2 * math.prod(sides), traffic)
+    sides, dtype = (rows, columns, heads, size * (1 + is_fp4)), "mxfp4" if is_fp4 else dtype_name(E4M3)
+    return Work("logits", sides, dtype, "torch", "composed of matmul", 2 * math.prod(sides), traffic)
 
 
-def _submit(plan: Plan, job: Logits, keys: Layout) -> None:
+def _submit(plan: Plan, job: Logits, keys: Layout, q_scales: Layout | None) -> None:
     """`keys` are as the caller gave them."""
 
     def compose() -> None:
-        layouts = job.q, keys, None if job.table else job.scales, *job[3:8]
-        plan.call(_composed(job, plan.settings), *layouts, report=partial(_work, job))
+        layouts = job.q, q_scales, keys, None if job.table else job.scales, *job[3:8]
+        plan.call(_composed(job, plan.settings), *layouts, report=partial(_work, job, bool(q_scales)))
 
-    if any(x.is_empty for x in (job.q, job.keys, job.out, job.table) if x):
+    if q_scales and plan.backend.name == "hopper":
+        warn_once("the indexer is composed of slower operations; its own kernel needs FP8")
+    if q_scales or any(x.is_empty for x in (job.q, job.keys, job.out, job.table) if x):
         return compose()
     plan.submit(job, _work, compose)
 
@@ -128,13 +169,22 @@ def _runs(count: int, scores_each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
+def _widened(vectors: Tensor, packed_scales: Tensor | None) -> Tensor:
+    """BF16 holds FP8 and MXFP4 values exactly."""
+    if packed_scales is None:
+        return vectors.view(E4M3).bfloat16()
+    scales = packed_scales[..., None].view(torch.uint8)[..., : vectors.shape[-1] // 16]
+    return unchecked(vectors.view(torch.uint8), scales, SCALED["mxfp4"]).dequantize(torch.bfloat16)
+
+
 def _composed(job: Logits, settings: Settings) -> Callable[..., None]:
-    """Of `matmul` and plain torch, a few queries at a time. BF16 holds FP8 values exactly."""
+    """Of `matmul` and plain torch, a few queries at a time."""
     (_, sequences, tokens), (_, heads, size), (pages, page_keys, _) = job.ends.shape, job.q.shape, job.keys.shape
     width = page_keys * (job.table.shape[2] if job.table else 1) if pages else 0
 
     def run(
         q: Tensor,
+        q_scales: Tensor | None,
         keys: Tensor,
         scales: Tensor,
         weights: Tensor,
@@ -147,22 +197,25 @@ def _composed(job: Logits, settings: Settings) -> Callable[..., None]:
         if not width or not out.numel():
             return
         q, weights, out = (x.unflatten(0, (sequences, tokens)) for x in (q, weights[0], out[0]))
+        q_scales = None if q_scales is None else q_scales.reshape(q.shape[:-1])
         ends = ends[0] + job.staggered * torch.arange(1 - tokens, 1, device=q.device)
         starts = torch.zeros_like(ends) if starts is None else starts[0]
+        scale_type = torch.float32 if q_scales is None else torch.int32
         for some in _runs(sequences, max(tokens * heads, size) * width):
             if table is None:
                 own_keys, own_scales = keys[None], scales.flatten()[None]
             else:
                 both = keys[table[0, some].clamp(0, pages - 1)].flatten(2)
-                own_keys = both[..., : page_keys * size].view(E4M3).unflatten(2, (page_keys, size)).flatten(1, 2)
-                own_scales = both[..., page_keys * size :].contiguous().view(torch.float32).flatten(1)
-            own_keys = own_keys.bfloat16()
+                own_keys = both[..., : page_keys * size].unflatten(2, (page_keys, size)).flatten(1, 2)
+                own_scales = both[..., page_keys * size :].contiguous().view(scale_type).flatten(1)
+            own_keys = _widened(own_keys, None if q_scales is None else own_scales)
             for few in _runs(tokens, heads * width):
-                queries = q[some, few].bfloat16()
+                queries = _widened(q[some, few], None if q_scales is None else q_scales[some, few])
                 scores = matmul(queries.flatten(1, 2), own_keys.mT, out_dtype=torch.float32, **settings._asdict())
                 terms = scores.unflatten(1, queries.shape[1:3]).relu_().mul_(weights[some, few, :, None])
                 # Head by head, since the order of torch's own sum depends on the shape.
-                values = sum(terms.unbind(2), terms.new_zeros(*terms.shape[:2], width)).mul_(own_scales[:, None])
+                values = sum(terms.unbind(2), terms.new_zeros(*terms.shape[:2], width))
+                values = values.mul_(own_scales[:, None]) if q_scales is None else values
                 first, end = starts[some, few, None], ends[some, few, None]
                 key = torch.arange(out.shape[2], device=q.device) + first * job.windowed
                 seen = (key >= first.clamp(min=0)) & (key < end.clamp(max=width))

@@ -6,19 +6,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import torch
 from torch import Tensor
 
-from finegemm.base.formats import SCALE_TYPES, fp8
-from finegemm.base.integers import ceil_div
-from finegemm.base.layout import Layout
-from finegemm.base.operand import Described, Operand
-from finegemm.base.quantized import check_parts
-from finegemm.base.tracing import check_memory
+from finegemm.base.formats import Block
 from finegemm.ops.checks import check_tensor
 
-Pair = Sequence[Tensor]  # FP8 data and its scales
-Rows = tuple[int | None, int | None]  # that one scale of a and of b covers; None if no recipe says
+Pair = Sequence[Tensor]  # FP8 or FP4 data and its scales
+Blocks = tuple[Block | None, Block | None]  # the rows and K under one scale of a and of b; None if no recipe says
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -62,9 +56,9 @@ def either(name: str, value: Any, old_name: str, old_value: Any) -> Any:
     return old_value if value is None else value
 
 
-_RECIPES: dict[tuple[int, ...], Rows] = {
-    (a_rows, b_rows, 128): (a_rows, b_rows) for a_rows in (1, 128) for b_rows in (1, 128)
-}
+_BLOCKS = (1, 128), (128, 128), (1, 32), (32, 32)
+_RECIPE_PAIRS: dict[Any, Blocks] = {(a, b): (a, b) for a in _BLOCKS for b in _BLOCKS}
+_RECIPES: dict[Any, Blocks] = {(a[0], *b): (a, b) for a, b in _RECIPE_PAIRS if a[1] == b[1]}
 
 
 def integers(name: str, values: Any) -> tuple[int, ...]:
@@ -81,63 +75,29 @@ def group_sizes(ks_cpu: Any, multiple: int) -> tuple[int, ...]:
     return sizes
 
 
-def rows_per_scale(recipe: Any, recipe_a: Any = None, recipe_b: Any = None) -> Rows:
+def blocks_of(recipe: Any, recipe_a: Any = None, recipe_b: Any = None) -> Blocks:
     if isinstance(recipe_a, str):  # version 2.1 has compiled_dims and disable_ue8m0_cast in these places
         recipe_a = recipe_b = None
     if recipe_a is None and recipe_b is None:
-        rows = (None, None) if recipe is None else _RECIPES.get(integers("recipe", recipe))
+        blocks = (None, None) if recipe is None else _RECIPES.get(integers("recipe", recipe))
     elif recipe is None and recipe_a is not None and recipe_b is not None:
-        left, right = integers("recipe_a", recipe_a), integers("recipe_b", recipe_b)
-        rows = _RECIPES.get((left[0], *right)) if left[1:] == (128,) else None
+        blocks = _RECIPE_PAIRS.get((integers("recipe_a", recipe_a), integers("recipe_b", recipe_b)))
     else:
         raise ValueError("recipe, recipe_a and recipe_b are mixed; pass recipe, or both of the others")
-    if rows is None:
+    if blocks is None:
         raise ValueError(
-            f"the recipe is {recipe or (recipe_a, recipe_b)}; expected 1 or 128 rows by 128 of K in each operand"
+            f"the recipe is {recipe or (recipe_a, recipe_b)}; "
+            "expected 1 or 128 rows by 128 of K, or 1 or 32 rows by 32 of K, in each operand"
         )
-    return rows
+    return blocks
 
 
-def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
-    exponents = packed_sf[..., None] >> torch.arange(0, 32, 8, device=packed_sf.device, dtype=torch.int32) & 0xFF
-    return (exponents.flatten(-2) << 23).view(torch.float32)
-
-
-def parts(name: str, pair: Pair, k_axis: int = -1) -> Pair:
-    """The data, and its scales in FP32."""
-    if type(pair) is tuple and len(pair) == 2 and getattr(pair[1], "dtype", None) is torch.float32:
+def parts(name: str, pair: Pair) -> Pair:
+    if type(pair) is tuple and len(pair) == 2 and type(pair[1]) is Tensor:
         return pair  # the usual case, which the operation goes on to check
     if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and all(isinstance(x, Tensor) for x in pair)):
         raise TypeError(f"{name} is a {type(pair).__name__}; expected a pair of tensors (data, scales)")
-    data, scales = pair
-    check_memory(**{f"{name}'s scales": scales})
-    if scales.dtype == torch.int32 and min(data.ndim, scales.ndim) >= 2:  # packed powers of two
-        unpacked = unpack_ue8m0_from_int(scales.movedim(k_axis, -1))[..., : ceil_div(data.shape[k_axis], 128)]
-        return data, unpacked.movedim(-1, k_axis)
-    if scales.dtype not in SCALE_TYPES:
-        raise TypeError(f"{name}'s scales are {scales.dtype}; expected float32, or packed powers of two in int32")
-    return data, scales.float()
-
-
-def operand(
-    name: str, data: Layout, scales: Layout | None, rows: int | None, axes: int, transposed: bool = False
-) -> Described:
-    """As [..., rows, K]. If `transposed`, the last two axes are the other way round."""
-    check_axes(axes, name, data)
-    if scales is None:
-        return data.mT if transposed else data
-    if data.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2):
-        raise NotImplementedError(f"{name} is {data.dtype}, so FP4, for which finegemm has no kernels; use FP8")
-    check_axes(axes, f"{name}'s scales", scales)
-    if transposed:
-        data, scales = data.mT, scales.mT
-    if rows is None:  # packed scales come with one for each row of b too
-        rows = 1 if name == "a" or scales.shape[-2] == data.shape[-2] > 1 else 128
-    try:
-        check_parts(data, scales, format := fp8((rows, 128)))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name}'s {error}") from None
-    return Operand(data, scales, format)
+    return pair
 
 
 def check_axes(axes: int, name: str, value: Any) -> None:

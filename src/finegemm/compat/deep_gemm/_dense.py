@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from finegemm.backends.interface import Epilogue, Gaps
-from finegemm.base.formats import E4M3
+from finegemm.base.formats import E4M3, SQUARE_BLOCK
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Described, as_operand
 from finegemm.compat.deep_gemm._arguments import (
+    Blocks,
     Pair,
-    Rows,
+    blocks_of,
     check_axes,
     entry,
     integers,
     named,
-    operand,
     parts,
     refuse,
-    rows_per_scale,
 )
 from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operands import operand
 from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of
 from finegemm.ops import product
 from finegemm.ops.checks import HALVES, check_matmul, check_operands
@@ -55,7 +55,7 @@ def _dense(
     a_scales: Layout | None,
     b: Layout,
     b_scales: Layout | None,
-    rows: Rows,
+    blocks: Blocks,
     layout: str,
     batch_invariant: bool,
     in_place: bool = False,
@@ -63,13 +63,11 @@ def _dense(
     check_axes(2, "d", d)
     if batch_invariant:
         plan.settings = plan.settings._replace(batch_invariant=True)
-    left = operand("a", a, a_scales, rows[0], 2, layout[0] == "t")
-    dense(plan, d, d if in_place else c, left, operand("b", b, b_scales, rows[1], 2, layout[1] == "n").mT, d)
+    left = operand(plan, "a", a, a_scales, blocks[0], 2, layout[0] == "t")
+    dense(plan, d, d if in_place else c, left, operand(plan, "b", b, b_scales, blocks[1], 2, layout[1] == "n").mT, d)
 
 
 def _fp8_gemm(layout: str) -> Callable[..., None]:
-    a_k_axis, b_k_axis = -2 if layout[0] == "t" else -1, -2 if layout[1] == "n" else -1
-
     def gemm(
         a: Pair,
         b: Pair,
@@ -85,8 +83,8 @@ def _fp8_gemm(layout: str) -> Callable[..., None]:
     ) -> None:
         if alpha is not None or epilogue is not None:
             refuse(alpha=alpha, epilogue=epilogue)
-        tensors = d, None if c is d else c, *parts("a", a, a_k_axis), *parts("b", b, b_k_axis)
-        _dense(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), layout, False, c is d), knobs)
+        tensors = d, None if c is d else c, *parts("a", a), *parts("b", b)
+        _dense(tensors, (blocks_of(recipe, recipe_a, recipe_b), layout, False, c is d), knobs)
 
     return named(f"fp8_gemm_{layout}", gemm)
 
@@ -110,7 +108,7 @@ def _unscaled_gemm(family: str, layout: str) -> Callable[..., None]:
         if alpha is not None or epilogue is not None:
             refuse(alpha=alpha, epilogue=epilogue)
         if family == "cublaslt" and all(isinstance(x, Tensor) and x.dtype == E4M3 for x in (a, b)):
-            _dense((d, c, a, _unit_scales(a), b, _unit_scales(b)), ((128, 128), layout, False), knobs)
+            _dense((d, c, a, _unit_scales(a), b, _unit_scales(b)), ((SQUARE_BLOCK, SQUARE_BLOCK), layout, False), knobs)
         else:
             _dense((d, None if c is d else c, a, None, b, None), ((None, None), layout, batch_invariant, c is d), knobs)
 
@@ -126,12 +124,19 @@ cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
 
 @operation(tensors=5)
 def _gapped(
-    plan: Plan, d: Layout, a: Layout, a_scales: Layout, b: Layout, b_scales: Layout, rows: Rows, splits: tuple[int, ...]
+    plan: Plan,
+    d: Layout,
+    a: Layout,
+    a_scales: Layout,
+    b: Layout,
+    b_scales: Layout,
+    blocks: Blocks,
+    splits: tuple[int, ...],
 ) -> None:
     check_axes(2, "d", d)
     if len(splits) != 3:
         raise TypeError(f"head_splits is {splits}; expected three ints")
-    left, right = operand("a", a, a_scales, rows[0], 2), operand("b", b, b_scales, rows[1], 2).mT
+    left, right = operand(plan, "a", a, a_scales, blocks[0], 2), operand(plan, "b", b, b_scales, blocks[1], 2).mT
     head, columns = splits[0] + splits[2], right.shape[1]
     if min(splits) < 0 or head == 0 or columns % head:
         raise ValueError(f"head_splits is {splits}; its first and last must add up to a divisor of N = {columns}")
@@ -155,5 +160,5 @@ def fp8_gemm_nt_skip_head_mid(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """Each head's columns go to the two ends of its slot in `d`, and those between are untouched."""
-    choices = rows_per_scale(recipe), integers("head_splits", head_splits)
+    choices = blocks_of(recipe), integers("head_splits", head_splits)
     _gapped((d, *parts("a", a), *parts("b", b)), choices, knobs)

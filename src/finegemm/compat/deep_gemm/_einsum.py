@@ -7,9 +7,10 @@ from torch import Tensor
 
 from finegemm.backends.interface import Epilogue
 from finegemm.base.layout import Layout
-from finegemm.compat.deep_gemm._arguments import Pair, Rows, check_axes, entry, operand, parts, refuse, rows_per_scale
+from finegemm.compat.deep_gemm._arguments import Blocks, Pair, blocks_of, check_axes, entry, parts, refuse
 from finegemm.compat.deep_gemm._dense import dense
 from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operands import operand
 from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of
 from finegemm.ops.checks import check_shape
 from finegemm.ops.dispatch.plan import Plan
@@ -46,7 +47,7 @@ def _einsum(
     a_scales: Layout | None,
     b: Layout,
     b_scales: Layout | None,
-    rows: Rows,
+    blocks: Blocks,
     expr: str,
     in_place: bool = False,
 ) -> None:
@@ -59,8 +60,8 @@ def _einsum(
     if expr == "bmk,bnk->mn":
         return _batch_sum(plan, d, c, a, b)
     check_shape("b", b, (a.shape[1], None, None), "a", a)
-    left = operand("a", a.permute(1, 0, 2), a_scales and a_scales.permute(1, 0, 2), rows[0], 3)
-    right = operand("b", b, b_scales, rows[1], 3, expr == "bhd,hdr->bhr").mT
+    left = operand(plan, "a", a.permute(1, 0, 2), a_scales and a_scales.permute(1, 0, 2), blocks[0], 3)
+    right = operand(plan, "b", b, b_scales, blocks[1], 3, expr == "bhd,hdr->bhr").mT
     if a_scales is None and d.device.type == "cuda":  # callers expect the bits of torch.einsum, which sums K in order
         plan.settings = plan.settings._replace(batch_invariant=True)
     dense(plan, d, c, left, right, d.permute(1, 0, 2))
@@ -94,7 +95,7 @@ def fp8_einsum(
 ) -> None:
     if epilogue is not None or use_128x4_sfd_layout is not False:
         refuse(epilogue=epilogue, use_128x4_sfd_layout=use_128x4_sfd_layout)
-    _einsum((d, None if c is d else c, *parts("a", a), *parts("b", b)), (rows_per_scale(recipe), expr, c is d), knobs)
+    _einsum((d, None if c is d else c, *parts("a", a), *parts("b", b)), (blocks_of(recipe), expr, c is d), knobs)
 
 
 _prenorm = operation(tensors=4)(prenorm)

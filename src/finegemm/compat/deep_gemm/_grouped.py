@@ -8,18 +8,18 @@ from torch import Tensor
 from finegemm.backends.interface import Epilogue, Form
 from finegemm.base.layout import Layout
 from finegemm.compat.deep_gemm._arguments import (
+    Blocks,
     Pair,
-    Rows,
+    blocks_of,
     check_axes,
     either,
     entry,
     named,
-    operand,
     parts,
     refuse,
-    rows_per_scale,
 )
 from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operands import operand
 from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of, submit_grouped
 from finegemm.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
 from finegemm.ops.checks import check_shape
@@ -35,14 +35,15 @@ def _rows(
     b: Layout,
     b_scales: Layout | None,
     grouped_layout: Layout,
-    rows: Rows,
+    blocks: Blocks,
     layout: str,
     form: Form,
     alignment: int,
 ) -> None:
     axes = 3 if form == "counts" else 2
     check_axes(axes, "d", d)
-    left, right = operand("a", a, a_scales, rows[0], axes), operand("b", b, b_scales, rows[1], 3, layout == "nn").mT
+    left = operand(plan, "a", a, a_scales, blocks[0], axes)
+    right = operand(plan, "b", b, b_scales, blocks[1], 3, layout == "nn").mT
     check_product(left, right, d, (*left.shape[:-1], right.shape[-1]))
     if form == "counts":
         check_shape("a", left, (right.shape[0], None, None), "b", right)
@@ -79,9 +80,9 @@ def _fp8_contiguous(layout: str) -> Callable[..., None]:
         m_indices: Tensor | None = None,
     ) -> None:
         groups = either("grouped_layout", grouped_layout, "m_indices", m_indices)
-        tensors = d, *parts("a", a), *parts("b", b, -2 if layout == "nn" else -1), groups
+        tensors = d, *parts("a", a), *parts("b", b), groups
         form = _contiguous_form(use_psum_layout, expected_m_for_psum_layout, epilogue)
-        _rows(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), layout, *form), knobs)
+        _rows(tensors, (blocks_of(recipe, recipe_a, recipe_b), layout, *form), knobs)
 
     return named(f"m_grouped_fp8_gemm_{layout}_contiguous", gemm)
 
@@ -133,7 +134,7 @@ def m_grouped_fp8_gemm_nt_masked(
     if epilogue is not None or enable_overlap is not False or signal is not None:
         refuse(epilogue=epilogue, enable_overlap=enable_overlap, signal=signal)
     tensors = d, *parts("a", a), *parts("b", b), masked_m
-    _rows(tensors, (rows_per_scale(recipe, recipe_a, recipe_b), "nt", "counts", 1), knobs)
+    _rows(tensors, (blocks_of(recipe, recipe_a, recipe_b), "nt", "counts", 1), knobs)
 
 
 @entry

@@ -7,22 +7,24 @@ from typing import Any
 from torch import Tensor
 
 from finegemm.backends.interface import Epilogue
+from finegemm.base.formats import ROW_BLOCK
 from finegemm.base.layout import Layout
 from finegemm.compat.deep_gemm._arguments import (
     Pair,
+    blocks_of,
     check_axes,
     either,
     entry,
     group_sizes,
     named,
-    operand,
     parts,
     refuse,
-    rows_per_scale,
 )
 from finegemm.compat.deep_gemm._knobs import knobs
+from finegemm.compat.deep_gemm._operands import operand
 from finegemm.compat.deep_gemm._operations import check_product, into_d, operation, product_of, submit_grouped
 from finegemm.ops.dispatch.plan import Plan
+from finegemm.ops.indexer import FP4_TYPES
 
 
 def _as_matrix(name: str, flat: Layout, rows: int, total: int) -> Layout:
@@ -48,9 +50,12 @@ def _sums(
 ) -> None:
     """The host's sizes only have to fit the operands. The kernel reads those on the device."""
     check_axes(3, "d", d)
+    for name, data in ("a", a), ("b", b):
+        if a_scales and getattr(data, "dtype", None) in FP4_TYPES:
+            raise NotImplementedError(f"{name} is {data.dtype}, so FP4, which no K-grouped product takes; use FP8")
     c = d if in_place else c
     left, right = (
-        operand(name, _as_matrix(name, data, rows, total) if flat else data, scales, 1, 2, transposed=not flat)
+        operand(plan, name, _as_matrix(name, data, rows, total) if flat else data, scales, ROW_BLOCK, 2, not flat)
         for name, data, scales, rows in (("a", a, a_scales, d.shape[1]), ("b", b, b_scales, d.shape[2]))
     )
     if (count, total) != (d.shape[0], left.shape[1]):
@@ -62,8 +67,6 @@ def _sums(
 
 
 def _fp8_k_grouped(layout: str) -> Callable[..., None]:
-    k_axis = -1 if layout == "nt" else -2
-
     def gemm(
         a: Pair,
         b: Pair,
@@ -82,10 +85,10 @@ def _fp8_k_grouped(layout: str) -> Callable[..., None]:
     ) -> None:
         if use_psum_layout is not False or use_padded_sf_layout is not False or epilogue is not None:
             refuse(use_psum_layout=use_psum_layout, use_padded_sf_layout=use_padded_sf_layout, epilogue=epilogue)
-        if rows_per_scale(recipe) not in ((1, 1), (None, None)):
+        if blocks_of(recipe) not in ((ROW_BLOCK, ROW_BLOCK), (None, None)):
             raise ValueError(f"recipe is {recipe}; expected (1, 1, 128)")
         on_device = either("grouped_layout", grouped_layout, "ks_tensor", ks_tensor)
-        tensors = d, None if c is d else c, *parts("a", a, k_axis), *parts("b", b, k_axis), on_device
+        tensors = d, None if c is d else c, *parts("a", a), *parts("b", b), on_device
         sizes = group_sizes(either("ks_cpu", ks_cpu, "ks", ks), 128)
         _sums(tensors, (layout == "nt", len(sizes), sum(sizes), c is d), knobs)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegemm.compat.deep_gemm._arguments import Pair, check_axes, entry, refuse
+from finegemm.compat.deep_gemm._arguments import Pair, check_axes, entry, parts, refuse
 from finegemm.compat.deep_gemm._knobs import get_num_sms, knobs
 from finegemm.compat.deep_gemm._operations import operation
 from finegemm.ops import indexer
@@ -15,6 +15,8 @@ from finegemm.ops import indexer
 _UNPAGED = "clean_logits", "max_seqlen_k", "logits_dtype", "schedule_meta"
 _PAGED = {bool: "clean_logits", torch.dtype: "logits_dtype", type(None): "indices"}
 _logits, _paged_logits = operation(tensors=6)(indexer.logits), operation(tensors=5)(indexer.paged_logits)
+_fp4_logits = operation(tensors=7)(indexer.fp4_logits)
+_fp4_paged_logits = operation(tensors=6)(indexer.fp4_paged_logits)
 
 
 def _bound(named: dict[str, Any], count: int, keywords: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -37,14 +39,6 @@ def _unpaged_names(arguments: tuple[Any, ...]) -> Sequence[str]:
     return _UNPAGED[1:]
 
 
-def _queries(q: Tensor | Pair) -> Any:
-    if type(q) is Tensor or not isinstance(q, (tuple, list)):
-        return q
-    if q[1] is not None:
-        raise NotImplementedError("q has scales, so is FP4, for which finegemm has no kernels; use FP8")
-    return q[0]
-
-
 @entry
 def fp8_mqa_logits(
     q: Tensor | Pair,
@@ -62,7 +56,11 @@ def fp8_mqa_logits(
         raise TypeError(f"kv is a {type(kv).__name__}; expected a pair of tensors (keys, scales)")
     window = operator.index(given.get("max_seqlen_k", 0))
     output = window, given.get("logits_dtype", torch.float32), bool(given.get("clean_logits", not window))
-    return _logits((_queries(q), *kv, weights, cu_seq_len_k_start, cu_seq_len_k_end), output, knobs)
+    if type(q) is not Tensor and isinstance(q, (tuple, list)):
+        if len(q) != 2 or q[1] is not None:
+            return _fp4_logits((*parts("q", q), *kv, weights, cu_seq_len_k_start, cu_seq_len_k_end), output, knobs)
+        q = q[0]
+    return _logits((q, *kv, weights, cu_seq_len_k_start, cu_seq_len_k_end), output, knobs)
 
 
 @entry
@@ -86,7 +84,11 @@ def fp8_paged_mqa_logits(
         refuse(indices=given["indices"])
     dtype, cleans = given.get("logits_dtype", torch.float32), bool(given.get("clean_logits"))
     output = operator.index(max_context_len), dtype, cleans
-    return _paged_logits((_queries(q), kv_cache, weights, context_lens, block_table), output, knobs)
+    if type(q) is not Tensor and isinstance(q, (tuple, list)):
+        if len(q) != 2 or q[1] is not None:
+            return _fp4_paged_logits((*parts("q", q), kv_cache, weights, context_lens, block_table), output, knobs)
+        q = q[0]
+    return _paged_logits((q, kv_cache, weights, context_lens, block_table), output, knobs)
 
 
 @entry

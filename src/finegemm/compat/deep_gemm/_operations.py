@@ -82,7 +82,7 @@ def _drop_in(d: Tensor, others: list[Tensor | None], name: str, choices: str, **
 
 
 def check_product(a: Described, b: Described, d: Layout, shape: tuple[int, ...]) -> None:
-    """Of FP8 or 16-bit operands, whatever their batch axes."""
+    """Of scaled or 16-bit operands, whatever their batch axes."""
     check_operands(a, b)
     product_shape(a.shape[-2:], b.shape[-2:])
     check_result(a, b, d, None, Keywords(), shape)

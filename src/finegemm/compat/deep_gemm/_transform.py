@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finegemm.base.integers import ceil_div
-from finegemm.compat.deep_gemm._arguments import entry, integers, rows_per_scale
+from finegemm.base.formats import ROW_BLOCK, SQUARE_BLOCK, fp8
+from finegemm.base.tracing import check_memory
+from finegemm.compat.deep_gemm._arguments import blocks_of, entry, integers
+from finegemm.compat.deep_gemm._operands import MXFP4, stored_shape
 from finegemm.compat.deep_gemm.utils.layout import get_mn_major_tma_aligned_tensor
+from finegemm.compat.deep_gemm.utils.math import is_ue8m0, pack_ue8m0_to_int
 from finegemm.ops.checks import check_tensor
 
 
@@ -22,14 +25,25 @@ def transform_sf_into_required_layout(
     disable_ue8m0_cast: bool = False,
     psum_layout: Tensor | None = None,
 ) -> Tensor:
-    """With a recipe of three, `is_sfa` says whose scales these are. As in version 2.1, b's unless told."""
+    """With a recipe of three, `is_sfa` says whose scales these are. As in version 2.1, b's unless told.
+
+    Scales for groups of 32 come back contiguous, as our kernels read them, and packed if the weights may be MXFP4.
+    """
     check_tensor("sf", sf, (torch.float32, torch.int32))
     recipe = integers("recipe", recipe)
-    a_rows, b_rows = rows_per_scale(recipe) if len(recipe) == 3 else rows_per_scale(None, recipe, recipe)
-    rows = (a_rows if is_sfa else b_rows) or 1
-    shape = (*([] if num_groups is None else [num_groups]), ceil_div(mn, rows), ceil_div(k, 128))
-    if sf.dtype == torch.int32:
-        shape = (*shape[:-1], ceil_div(shape[-1], 4))
+    a_block, b_block = blocks_of(recipe) if len(recipe) == 3 else blocks_of(None, recipe, recipe)
+    block, is_float = a_block if is_sfa else b_block, sf.dtype == torch.float32
+    shape = stored_shape((mn, k) if num_groups is None else (num_groups, mn, k), fp8(block), sf.dtype)
     if sf.shape != shape:
         raise ValueError(f"sf has shape {tuple(sf.shape)}; expected {shape} for this recipe")
-    return get_mn_major_tma_aligned_tensor(sf) if rows == 1 and sf.dtype == torch.float32 else sf
+    if block in (ROW_BLOCK, SQUARE_BLOCK):
+        return get_mn_major_tma_aligned_tensor(sf) if block == ROW_BLOCK and is_float else sf
+    check_memory(sf=sf)
+    may_have_padding = is_sfa or psum_layout is not None  # whose scales are uninitialised
+    if block != MXFP4.block or not is_float or disable_ue8m0_cast or may_have_padding:
+        return sf.contiguous()
+    torch._assert_async(  # the host must not wait for the values
+        is_ue8m0(sf).all(),
+        "sf holds a scale that is no power of two, so it cannot be packed; pass disable_ue8m0_cast=True",
+    )
+    return pack_ue8m0_to_int(sf)

@@ -1,4 +1,4 @@
-"""DeepGEMM's layouts. Our kernels read scales in any strides, but callers rely on what these return."""
+"""DeepGEMM's layouts. Our products take scales in any strides, but callers rely on what these return."""
 
 from collections.abc import Sequence
 
@@ -72,7 +72,7 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor | None = None) -> Tensor:
-    """`sf` must hold powers of two."""
+    """A scale that is no power of two becomes NaN."""
     return _column_major(pack_ue8m0_to_int(sf))
 
 
