@@ -1,7 +1,9 @@
 """What the shared suite cannot see of the "cpu" back end: its tiling, its threads, its memory and other processors."""
 
+import ctypes
 import functools
 import itertools
+import mmap
 import os
 import re
 import signal
@@ -11,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llvmlite.binding as llvm
 import pytest
 import torch
+from formats import WIDENED, group_of, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -18,6 +21,7 @@ from support import (
     FP8,
     FP16,
     FP32,
+    FP64,
     assert_grouped_right,
     assert_right,
     assert_surroundings_untouched,
@@ -25,6 +29,7 @@ from support import (
     forget_plans,
     grouped_case,
     laid_out,
+    operand,
     operands,
     same_bits,
 )
@@ -32,12 +37,14 @@ from support import (
 import finegemm as fg
 from finegemm import backends, reference
 from finegemm.backends.cpu import code, compiler, config, target, threads
-from finegemm.backends.cpu.kernels import memory, product, quantize, strips, tiles
+from finegemm.backends.cpu.kernels import decoders, memory, product, quantize, strips, tiles
 from finegemm.backends.cpu.tasks import Part, Tasks, constants_of
 from finegemm.backends.interface import Product
-from finegemm.base.formats import fp8
+from finegemm.base.formats import E8M0, SCALED, fp8
+from finegemm.base.integers import round_up
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
+from finegemm.base.quantized import mapped
 from finegemm.jit.cache import seconds_compiling
 
 CPU, HOST = torch.device("cpu"), target.host()
@@ -143,6 +150,82 @@ def test_products_on_each_processor(processor, m):
         assert_surroundings_untouched(out)
 
 
+@pytest.mark.parametrize("m", [4, 29])
+def test_widening_on_each_processor(processor, m):
+    cases = zip(
+        WIDENED, itertools.cycle(["rows", "odd pitch", "columns", "strided"]), itertools.cycle([BF16, FP16, FP32])
+    )
+    for kind, layout, dtype in cases:
+        k = round_up(333, group_of(kind))
+        x, w = laid_out(torch.randn(m, k).to(dtype), layout), laid_out(weights(kind, (70, k), CPU), layout)
+        expected = reference.matmul(x.double(), w.dequantize(FP64).mT)  # with no room for rounded weights
+        assert expected.worst_error(fg.matmul(x, w.mT, out_dtype=FP32)) <= 1, kind
+
+
+@pytest.mark.parametrize("m", [4, 29])
+def test_widening_multiplies_no_pairs_of_bf16(pose, m):
+    x, w = torch.randn(m, 256).half(), weights("int4", (70, 256), CPU).mT
+    expected = fg.matmul(x, w, out_dtype=FP32)
+    pose(HOST._replace(per_lane=2))
+    assert same_bits(fg.matmul(x, w, out_dtype=FP32), expected)
+
+
+def picked(w, m):
+    """Its values, by products with `m` rows of the identity at a time."""
+    return torch.cat([fg.matmul(x, w.mT, out_dtype=FP32) for x in torch.eye(w.shape[1], dtype=BF16).split(m)]).mT
+
+
+@pytest.mark.parametrize("m", [4, 128])
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4", "int4-32z", "int8", "mxfp8"])
+def test_every_code_at_every_place_is_exactly_its_dequantised_value(processor, kind, m):
+    w = weights(kind, (256, 256), CPU)
+    codes = (torch.arange(256)[:, None] + torch.arange(w.data.shape[1])).to(torch.uint8)
+    w.data.view(torch.uint8).copy_(codes * (codes % 128 != 127) if kind == "mxfp8" else codes)
+    equal(picked(w, m), w.dequantize())
+
+
+@pytest.mark.parametrize("m", [4, 32])
+@pytest.mark.parametrize(("name", "dtype"), [("mxfp4", E8M0), ("nvfp4", FP8)])
+def test_every_byte_as_a_scale(processor, name, dtype, m):
+    halves = torch.full((256, 16), 0x11, dtype=torch.uint8)
+    scales = torch.arange(256, dtype=torch.uint8).view(dtype)[:, None].expand(-1, 32 // SCALED[name].block[1])
+    equal(picked(fg.Quantized(halves, scales, format=name), m), scales[:, :1].float().expand(-1, 32) / 2)
+
+
+@pytest.mark.parametrize("m", [2, 20])
+@pytest.mark.parametrize("group", [96, 192, 256, 2304])
+def test_groups_that_straddle_registers_and_k_steps(group, m):
+    for name, zero_points in ("int4", torch.randint(16, (40, 4608 // group), dtype=torch.uint8)), ("int8", None):
+        x, w = torch.randn(m, 4608, dtype=BF16), fg.quantize(torch.randn(40, 4608), (1, group), format=name)
+        w = fg.Quantized(w.data, w.scales, w.block, format=name, zero_points=zero_points)
+        assert_right(fg.matmul(x, w.mT, out_dtype=FP32), x.float(), w.dequantize().mT)
+
+
+@pytest.mark.parametrize("m", [2, 20])
+@pytest.mark.parametrize("block", [(128, 128), (1, 128)])
+def test_block_fp8_is_widened_for_a_left_operand_that_was(block, m):
+    x, w = weights("mxfp4", (m, 288), CPU), operand((300, 288), block, CPU)
+    assert_right(fg.matmul(x, w.mT, out_dtype=FP32), x.dequantize(), w.dequantize().mT)
+
+
+@on_linux
+@pytest.mark.parametrize("m", [4, 17])
+@pytest.mark.parametrize("kind", ["nvfp4", "int4-32z", "int4-row-fp32", "fp8-32x32"])
+def test_widening_reads_nothing_past_its_operands(processor, kind, m):
+    def before_a_locked_page(tensor, _=None):
+        size = round_up(tensor.nbytes, mmap.PAGESIZE)
+        pages = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+        return pages[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    k = round_up(150, group_of(kind))
+    x, w = (
+        before_a_locked_page(torch.randn(m, k, dtype=BF16)),
+        mapped(weights(kind, (35, k), CPU), before_a_locked_page),
+    )
+    assert_right(fg.matmul(x, w.mT), x, w.mT)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_results_are_widened_and_rounded_as_torch_does(processor, dtype):
     """Every old value gets a bias that makes ties, subnormals and overflows."""
@@ -154,13 +237,27 @@ def test_results_are_widened_and_rounded_as_torch_does(processor, dtype):
         equal(result, (bias + old.float()).to(dtype))
 
 
-@pytest.mark.parametrize(("dtype", "block"), [(FP16, (1, 128)), (BF16, (128, 1)), (FP32, (128, 128))])
+@pytest.mark.parametrize(
+    ("dtype", "block"), [(FP16, (1, 128)), (BF16, (128, 1)), (FP32, (128, 128)), (BF16, (1, None))]
+)
 def test_quantising_on_each_processor(processor, dtype, block):
     x = (torch.randn(150, 270) * torch.randint(-20, 8, (150, 270)).exp2()).to(dtype)
     for power_of_two in False, True:
         result, expected = fg.quantize(x, block, power_of_two=power_of_two), reference.quantize(x, block, power_of_two)
         assert same_bits(result.data, expected.data)
         assert same_bits(result.scales, expected.scales)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@pytest.mark.parametrize("layout", ["odd pitch", "columns", "strided"])
+def test_quantising_by_row_with_extreme_rows(dtype, layout):
+    x = (torch.randn(2, 40, 1001) * torch.linspace(-140, 120, 40).exp2()[:, None]).to(dtype)
+    x[0, 20], x[0, 21, -1], x[0, 22, 5] = 0, torch.nan, -torch.inf
+    for power_of_two in False, True:
+        result = fg.quantize(laid_out(x, layout), (1, None), power_of_two=power_of_two)
+        expected = reference.quantize(x, (1, None), power_of_two)
+        equal(result.data.float(), expected.data.float())
+        equal(result.scales, expected.scales)
 
 
 @pytest.mark.parametrize(
@@ -176,28 +273,39 @@ def test_kernels_compile_to_vector_code_that_needs_only_the_c_library(triple, cp
     llvm.initialize_all_asmprinters()
     other = target.target_of(triple, cpu, dict.fromkeys(features.split(), True))
 
-    def assembly(source, **variant):
-        module, machine = compiler.module_of(source, other, **variant)
+    def assembly(source, processor=other, **variant):
+        module, machine = compiler.module_of(source, processor, **variant)
         text = machine.emit_assembly(module)
         assert not re.search(r"\b__\w+[sdh]f\d?\b|__gnu_|__aarch64_", text)  # a compiler's run-time library
         return text
 
     assert re.search(instruction, assembly(strips.strips, height=1))
     assert re.search(instruction, assembly(tiles.tiles))
+    with_zero_points, in_fp32 = SCALED["int4"]._replace(zero_points=True), other._replace(per_lane=1)
+    for decoder in map(decoders.decoder_of, (SCALED["nvfp4"], with_zero_points, SCALED["int8"], SCALED["mxfp8"])):
+        assert re.search(r"fmla\s+v\d+\.4s|vfmadd.*zmm", assembly(strips.strips, in_fp32, height=1, decoder=decoder))
+        assembly(tiles.tiles, in_fp32, decoder=decoder)
+    for dtype in FP16, FP8, E8M0, torch.uint8:
+        assembly(product.widen, dtype=dtype)
     assembly(memory.copy_bytes)
     assembly(product.finish, dtype=FP16, bias_dtype=BF16, accumulate=True)
     assembly(quantize.quantize, dtype=FP16, block=(1, 128))
+    assembly(quantize.quantize_by_row, dtype=FP16)
 
 
 def large_calls():
     """Each is worth several threads, even new ones."""
     few, many, x = operands("fp8", 4, 2100, 2100, CPU), operands("fp8", 300, 300, 300, CPU), torch.randn(1500, 1500)
     *grouped, sizes, _ = grouped_case("rows", "fp8", [1, 0, 130, 4, 200], 300, 300, CPU)
+    halves, w = x[:40, :1472].half(), weights("int4-32z", (1000, 1472), CPU).mT
     return [
         lambda: fg.matmul(*few, out_dtype=FP32, backend="cpu"),
         lambda: fg.matmul(*many, out_dtype=FP32, backend="cpu"),
         lambda: fg.grouped_mm(*grouped, **sizes, out_dtype=FP32, backend="cpu"),
         lambda: fg.quantize(x, (128, 128), backend="cpu").data,
+        lambda: fg.quantize(x, (1, None), backend="cpu").data,
+        lambda: fg.matmul(halves[:7], w, out_dtype=FP32, backend="cpu"),
+        lambda: fg.matmul(halves, w, out_dtype=FP32, backend="cpu"),
     ]
 
 
@@ -322,6 +430,14 @@ def test_the_weights_are_never_widened(m, strided):
     before = resident_bytes("VmRSS")
     assert (fg.matmul(x, w) == side * 2.0**-9).all()
     assert resident_bytes("VmHWM") - before < w.data.nbytes // 4
+
+
+@pytest.mark.parametrize("kind", WIDENED)
+def test_its_own_kernels_multiply_every_format(kind):
+    x, w = torch.randn(20, 128), weights(kind, (2, 8, 128), CPU).mT
+    with fg.monitor() as report:
+        fg.matmul(x[:1].half(), w), fg.matmul(x, w), fg.grouped_mm(x.half(), w, offs=torch.tensor([3, 20]))
+    assert {row.kernel for row in report.rows} == {"strips", "tiles", "strips+tiles"}
 
 
 def test_a_new_shape_compiles_nothing():

@@ -1,12 +1,20 @@
-"""The "cpu" back end: FP8 kernels that LLVM compiles for this processor. torch multiplies 16-bit operands."""
+"""The "cpu" back end: kernels that LLVM compiles for this processor. torch multiplies unscaled operands."""
 
 import torch
 
 from finegemm.backends.cpu import target
 from finegemm.backends.cpu.product import prepare_grouped_product, prepare_product
-from finegemm.backends.cpu.quantize import prepare_quantization
+from finegemm.backends.cpu.quantize import prepare_quantization, prepare_quantization_by_row
 
-KERNELS = {"product": prepare_product, "grouped product": prepare_grouped_product, "quantization": prepare_quantization}
+KERNELS = {
+    "product": prepare_product,
+    "product with widening": prepare_product,
+    "product with fp32": prepare_product,
+    "grouped product": prepare_grouped_product,
+    "grouped product with widening": prepare_grouped_product,
+    "quantization": prepare_quantization,
+    "quantization by row": prepare_quantization_by_row,
+}
 EMULATES = False  # a CPU multiplies bytes too few times faster than FP64 for that to pay
 
 

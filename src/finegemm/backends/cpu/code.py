@@ -5,7 +5,7 @@ after it, or for its next turn, are the items of the list that it is `carrying`.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -156,12 +156,27 @@ def look_up_128(table: list[int], indices: Value) -> Value:
     return _call_named("llvm.x86.avx512.vpermi2var.qi.512", indices.type, first, indices.code, second)
 
 
+def look_up_floats(table: Sequence[float], indices: Value) -> Value:
+    """In a table of 16 or 32, by 16 words whose higher bits are ignored. Needs AVX-512."""
+    first, second = (ir.Constant(vector(F32), list(half)) for half in (table[:16], table[-16:]))
+    if len(table) == 16:
+        return _call_named("llvm.x86.avx512.permvar.sf.512", first.type, first, indices.code)
+    return _call_named("llvm.x86.avx512.vpermi2var.ps.512", first.type, first, indices.code, second)
+
+
 def _pointer(address: Value, kind: Type) -> Any:
     return _builder.get().inttoptr(address.code, kind.as_pointer())
 
 
 def load(kind: Type, address: Value) -> Value:
     return Value(_builder.get().load(_pointer(address, kind), align=1))
+
+
+def load_masked(kind: Type, address: Value, count: Value) -> Value:
+    """The first `count` integers, and zeros. Without AVX-512 it takes a branch for each lane."""
+    mask = Value(ir.Constant(kind, list(range(kind.count)))) < least(count, kind.count).to(kind.element)
+    name = f"llvm.masked.load.v{kind.count}{kind.element}.p0"
+    return _call_named(name, kind, _pointer(address, kind), I32(1), mask.code, as_value(0, kind).code)
 
 
 def store(value: Value, address: Value) -> None:

@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     def kernel_for(self, rows: int) -> int:
         b = self.job.b.data
         has_few = rows <= (MOST_STRIP_ROWS if b.is_row_major else strips.MOST_HEIGHT)
-        in_strips = (has_few or self.batch_invariant) and b.shape[2] <= MOST_STRIP_DEPTH
+        in_strips = (has_few or self.batch_invariant) and self.job.a.data.shape[2] <= MOST_STRIP_DEPTH
         return _even_share(rows, strips.MOST_HEIGHT) if in_strips else TILES
 
     def kernels_up_to(self, rows: int) -> set[int]:

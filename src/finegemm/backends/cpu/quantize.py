@@ -1,4 +1,4 @@
-"""Launches the quantising kernel."""
+"""Launches the quantising kernels."""
 
 import struct
 from functools import partial
@@ -6,15 +6,31 @@ from functools import partial
 from finegemm.backends.cpu import target
 from finegemm.backends.cpu.compiler import compiled
 from finegemm.backends.cpu.kernels.memory import copy_bytes
-from finegemm.backends.cpu.kernels.quantize import SIDE, Constants, quantize
+from finegemm.backends.cpu.kernels.quantize import SIDE, Constants, quantize, quantize_by_row
 from finegemm.backends.cpu.tasks import Part, Tasks, constants_of
 from finegemm.backends.interface import Quantization
-from finegemm.backends.launches import Launch, Prepared, Workspace
+from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
 from finegemm.backends.segments import Segment, segments
+from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Buffers
 from finegemm.base.options import Settings
 
 COST = 8  # of an element, in multiplications
+
+
+def _constants(job: Quantization, least_length: int = 0) -> Constants:
+    (smallest,) = struct.unpack("i", struct.pack("f", job.smallest_amax))
+    return Constants(smallest, job.format.power_of_two, least_length, compiled(copy_bytes, target.host()).address)
+
+
+def prepare_quantization_by_row(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared | Declined:
+    if job.x.is_column_major:
+        return Declined("an x that runs along its rows", is_slow=False)  # torch is faster on the others
+    (batch, rows, columns), layouts = job.x.shape, job.layouts[:3]
+    kernel = compiled(quantize_by_row, target.host(), dtype=job.x.dtype)
+    whole = Part(0, batch, 0, rows, 0, columns, ceil_div(SIDE * SIDE, columns), columns)
+    tasks = Tasks(kernel, constants_of(layouts, _constants(job)), [whole], COST)
+    return Prepared("quantize_by_row", [Launch(tasks.bind, layouts)])
 
 
 def prepare_quantization(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
@@ -25,8 +41,7 @@ def prepare_quantization(job: Quantization, settings: Settings, workspace: Works
     restarts = groups is not None and groups.form == "ends"
 
     kernel = compiled(quantize, host, dtype=job.x.dtype, block=block)
-    (smallest,) = struct.unpack("i", struct.pack("f", job.smallest_amax))
-    own = Constants(smallest, job.format.power_of_two, SIDE * restarts, compiled(copy_bytes, host).address)
+    own = _constants(job, SIDE * restarts)
     constants = constants_of([layout.mT if turns else layout for layout in (job.x, job.data, job.scales)], own)
 
     def part(matrix: int, matrices: int, row: int, count: int, shift: int = 0) -> Part:

@@ -20,6 +20,14 @@ class Target(NamedTuple):
     def family(self) -> str:
         return _family_of(self.triple)
 
+    @property
+    def has_avx512(self) -> bool:
+        return self.lanes == 16
+
+    @property
+    def has_vbmi(self) -> bool:
+        return "+avx512vbmi" in self.features.split(",")
+
 
 def _family_of(triple: str) -> str:
     return triple.partition("-")[0].replace("arm64", "aarch64")

@@ -9,6 +9,7 @@ from finegemm.backends.cpu.code import (
     as_value,
     least,
     load,
+    load_masked,
     on_stack,
     size_of,
     steps,
@@ -36,6 +37,13 @@ def load_some(element: Type, address: Value, stride: Number, count: Value, lanes
     return load(kind, source[0])
 
 
+def load_first(element: Type, address: Value, count: Value, lanes: int, target: Target) -> Value:
+    """As `load_some`, of contiguous integers."""
+    if target.has_avx512:
+        return load_masked(vector(element, lanes), address, count)
+    return load_some(element, address, size_of(element), count, lanes)
+
+
 def store_some(values: Value, address: Value, stride: Number, count: Value) -> None:
     element, buffer = values.type.element, on_stack(values.type)
     is_ragged = _is_ragged(element, stride, count, LANES)
@@ -45,11 +53,11 @@ def store_some(values: Value, address: Value, stride: Number, count: Value) -> N
             store(load(element, buffer + i * size_of(element)), address + i * stride)
 
 
-def _transposed(lines: list[Value]) -> list[Value]:
-    """Each round interleaves the first half of the lines with the second."""
-    half = LANES // 2
-    zips = [[first + i // 2 + i % 2 * LANES for i in range(LANES)] for first in (0, half)]
-    for _ in range(half.bit_length()):
+def transposed(lines: list[Value]) -> list[Value]:
+    """The columns of the matrix that has a row for each lane. Each round interleaves the two halves of the lines."""
+    count, half = lines[0].type.count, len(lines) // 2
+    zips = [[first + i // 2 + i % 2 * count for i in range(count)] for first in (0, count // 2)]
+    for _ in range(count.bit_length() - 1):
         lines = [x.pick(lanes, y) for x, y in zip(lines[:half], lines[half:], strict=True) for lanes in zips]
     return lines
 
@@ -76,7 +84,7 @@ def copy_bytes(
             old, new = source + row * pitch + column * step, to + row * to_pitch + column * to_step
             height, width = [least(rows - row, LANES)], columns - column
             with when(pitch.equals(1) & to_step.equals(1) & (least(height[0], width) >= LANES), height):
-                for j, line in enumerate(_transposed([load(vector(I8), old + step * j) for j in range(LANES)])):
+                for j, line in enumerate(transposed([load(vector(I8), old + step * j) for j in range(LANES)])):
                     store(line, new + to_pitch * j)
                 height[0] = as_value(0)
             for i in steps(0, height[0]):

@@ -1,4 +1,4 @@
-"""Conversions between FP32 vectors and the bits of narrower floats. None makes an FP32 subnormal, which is slow."""
+"""Conversions between FP32 vectors and the bits of narrower numbers. None goes through FP32's slow subnormals."""
 
 import math
 import struct
@@ -7,13 +7,14 @@ import torch
 
 from finegemm.backends.cpu.code import F16, F32, I8, I16, I32, Type, Value, as_value, least, look_up, look_up_128, where
 from finegemm.backends.cpu.target import Target
+from finegemm.base.formats import E4M3, E8M0
 
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
 DECODED_SCALE, QUICK_SCALE = 2.0**-8, 2.0**-117
 
 
 def bits_of(dtype: torch.dtype) -> Type:
-    return I32 if dtype == torch.float32 else I16
+    return {1: I8, 2: I16, 4: I32}[dtype.itemsize]
 
 
 def _from_fp16(bits: Value, target: Target) -> Value:
@@ -43,7 +44,7 @@ def shuffled_order(count: int) -> list[int]:
     return [i for half in _halves_of_runs(count) for i in (*half[::2], *half[1::2])]
 
 
-def _joined_bytes(low: Value, high: Value) -> list[Value]:
+def joined_bytes(low: Value, high: Value) -> list[Value]:
     """Two registers of 16-bit lanes."""
     count = low.type.count
     return [low.pick([j for i in half for j in (i, count + i)], high).view(I16) for half in _halves_of_runs(count)]
@@ -54,12 +55,18 @@ def decoded_in_pairs(e4m3: Value) -> list[Value]:
     magnitudes = [(8 * (i >= 8) + i % 8) * 2.0 ** (max(i // 8, 1) - 10) for i in range(127)]
     fp32 = struct.pack("<128f", *magnitudes, math.nan)
     low, high = (look_up_128(list(fp32[byte::4]), e4m3) for byte in (2, 3))
-    return [half.view(F32) for half in _joined_bytes(low, high | e4m3 & -0x80)]
+    return [half.view(F32) for half in joined_bytes(low, high | e4m3 & -0x80)]
 
 
 def paired(first: Value, second: Value) -> Value:
     """Lanes of two BF16 values, from FP32 ones that need no rounding."""
     return (second.view(I32) | first.view(I32) >> 16 & 0xFFFF).view(F32)
+
+
+def unpaired(bf16: Value) -> tuple[Value, Value]:
+    """The even values and the odd ones, in FP32."""
+    pairs = bf16.view(I32)
+    return (pairs << 16).view(F32), (pairs & -0x10000).view(F32)
 
 
 def decoded_quickly(e4m3: Value, target: Target) -> list[Value]:
@@ -70,11 +77,7 @@ def decoded_quickly(e4m3: Value, target: Target) -> list[Value]:
     normalised = 0, 8, 16, 20, 24, 26, 28, 30, 32
     codes = magnitudes + look_up([code - i for i, code in enumerate(normalised)], least(magnitudes, 8), target.look_up)
     signs = (e4m3.view(I16) >> 4 & 0x0808).view(I8)
-    values = []
-    for half in _joined_bytes(codes, signs):
-        bf16_pairs = (half << 4).view(I32)
-        values += [(bf16_pairs << 16).view(F32), (bf16_pairs & -0x10000).view(F32)]
-    return values
+    return [values for half in joined_bytes(codes, signs) for values in unpaired(half << 4)]
 
 
 def _rounded(x: Value, bias: int, mantissa_bits: int) -> Value:
@@ -95,6 +98,13 @@ def encoded(x: Value) -> Value:
 def widened(bits: Value, dtype: torch.dtype, target: Target) -> Value:
     if dtype == torch.float16:
         return _from_fp16(bits, target)
+    if dtype == E4M3:
+        return decoded(bits, target) * (1 / DECODED_SCALE)
+    if dtype == E8M0:  # FP32's exponent, but for the two ends: 2^-127 and NaN
+        moved = (bits.to(I32) & 0xFF) << 23
+        return where(moved.equals(0) | moved.equals(INFINITY), moved | 1 << 22, moved).view(F32)
+    if dtype == torch.uint8:  # zero points, which are subtracted from four bytes at once
+        return ((bits.to(I32) & 0xFF) * 0x01010101).view(F32)
     return (bits.to(I32) << 16 if dtype == torch.bfloat16 else bits).view(F32)
 
 

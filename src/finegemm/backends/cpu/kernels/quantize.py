@@ -1,4 +1,4 @@
-"""Quantises a square of 128 by 128 in each task, bit for bit as reference/quantize.py."""
+"""Quantises to FP8, bit for bit as reference/quantize.py. Magnitudes compare as integers, so NaN is the largest."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from finegemm.backends.cpu.code import (
 from finegemm.backends.cpu.kernels.memory import load_some, store_some
 from finegemm.backends.cpu.kernels.numbers import INFINITY, MAGNITUDE, bits_of, encoded, widened
 from finegemm.backends.cpu.target import Target
-from finegemm.backends.cpu.tasks import Word, arguments, own_tasks
+from finegemm.backends.cpu.tasks import Task, Word, arguments, own_tasks
 from finegemm.base.formats import Block
 from finegemm.reference.quantize import LARGEST_E4M3
 
@@ -36,14 +36,15 @@ class Constants(NamedTuple):
     copy_bytes: Word  # the kernel's address
 
 
-def _scales(amax: Value, own: Constants) -> Value:
-    scales = ((most(amax, own.smallest_amax.to(I32))).view(F32) * (1 / LARGEST_E4M3)).view(I32)
+def _scales(amax: Value, own: Constants, divides: bool = False) -> Value:
+    amax = most(amax, own.smallest_amax.to(I32)).view(F32)
+    scales = (amax / LARGEST_E4M3 if divides else amax * (1 / LARGEST_E4M3)).view(I32)
     rounded_up = where(scales & MAGNITUDE > INFINITY, scales, scales + 0x7FFFFF & INFINITY)
     return where(own.power_of_two > 0, rounded_up, scales).view(F32)
 
 
 def quantize(record: Value, *, target: Target, dtype: torch.dtype, block: Block) -> None:
-    """Magnitudes are compared as integers, which puts NaN above all else."""
+    """Each task is a square of 128 by 128."""
     (x, data, scales), constants = arguments(record, 3, len(Constants._fields))
     own, by_row, by_column = Constants(*constants), block[0] == 1, block[1] == 1
     zeros = as_value(0, vector(I32))
@@ -87,3 +88,25 @@ def quantize(record: Value, *, target: Target, dtype: torch.dtype, block: Block)
                     store(encoded(load(vector(F32), values + (row * SIDE + i) * 4) * inverse), e4m3 + row * SIDE + i)
             result = data.at(task.matrix, to_row, to_column), data.row_stride, data.column_stride
             call(own.copy_bytes, *result, e4m3, SIDE, 1, rows, columns)
+
+
+def quantize_by_row(record: Value, *, target: Target, dtype: torch.dtype) -> None:
+    """Each task has whole rows, and reads them twice."""
+    (x, data, scales), constants = arguments(record, 3, len(Constants._fields))
+
+    def values_at(task: Task, row: Value, i: Value) -> Value:
+        bits = load_some(bits_of(dtype), x.at(task.matrix, row, i), x.column_stride, task.columns - i)
+        return widened(bits, dtype, target)
+
+    for task in own_tasks(record):
+        for row in steps(task.row, task.row + task.rows):
+            largest = [as_value(0, vector(I32))]
+            for i in steps(0, task.columns, LANES, largest):
+                largest[0] = most(values_at(task, row, i).view(I32) & MAGNITUDE, largest[0])
+            store(
+                scale := _scales(largest[0].reduce(most), Constants(*constants), divides=True),
+                scales.at(task.matrix, row, 0),
+            )
+            for i in steps(0, task.columns, LANES):
+                e4m3 = encoded(values_at(task, row, i) / scale)
+                store_some(e4m3, data.at(task.matrix, row, i), data.column_stride, task.columns - i)

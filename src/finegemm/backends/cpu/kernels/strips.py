@@ -3,14 +3,18 @@
 Each sum is made in an order that follows from K and the target alone.
 """
 
+import itertools
 import math
 import operator
 
 from finegemm.backends.cpu.code import (
     F32,
     I8,
+    I32,
+    LANES,
     Value,
     as_value,
+    call,
     default_float_mode,
     least,
     load,
@@ -24,7 +28,8 @@ from finegemm.backends.cpu.code import (
     vector,
     when,
 )
-from finegemm.backends.cpu.kernels.memory import load_some
+from finegemm.backends.cpu.kernels.decoders import Decoder
+from finegemm.backends.cpu.kernels.memory import load_first, load_some, transposed
 from finegemm.backends.cpu.kernels.numbers import (
     DECODED_SCALE,
     QUICK_SCALE,
@@ -126,23 +131,101 @@ def _sums(b: Operand, columns: list[Value], values: Value, scales: Value, target
     return [load(register, total).reduce(operator.add) for total in totals]
 
 
-def strips(record: Value, *, target: Target, height: int) -> None:
+def _widen_rows(
+    a: Operand, kernel: Value, room: Value, values: Value, decoder: Decoder, target: Target, height: int
+) -> None:
+    """Values become [K / step, height, step], in the order of the decoder's registers."""
+    register, size, depth = vector(F32, target.lanes), 4 * target.lanes, a.task.part.depth
+    step = target.lanes * decoder.per_word
+    store(as_value(0.0, vector(F32, step)), room + depth * 4)
+    for i in steps(0, height):
+        call(kernel, room, a.at(least(i, a.task.rows - 1), 0), a.step, depth, 1)
+        for k in steps(0, depth, step):
+            lines = [load(register, room + k * 4 + j * size) for j in range(decoder.per_word)]
+            for j, line in enumerate(transposed(lines)):
+                store(line, values + (k * height + i * step) * 4 + j * size)
+
+
+def _widen_scales(given: Arguments, b: Operand, column: Value, rooms: list[Value], decoder: Decoder) -> None:
+    """And any zero points: one for each span."""
+    own = given.constants
+    for (tensor, kernel), room in zip(given.per_block(decoder), rooms, strict=True):
+        source = b.scales_of(column, tensor), tensor.column_stride
+        call(kernel, room, *source, own.b_blocks, own.b_block // decoder.span)
+
+
+def _widened_sums(
+    b: Operand,
+    columns: list[Value],
+    values: Value,
+    scales: list[list[Value]],
+    decoder: Decoder,
+    target: Target,
+    height: int,
+) -> list[Value]:
+    """As `_sums`. Each lane sums the products of one word, and then takes that word's scale."""
+    register, size, per_byte = vector(F32, target.lanes), 4 * target.lanes, 8 // decoder.bits
+    weights, length = [b.at(column, 0) for column in columns], b.task.part.depth // per_byte
+    spans = [lane * decoder.per_word // decoder.span for lane in range(target.lanes)]
+    totals = [as_value(0.0, register)] * (len(columns) * height)
+
+    def add_products(place: Value, data: list[Value]) -> None:
+        def in_lanes(room: Value) -> Value:
+            return load(vector(F32, spans[-1] + 1), room + place // (decoder.span // per_byte) * 4).pick(spans)
+
+        decoding = [
+            decoder.decode(some.view(I32), target, *map(in_lanes, own[1:]))
+            for some, own in zip(data, scales, strict=True)
+        ]
+        rows, sums = values + place * (per_byte * height * 4), list[Value]()
+        for piece, factors in enumerate(zip(*decoding, strict=True)):  # stream by stream, LLVM would spill a's values
+            lefts = [load(register, rows + (i * decoder.per_word + piece) * size) for i in range(height)]
+            pairs = enumerate(itertools.product(factors, lefts))
+            sums = [multiply_add(x, y, sums[i]) if piece else x * y for i, (x, y) in pairs]
+        for i, word_sum in enumerate(sums):
+            totals[i] = multiply_add(word_sum, in_lanes(scales[i // height][0]), totals[i])
+
+    whole = length & -size
+    for place in steps(0, whole, size, totals):
+        for stream in weights:
+            prefetch(stream + place + AHEAD)
+        add_products(place, [load(vector(I8, size), stream + place) for stream in weights])
+    with when(whole < length, totals):
+        add_products(whole, [load_first(I8, stream + whole, length - whole, size, target) for stream in weights])
+    return [total.reduce(operator.add) for total in totals]
+
+
+def strips(record: Value, *, target: Target, height: int, decoder: Decoder | None = None) -> None:
+    """With a decoder, a product with widening; else one in block FP8."""
     given, streams = Arguments(record), _streams(target, height)
     own, depth = given.constants, given.constants.most_depth + BLOCK_K
-    sizes = depth * height * 4, depth // BLOCK_K * height * 4, own.b_is_strided * MOST_STRIDED_WIDTH * depth
-    with default_float_mode(target.family), on_heap(*sizes, MOST_WIDTH * height * 4) as (values, scales, e4m3, totals):
+    sizes = [depth * height * 4, own.b_is_strided * MOST_STRIDED_WIDTH * depth, MOST_WIDTH * height * 4]
+    rooms = streams * len(given.per_block(decoder)) if decoder else 0
+    # A row of a, and each stream's scales and zero points with the room that `widen` needs; or a's scales.
+    sizes += [depth * 4, *[depth // 2 + 16 * LANES] * rooms] if decoder else [depth // BLOCK_K * height * 4]
+    with default_float_mode(target.family), on_heap(*sizes) as (values, copies, totals, of_a, *of_b):
         decoded_strip = [as_value(-1)]
         for task in own_tasks(record, decoded_strip):
-            a, b = given.operands(task)
-            b = b.contiguous(own.b_is_strided > 0, own.copy_bytes, e4m3, task.columns, 0, task.part.depth)
+            (a, b), length = given.operands(task), task.part.depth * (decoder.bits if decoder else 8) // 8
+            b = b.contiguous(own.b_is_strided > 0, own.copy_bytes, copies, task.columns, 0, length)
             with when(task.strip.differs(decoded_strip[0])):
-                _decode_rows(a, values, scales, target, height)
+                if decoder:
+                    _widen_rows(a, own.widen_a, of_a, values, decoder, target, height)
+                else:
+                    _decode_rows(a, values, of_a, target, height)
             decoded_strip[0] = task.strip
 
             # Each stream has a run of columns, which is one run in memory if b is contiguous.
             run = (task.columns + streams - 1) // streams
             for first in steps(0, run):
                 columns = [least(first + run * j, task.columns - 1) for j in range(streams)]
-                for i, total in enumerate(_sums(b, columns, values, scales, target, height)):
+                if decoder:
+                    scales = [of_b[j::streams] for j in range(streams)]
+                    for column, room in zip(columns, scales, strict=True):
+                        _widen_scales(given, b, column, room, decoder)
+                    sums = _widened_sums(b, columns, values, scales, decoder, target, height)
+                else:
+                    sums = _sums(b, columns, values, of_a, target, height)
+                for i, total in enumerate(sums):
                     store(total, totals + (columns[i // height] + i % height * MOST_WIDTH) * 4)
             given.finish(task, totals, MOST_WIDTH * 4, 0, task.columns)
