@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
+import formats
 import torch
 from lapack import matrix
 from support import (
@@ -21,6 +22,7 @@ from support import (
     FP64,
     KINDS,
     LAYOUTS,
+    as_multiplied,
     as_passed,
     blank,
     ends_of,
@@ -39,6 +41,7 @@ from finegemm import reference
 from finegemm.base.cache import Cache
 from finegemm.base.formats import BLOCKS
 from finegemm.base.groups import counted_rows
+from finegemm.base.quantized import from_parts
 from finegemm.compat import deep_gemm as dg
 from finegemm.ops import training
 
@@ -60,8 +63,7 @@ class Case(NamedTuple):
         def rebuilt(x):
             if not isinstance(x, fg.Quantized):
                 return next(parts)
-            stored = fg.Quantized(next(parts), next(parts), x._format.block, x.power_of_two)
-            return stored.mT if x._transposed else stored
+            return from_parts(tuple(next(parts) for _ in x._parts), x._format, x._transposed)
 
         return self.function(*map(rebuilt, self.values))
 
@@ -178,6 +180,64 @@ def _moe(form, device):
 
     expected = reference.moe(_as_quantized(x, down) if kind == "fp8" else x, gate, up, down, ids, weights, limit)
     return Case(function, [x, gate, up, down, ids, weights], within(expected))
+
+
+def _weights_matmul(form, device):
+    kind, dtype, fp8 = form.choice(list(formats.FORMATS)), form.choice([BF16, BF16, FP16]), form.random() < 0.2
+    m, n, k = _side(form, device), _side(form, device, form.choice([1, 16])), _side(form, device, _step(form, kind))
+    x, w = operand((m, k), dtype, device), formats.weights(kind, (n, k), device)
+    bias, has_bias = operand((n,), dtype, device), form.random() < 0.3
+
+    def function(x, w, bias):
+        return [fg.matmul(x, w.mT, bias=bias if has_bias else None, fp8=fp8)]
+
+    expected = reference.matmul(as_multiplied(x, w, fp8), w.mT, *[bias] * has_bias)
+    return Case(function, [laid_out(x, _layout(form)), laid_out(w, _layout(form)), bias], within(expected))
+
+
+def _step(form, kind):
+    return max(formats.group_of(kind), form.choice([1, 32, 32, 128]))
+
+
+def _weights_quantize(form, device):
+    kind, dtype, has_out = form.choice(list(formats.FORMATS)), form.choice([BF16, FP16, FP32]), form.random() < 0.4
+    name, block, _ = formats.FORMATS[kind]
+    x = operand((*form.choice([(), (2,)]), _side(form, device), _side(form, device, _step(form, kind))), dtype, device)
+    expected, room = (reference.quantize(y, block, format=name) for y in (x, -2 * x))
+
+    def function(x, out):
+        return list(fg.quantize(x, block, format=name, out=out if has_out else None)._parts)
+
+    def check(results):
+        assert all(itertools.starmap(same_bits, zip(results, expected._parts, strict=True)))
+
+    return Case(function, [laid_out(x, _layout(form)), laid_out(room, _layout(form))], check)
+
+
+def _weights_grouped_mm(form, device):
+    kind, sizes, is_masked = form.choice(list(formats.FORMATS)), _sizes(form, device), form.random() < 0.4
+    n, k = (min(_side(form, device, step), 1024) for step in (form.choice([1, 16]), _step(form, kind)))
+    x = operand((len(sizes), max(sizes) + 1, k) if is_masked else (sum(sizes) + 3, k), BF16, device)
+    name, ends = ("counts", torch.tensor(sizes, device=device)) if is_masked else ("offs", ends_of(sizes, device))
+    w = formats.weights(kind, (len(sizes), n, k), device)
+    expected = reference.grouped_mm(as_multiplied(x, w), w.mT, **{name: ends})
+    return Case(lambda x, w, ends: [fg.grouped_mm(x, w.mT, **{name: ends})], [x, w, ends], within(expected))
+
+
+def _moe_with_options(form, device):
+    kind, limit = form.choice(["fp8", "bf16", *formats.FORMATS]), form.choice([None, 1.5])
+    activation, has_biases = form.choice(["swiglu", "swiglu_oai", "geglu"]), form.random() < 0.6
+    hidden, inner = form.choices([128, 256] if kind in ("int4", "int4-64-fp16z") else [128, 160, 288], k=2)
+    sides = min(_side(form, device), 512), form.randint(1, 3), (count := form.randint(1, 4)), hidden, inner
+    x, pair, down, ids, weights = (layer_case if kind in KINDS else formats.experts)(kind, *sides, device)
+    biases = [operand((count, columns), BF16, device) / 2 for columns in (inner, inner, hidden) if has_biases]
+
+    def function(x, gate, up, down, ids, weights, *biases):
+        options = {"gate_up_bias": biases[:2], "down_bias": biases[2]} if biases else {}
+        return [fg.moe(x, (gate, up), down, ids, weights, activation=activation, swiglu_limit=limit, **options)]
+
+    expected = reference.moe(as_multiplied(x, down), *pair, down, ids, weights, limit, activation, biases or [None] * 3)
+    return Case(function, [x, *pair, down, ids, weights, *biases], within(expected))
 
 
 def _training(form, device):
@@ -384,6 +444,7 @@ MAKERS = {
     maker.__name__[1:]: maker
     for maker in (
         *(_matmul, _quantize, _grouped_mm, _ragged_sum, _moe, _training, _trainable_experts, _high_precision, _linalg),
+        *(_weights_matmul, _weights_quantize, _weights_grouped_mm, _moe_with_options),
         *(_drop_in_dense, _drop_in_contiguous, _drop_in_masked, _drop_in_k_grouped, _drop_in_einsum),
         *(_drop_in_gaps, _drop_in_prenorm, _drop_in_logits, _drop_in_cast),
     )

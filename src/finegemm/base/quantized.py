@@ -20,7 +20,7 @@ from finegemm.base.formats import (
 )
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
-from finegemm.base.tracing import check_memory, is_traced
+from finegemm.base.tracing import check_memory, is_traced, is_wrapper
 
 
 def check_parts(data: Tensor | Layout, scales: Tensor | Layout, format: Format) -> None:
@@ -58,7 +58,8 @@ def _zero_points(given: Any, scales: Tensor) -> Tensor:
             f"zero_points has shape {tuple(given.shape)} on {given.device}; "
             f"expected one for each scale, unpacked: {tuple(scales.shape)} on {scales.device}"
         )
-    if not (is_traced() or given.is_meta or (given.is_cuda and torch.cuda.is_current_stream_capturing())):
+    is_opaque = is_traced() or given.is_meta or is_wrapper(given) or given.is_neg()  # an eager product refuses those
+    if not (is_opaque or (given.is_cuda and torch.cuda.is_current_stream_capturing())):
         check_memory(zero_points=given)
         if given.numel() and (most := int(given.max())) > 15:
             raise ValueError(f"zero_points holds {most}; expected codes from 0 to 15")

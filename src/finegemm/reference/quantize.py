@@ -1,4 +1,4 @@
-"""What `quantize` computes, bit for bit. Apart from block FP8, that is what compressed-tensors computes."""
+"""What `quantize` computes, bit for bit. Beyond FP8 it follows compressed-tensors, unless FP16 over- or underflows."""
 
 import itertools
 from typing import Any
@@ -51,11 +51,12 @@ def rounded(
 
     extra: tuple[Tensor, ...] = ()
     if format.name == "fp8":
-        scales = _fp8_scales(amax.float().clamp(min=smallest_amax), format).to(scale_dtype)
+        scales = _fp8_scales(amax.float().clamp(min=smallest_amax), format)
+        scales = (scales.clamp(min=2.0**-24) if scale_dtype == torch.float16 else scales).to(scale_dtype)  # never zero
         ratios = blocks.float() * scales.reciprocal() if format.is_block_fp8 else blocks.float() / scales.float()
     elif format.name == "nvfp4":
         assert largest is not None
-        factor = (LARGEST_E4M3 * LARGEST_E2M1 / largest).float().nan_to_num(1, 1)
+        factor = _nvfp4_factor(largest)
         scales, extra = _nvfp4_scales(amax, factor), (factor.reciprocal()[..., 0, 0],)
         ratios, format = blocks / (scales.float() / factor), format._replace(global_scale=True)
     elif format.element in ("e2m1", "e4m3"):
@@ -78,6 +79,12 @@ def _fp8_scales(amax: Tensor, format: Format) -> Tensor:
         return scales
     rounded_up = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     return torch.where(scales.isnan(), scales, rounded_up)
+
+
+def _nvfp4_factor(largest: Tensor) -> Tensor:
+    """In the source's type. FP16 overflows for a matrix below 0.041, which compressed-tensors then leaves unscaled."""
+    own, wide = (LARGEST_E4M3 * LARGEST_E2M1 / x for x in (largest, largest.float()))
+    return torch.where(own.isfinite(), own, wide).nan_to_num(1, 1)
 
 
 def _nvfp4_scales(amax: Tensor, factor: Tensor) -> Tensor:

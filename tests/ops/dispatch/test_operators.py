@@ -1,5 +1,6 @@
 """The operators that torch.compile sees."""
 
+import formats
 import pytest
 import torch
 from calls import cold_caches
@@ -50,16 +51,25 @@ def test_opcheck(device, monkeypatch, name):
     left, right, sizes, _ = grouped_case("rows", "fp8", [5, 9], 128, 256, device, spare=0)
     layer, experts = layer_case("fp8", 5, 2, 3, 256, 128, device), fg.nn.Experts(1, 256, 128, device)
     tokens, offs = x.clone().requires_grad_(), torch.tensor([128], device=device)
+    int4, nvfp4 = (formats.weights(kind, (2, 128, 256), device) for kind in ("int4-32z", "nvfp4"))
+    packed, room, bias = formats.experts("nvfp4", 5, 2, 3, 256, 128, device), nvfp4[0], x[:3].clone()
     torch.compiler.reset()
     calls = {
-        "matmul": lambda: (fg.matmul(a, b), fg.matmul(x, x.mT)),
+        "matmul": lambda: (fg.matmul(a, b), fg.matmul(x, x.mT), fg.matmul(x, int4.mT)),
         "matmul_into": lambda: fg.matmul(a, b, out=x[:20, :128].clone()),
-        "grouped_mm": lambda: fg.grouped_mm(left, right, **sizes),
+        "grouped_mm": lambda: (fg.grouped_mm(left, right, **sizes), fg.grouped_mm(x, nvfp4.mT, **sizes)),
         "grouped_mm_into": lambda: fg.grouped_mm(left, right, **sizes, out=x[:14, :128].clone()),
-        "moe": lambda: fg.moe(*layer),
+        "moe": lambda: (fg.moe(*layer), fg.moe(*packed, activation="swiglu_oai", down_bias=bias)),
         "moe_into": lambda: fg.moe(*layer, out=x[:5].clone()),
-        "quantize": lambda: (fg.quantize(x), fg.quantize(x, (128, 1)), fg.quantize(x[None], counts=offs)),
-        "quantize_into": lambda: fg.quantize(x[:20], out=a),
+        "quantize": lambda: (
+            fg.quantize(x),
+            fg.quantize(x, (128, 1)),
+            fg.quantize(x[None], counts=offs),
+            fg.quantize(x, format="nvfp4"),
+            fg.quantize(x, format="mxfp4"),
+            fg.quantize(x, format="int4"),
+        ),
+        "quantize_into": lambda: (fg.quantize(x[:20], out=a), fg.quantize(x, format="nvfp4", out=room)),
         "cast_transpose": lambda: experts(tokens, offs=offs),
         "drop_in": lambda: deep_gemm.fp8_gemm_nt(*as_passed(a, b), x[:20, :128].clone()),
     }

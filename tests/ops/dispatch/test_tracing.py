@@ -5,6 +5,7 @@ import functools
 import io
 from contextlib import contextmanager
 
+import formats
 import pytest
 import torch
 from calls import MAKERS, bytes_of, case_of, cold_caches, moved
@@ -24,6 +25,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated"),
 ]
 EVERY_OPERATION = pytest.mark.parametrize("name", MAKERS)
+PRODUCTS = "matmul", "int4", "nvfp4", "quantize", "grouped_mm", "moe", "layer", "drop-in"
 NO_OPERATOR = "drop_in_prenorm", "drop_in_logits"
 
 
@@ -56,7 +58,16 @@ def products(device):
     floats, ids = operand((5, 256), BF16, device), torch.zeros(5, 1, dtype=torch.int32, device=device)
     out, offs, q = operand((5, 128), BF16, device), ends_of([2, 3], device), fg.Quantized
     layer = fg.nn.Linear(256, 128, False, device, trainable=False)
+    int4, nvfp4 = (formats.weights(kind, (128, 256), device) for kind in ("int4-32z", "nvfp4"))
     return {
+        "int4": (
+            lambda x, b, t, z: fg.matmul(x, q(b, t, (1, 32), format="int4", zero_points=z).mT),
+            [floats, int4.data, int4.scales, int4.zero_points],
+        ),
+        "nvfp4": (
+            lambda x, b, t, g: fg.matmul(x, q(b, t, format="nvfp4", global_scale=g).mT),
+            [floats, nvfp4.data, nvfp4.scales, nvfp4.global_scale],
+        ),
         "matmul": (
             lambda a, s, b, t, bias, out: fg.matmul(q(a, s, (1, 128)), q(b, t).mT, bias=bias, out=out),
             [x.data, x.scales, w.data, w.scales, out[0].clone(), out],
@@ -82,7 +93,7 @@ def products(device):
 
 
 @pytest.mark.parametrize("spoiler", SPOILERS)
-@pytest.mark.parametrize("name", ["matmul", "quantize", "grouped_mm", "moe", "layer", "drop-in"])
+@pytest.mark.parametrize("name", PRODUCTS)
 def test_a_tensor_whose_values_are_not_at_its_address_is_refused_also_after_a_plain_one(device, name, spoiler):
     function, tensors = products(device)[name]
     function(*tensors)
@@ -141,7 +152,7 @@ def test_a_mode_that_only_looks_on_changes_nothing(device, name):
     case.check(results)
 
 
-@pytest.mark.parametrize("name", ["matmul", "quantize", "grouped_mm", "moe", "layer", "drop-in"])
+@pytest.mark.parametrize("name", PRODUCTS)
 def test_real_tensors_among_fake_ones(device, name):
     function, tensors = products(device)[name]
     expected, before = function(*tensors), [x.clone() for x in tensors]
