@@ -63,7 +63,7 @@ def test_published_fp8_keeps_its_bits(device, tmp_path, kind, variant):
     tensors, model = publish(plain, tmp_path, **variant), fg.load(tmp_path, device=device)
     state = models.weights_of(model)
     for name, tensor in tensors.items():
-        data, scales = state[models.from_published(name).removesuffix("_inv").removesuffix("_scale")]
+        data, scales, *_ = state[models.from_published(name).removesuffix("_inv").removesuffix("_scale")]
         assert (
             same_bits(scales.cpu(), tensor.float())
             if "_scale" in name

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import CONFIGS, logits, publish, safetensors, small_model, transformers
+from models import CONFIGS, OTHER_EXPERTS, assert_similar, logits, publish, safetensors, small_model, transformers
 from support import FP8, FP32, output_of, same_bits, start_python
 
 import finegemm as fg
 from finegemm.checkpoints import atomic
+from finegemm.nn.fused import fused_weights
 
 MORE_EXPERTS = {"phimoe": {"num_local_experts": 2}, "granitemoe": {"num_local_experts": 2}}
 
@@ -35,7 +36,7 @@ def assert_same_weights(theirs, ours):
     """Element by element, with the experts' matrices single on both sides."""
     found, expected = (fg.checkpoints.models.weights_of(model) for model in (theirs, ours))
     assert found.keys() == expected.keys()
-    for name, (data, scales) in expected.items():
+    for name, (data, scales, *_) in expected.items():
         assert torch.equal(found[name].data, data if scales is None else fg.Quantized(data, scales).dequantize()), name
 
 
@@ -52,6 +53,35 @@ def test_save_pretrained_after_convert_reloads_as_the_same_model(tmp_path, monke
     if kind in ("qwen3_moe", "mixtral"):
         assert (FP8 in {x.dtype for x in matrices}) == (not training)
         assert training or same_bits(logits(fg.load(tmp_path, device="cpu")), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:finegemm. the format has no FP8 form")
+@pytest.mark.parametrize("way", ["save", "save_pretrained"])
+@pytest.mark.parametrize("kind", OTHER_EXPERTS)
+def test_experts_with_biases_or_clamps_are_saved_whole(tmp_path, kind, way):
+    plain = small_model(kind, FP32)
+    model = fg.convert(copy.deepcopy(plain))
+    fg.save(model, tmp_path) if way == "save" else model.save_pretrained(tmp_path)
+    # `save` writes the names in memory, and DeepSeek-V4's published ones differ.
+    is_ours = (kind, way) == ("deepseek_v4", "save")
+    again = fg.load(tmp_path, device="cpu", skip="experts") if is_ours else reloaded(tmp_path)
+    own, before, after = (each.model.layers[1].mlp.experts for each in (model, plain, again))
+    for name, weight in fused_weights(after).items():
+        assert torch.equal(weight.data, fg.Quantized(*own.weights()[name][:2]).dequantize())
+    assert all(x.ndim == 3 or torch.equal(getattr(after, name), x) for name, x in before.named_parameters())
+    if way == "save":
+        loaded = fg.load(tmp_path, device="cpu")
+        assert ("model.layers.1.mlp.experts" in fg.nn.skipped(loaded)) == (kind == "gpt_oss")
+        assert_similar(logits(fg.convert(loaded)), logits(model), 0.03)
+
+
+@pytest.mark.parametrize("options", [{"format": "mxfp4"}, {"format": "int8"}, {"block": (1, None)}], ids=str)
+def test_other_formats_are_refused_before_anything_is_written(tmp_path, options):
+    model = fg.convert(fg.convert(small_model("qwen3"), skip="lm_head"), skip="layers", **options)
+    for write in model.save_pretrained, lambda folder: fg.save(model, folder):
+        with pytest.raises(ValueError, match=r"lm_head is .* save the model's state_dict"):
+            write(tmp_path / "new")
+    assert not list(tmp_path.iterdir())
 
 
 def _wrapped(model):

@@ -32,6 +32,15 @@ CONFIGS = {
         **{"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "q_lora_rank": 128},
     },
 }
+# Their experts have biases or clamps. The limits are low enough to matter.
+OTHER_EXPERTS = {
+    "gpt_oss": _GATED
+    | {"intermediate_size": 128, "num_local_experts": 3, "num_experts_per_tok": 3, "swiglu_limit": 0.3},
+    "deepseek_v4": {
+        **{"moe_intermediate_size": 128, "n_routed_experts": 3, "num_experts_per_tok": 3, "swiglu_limit": 0.3},
+        **{"head_dim": 128, "q_lora_rank": 128, "o_groups": 2, "o_lora_rank": 128, "index_n_heads": 2, "hc_mult": 2},
+    },
+}
 FP8_SECTION = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
 COMPRESSED_SECTION = {
@@ -48,8 +57,12 @@ COMPRESSED_SECTION = {
 
 
 def small_model(kind, dtype=BF16, **changes):
-    config = transformers.AutoConfig.for_model(kind, **_COMMON | CONFIGS[kind] | changes)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | (CONFIGS | OTHER_EXPERTS)[kind] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):  # they start as zeros
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
 
 
 @torch.no_grad()

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from models import CONFIGS, assert_similar, logits, small_model
-from support import FP8, compiled
+from models import CONFIGS, OTHER_EXPERTS, assert_similar, logits, small_model
+from support import BF16, FP8, FP32, compiled
 from torch import nn
 
 import finegemm as fg
+from finegemm import reference
 
 TIED, ROUTER = "its weight is tied to another module's", "it is a router"
 
@@ -116,3 +117,80 @@ def test_refusals_change_nothing():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
     assert type(model[0]) is nn.Linear
+
+
+@torch.no_grad()
+def round_weights(module, format, block=None):
+    """In place, to the values that the format holds."""
+    for child in module.modules():
+        transposed = getattr(child, "is_transposed", False) or type(child).__name__ == "Conv1D"
+        for name, w in child.named_parameters(recurse=False):
+            if w.ndim == 3 or (name == "weight" and (transposed or type(child) is nn.Linear)):
+                w = w.mT if transposed else w
+                w.copy_(reference.quantize(w, block, format=format).dequantize())
+    return module
+
+
+@pytest.mark.parametrize(
+    ("kind", "format"), [("gpt2", "int4"), ("qwen3_moe", "int8"), ("gpt_oss", "mxfp4"), ("deepseek_v4", "mxfp4")]
+)
+def test_a_model_in_another_format_gives_the_logits_of_its_rounded_weights(device, kind, format):
+    plain = small_model(kind, FP32, tie_word_embeddings=False, num_hidden_layers=1).to(device)
+    model = fg.convert(copy.deepcopy(plain), format=format)
+    assert {m.format for m in model.modules() if isinstance(m, fg.nn.Linear | fg.nn.Experts)} == {format}
+    assert all(name.endswith("o_a_proj") for name in fg.nn.skipped(model))  # DeepSeek-V4's subclass
+    found, state = logits(model), copy.deepcopy(model.state_dict())
+    for other in plain.state_dict(), state:
+        for layer in model.modules():
+            if isinstance(layer, fg.nn.Linear | fg.nn.Experts):
+                layer.reset_parameters()
+        model.load_state_dict(other)
+        assert torch.equal(logits(model), found)
+    assert_similar(found, logits(round_weights(plain, format)), 0.02)
+
+
+@pytest.mark.parametrize("kind", OTHER_EXPERTS)
+def test_experts_with_biases_and_clamps_run_whole_in_moe(device, kind):
+    plain = small_model(kind, FP32).model.layers[0].mlp.experts.to(device)
+    layer, x = fg.convert(plain, format="mxfp4"), torch.randn(20, 256, device=device).to(BF16)
+    weights, ids = torch.rand(20, 3, device=device).topk(2)
+    assert (layer.activation, layer.swiglu_limit) == ("swiglu_oai" if kind == "gpt_oss" else "swiglu", 0.3)
+    with torch.no_grad():
+        expected = round_weights(plain, "mxfp4")(x.float(), ids, weights)
+    torch.testing.assert_close(layer(x, ids, weights).float(), expected, rtol=2**-6, atol=expected.abs().max() / 200)
+
+
+def test_experts_are_known_by_what_their_gate_does():
+    def experts(kind, **changes):
+        return small_model(kind, num_hidden_layers=1, **changes).model.layers[0].mlp.experts
+
+    v4 = small_model("deepseek_v4").model.layers[0].mlp.experts
+    late = copy.deepcopy(v4)  # it clamps after the activation, as Step3.7 does
+    late._apply_gate = lambda x: (
+        nn.functional.silu(x.chunk(2, -1)[0]).clamp(max=0.3) * x.chunk(2, -1)[1].clamp(-0.3, 0.3)
+    )
+    parts = {"v4": v4, "late": late, "oss": experts("gpt_oss"), "alpha": experts("gpt_oss", swiglu_alpha=1.7)}
+    model = nn.ModuleDict(parts | {"geglu": experts("qwen3_moe", hidden_act="gelu_pytorch_tanh")})
+    assert fg.nn.skipped(fg.convert(model, training=True)).keys() == {"late", "oss", "alpha", "geglu"}
+    assert "training needs" in fg.nn.skipped(model)["oss"]
+    assert fg.nn.skipped(fg.convert(model)).keys() == {"late", "alpha"}
+    assert (model.v4.swiglu_limit, model.geglu.activation) == (0.3, "geglu")
+
+
+def test_layers_that_do_not_fit_the_format_stay_for_another():
+    class Sized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(128, 8)
+
+        def forward(self, x):
+            return self.inner(x.view(-1, self.inner.weight.shape[1]))
+
+    model = nn.Sequential(nn.Linear(128, 96), nn.Linear(96, 128), fg.nn.Experts(2, 128, 160), Sized())
+    assert fg.nn.skipped(fg.convert(model, format="int4")) == {
+        "1": "its K is 96, but int4 in blocks of (1, 128) needs a multiple of 128 columns",
+        "2": "its K is 160, but int4 in blocks of (1, 128) needs a multiple of 128 columns",
+        "3.inner": "its parent reads the weight itself",
+    }
+    fg.convert(model, format="mxfp8", skip="0")
+    assert [layer.format for layer in (*model[:3], model[3].inner)] == ["int4", "mxfp8", "mxfp8", "mxfp8"]

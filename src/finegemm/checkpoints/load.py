@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from finegemm.base.formats import fp8
 from finegemm.checkpoints import matching, models, shards
 from finegemm.checkpoints.folder import Folder, need
 from finegemm.checkpoints.matching import Source
 from finegemm.checkpoints.scheme import scheme_of
 from finegemm.nn import conversion
-from finegemm.nn.layer import Layer, Weight
+from finegemm.nn.layer import Layer
 from finegemm.nn.pretrained import section_for
+from finegemm.nn.weight import Weight
 from finegemm.ops.checks import RESULT_TYPES, check_switch
 
 
@@ -59,15 +61,19 @@ def load(
             raise ValueError(f"{source}: generation_config.json: {error}") from error
 
     sources = matching.sources_for(model, shards.entries_of(folder), scheme, source)
-    reasons, power_of_two = conversion.reasons_to_skip(model, skip), bool(scheme and scheme.power_of_two)
+    format = fp8(power_of_two=bool(scheme and scheme.power_of_two))
+    reasons = conversion.reasons_to_skip(model, skip, training, format)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if conversion.is_experts(module) and not conversion.has_plain_layout(module):
+            reasons[name] = reasons[name] or "load cannot quantise experts in its layout; convert the loaded model"
     for name in reasons.keys() - matching.layers_in_fp8(sources) if scheme else ():
         reasons[name] = reasons[name] or "the checkpoint has it unquantised"
-    conversion.swap(model, reasons, lambda module: conversion.replacement(module, training, power_of_two))
+    conversion.swap(model, reasons, lambda module: conversion.replacement(module, training, format))
     _allocate(model, place)
 
-    _fill(models.weights_of(model), sources, power_of_two, progress)
+    _fill(models.weights_of(model), sources, progress)
     if not training and any(isinstance(module, Layer) for module in model.modules()):
-        model.config.quantization_config = section_for(list(conversion.skipped(model)), power_of_two)
+        model.config.quantization_config = section_for(list(conversion.skipped(model)), format.power_of_two)
     model.config.name_or_path = str(source)
     return model.train(training)
 
@@ -84,7 +90,7 @@ def _allocate(model: Module, device: torch.device) -> None:
                 tensors[name] = None if old is None else made[old]
 
 
-def _fill(targets: dict[str, Weight], sources: dict[str, Source], power_of_two: bool, progress: bool) -> None:
+def _fill(targets: dict[str, Weight], sources: dict[str, Source], progress: bool) -> None:
     from rich.console import Console  # here, to keep importing finegemm quick
     from rich.progress import track
 
@@ -93,7 +99,7 @@ def _fill(targets: dict[str, Weight], sources: dict[str, Source], power_of_two: 
     for name, values in zip(names, _values(list(sources.values())), strict=True):
         target = targets[name]
         if id(target.data) not in filled:
-            target.fill(values, power_of_two)
+            target.fill(values)
         elif not torch.equal(target.data, values.data.to(target.data)):
             raise ValueError(f"{sources[name].data} differs from the tensor that config.json ties it to")
         filled.add(id(target.data))

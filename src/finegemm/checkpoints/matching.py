@@ -8,8 +8,8 @@ from finegemm.base.formats import E4M3
 from finegemm.checkpoints import models
 from finegemm.checkpoints.scheme import Scheme
 from finegemm.checkpoints.shards import Entry
-from finegemm.nn.experts import FUSED, single_matrices
-from finegemm.nn.layer import Weight
+from finegemm.nn.fused import FUSED, single_matrices
+from finegemm.nn.weight import Weight
 
 # Buffers that older versions of transformers saved.
 _LEFTOVERS = r"rotary_emb\.inv_freq$", r"attn\.masked_bias$", r"position_ids$"
@@ -71,8 +71,8 @@ def layers_in_fp8(sources: dict[str, Source]) -> set[str]:
 
 def _check(targets: dict[str, Weight], sources: dict[str, Source], checkpoint: object) -> None:
     served = {id(targets[name].data) for name in sources}  # tied tensors need only one
-    for name, (target, _) in targets.items():
-        if id(target) not in served:
+    for name, weight in targets.items():
+        if id(weight.data) not in served:
             raise ValueError(f"{checkpoint}: no safetensors file has {name}")
     for name, (data, scales) in sources.items():
         target = targets[name].data

@@ -9,8 +9,10 @@ from torch.nn import Module, Parameter
 
 from finegemm.checkpoints.folder import need
 from finegemm.nn.conversion import is_experts
-from finegemm.nn.experts import FUSED, fused_weights
-from finegemm.nn.layer import SCALE_SUFFIX, Layer, Weight
+from finegemm.nn.fused import FUSED, fused_weights
+from finegemm.nn.layer import Layer
+from finegemm.nn.state import SCALE_SUFFIX
+from finegemm.nn.weight import Weight
 
 # Parts of a tensor's name in Mixtral's checkpoints, and in transformers' modules or other checkpoints.
 _MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

@@ -16,8 +16,11 @@ from finegemm.base.quantized import Quantized
 from finegemm.checkpoints import atomic, models
 from finegemm.checkpoints.folder import need
 from finegemm.checkpoints.shards import INDEX, SINGLE_FILE
-from finegemm.nn.layer import SCALE_SUFFIX, Layer, Weight
-from finegemm.nn.pretrained import layers_of, section_of
+from finegemm.nn.experts import Experts
+from finegemm.nn.layer import Layer
+from finegemm.nn.pretrained import has_fp8_form, in_transformers_form, layers_to_save, section_of
+from finegemm.nn.state import SCALE_SUFFIX
+from finegemm.nn.weight import Weight
 from finegemm.ops.quantize import quantize
 
 SHARD_BYTES = 4 * 10**9
@@ -37,16 +40,18 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta or type(tensor) not in (Tensor, torch.nn.Parameter):
             raise ValueError(f"{name} is a {type(tensor).__name__} on {tensor.device}; gather the whole model first")
-    layers = layers_of(model)
-    in_fp8 = {name: layer for name, layer in layers.items() if not getattr(layer, "transposed", False)}
+    layers = layers_to_save(model)
+    in_fp8 = {name: layer for name, layer in layers.items() if has_fp8_form(layer)}
     owners = {f"{name}.{key}": layer for name, layer in in_fp8.items() for key in layer.weights()}
-    weights = _untied(models.weights_of(model), owners)
+    weights = _untied(_weights_of(model, layers), owners)
     ragged = [name for name in owners if any(side % 128 for side in weights[name].data.shape)]
     if ragged:
         found = f"{ragged[0]} and {len(ragged) - 1} more"
         _warn(f"transformers misreads FP8 weights whose sides are no multiple of 128 ({found}); use finegemm.load")
     if len(in_fp8) < len(layers):
-        _warn("the format has no FP8 form of Conv1D, so those layers are saved as floats")
+        _warn(
+            "the format has no FP8 form of Conv1D, or of experts other than plain SwiGLU, so those are saved as floats"
+        )
 
     with atomic.replacing(Path(folder), lambda name: bool(_OUR_FILES.fullmatch(name))) as new:
 
@@ -77,6 +82,17 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
             total += sum(tensor.nbytes for tensor in tensors.values())
         if len(groups) > 1:
             write(INDEX, _json({"metadata": {"total_size": total}, "weight_map": places}))
+
+
+def _weights_of(model: Any, layers: dict[str, Layer]) -> dict[str, Weight]:
+    """Experts that have no FP8 form are floats, as in the module that they replaced."""
+    weights = models.weights_of(model)
+    for name, layer in layers.items():
+        if isinstance(layer, Experts) and not has_fp8_form(layer):
+            state = layer.state_dict(prefix=f"{name}.")
+            weights = {key: weight for key, weight in weights.items() if key not in state}
+            weights |= {key: Weight(x) for key, x in in_transformers_form(model, state, {name: layer}, {}).items()}
+    return weights
 
 
 def _config_of(model: Any, in_fp8: dict[str, Layer]) -> dict[str, Any]:

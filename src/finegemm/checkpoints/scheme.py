@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from finegemm.base.formats import SQUARE_BLOCK
-from finegemm.nn.layer import SCALE_SUFFIX
+from finegemm.nn.state import SCALE_SUFFIX
 
 
 class Scheme(NamedTuple):

@@ -1,4 +1,4 @@
-"""PyTorch layers that multiply in FP8."""
+"""PyTorch layers that multiply in FP8, or by weights in any other format."""
 
 from finegemm.nn.conversion import skipped
 from finegemm.nn.experts import Experts

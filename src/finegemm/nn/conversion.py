@@ -12,16 +12,18 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
-from finegemm.nn.experts import FUSED, Experts, fused_weights
-from finegemm.nn.layer import Layer, Weight
+from finegemm.base.formats import Format
+from finegemm.nn.experts import Experts
+from finegemm.nn.fused import FUSED, FUSED_BIASES, activation_of, fused_weights, layout_of
+from finegemm.nn.layer import Layer
 from finegemm.nn.linear import Linear
+from finegemm.nn.weight import format_for_layers, title
 from finegemm.ops.checks import RESULT_TYPES
 
 Skip = str | Iterable[str] | Callable[[str, Module], bool]
 Model = TypeVar("Model", bound=Module)
 _ROUTERS = "gate", "router", "shared_expert_gate"
 _SETUP = re.compile("init|reset|resize|tie|prune")  # in a method's name
-_HARMLESS = "shape", "size", "device"
 
 
 def is_conv1d(module: Module) -> bool:
@@ -37,68 +39,84 @@ def is_candidate(module: Module) -> bool:
     return isinstance(module, torch.nn.Linear | Layer) or is_conv1d(module) or is_experts(module)
 
 
-def _is_plain_swiglu(experts: Any) -> bool:
-    """transformers marks the experts whose arithmetic it knows with these attributes."""
-    activation = getattr(experts, "act_fn", None)
-    return (
-        {name for name, _ in experts.named_parameters()} == set(FUSED)
-        and (getattr(experts, "is_transposed", True), getattr(experts, "is_concatenated", True)) == (False, True)
-        and getattr(getattr(experts, "_apply_gate", None), "__name__", "") == "_default_apply_gate"
-        and getattr(activation, "__name__", type(activation).__name__) in ("silu", "SiLU", "SiLUActivation")
-    )
+def has_plain_layout(experts: Module) -> bool:
+    return not any(layout_of(experts)) and not hasattr(experts, FUSED_BIASES[0])
 
 
 @functools.cache
-def _weights_read_by(kind: type) -> set[str]:
+def _weights_read_by(kind: type, is_packed: bool) -> set[str]:
     """The children whose `weight` a class's methods read, apart from setting it up. They would miss its scales."""
-    found = set()
+    found, harmless = set(), ("device",) if is_packed else ("device", "shape", "size")
     for method in (method for base in kind.__mro__ for name, method in vars(base).items() if not _SETUP.search(name)):
         if inspect.isfunction(method):
             steps = dis.get_instructions(getattr(inspect.unwrap(method), "__code__", method.__code__))
             names = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
             triples = zip(names, names[1:], names[2:], strict=False)
-            found |= {child for child, what, then in triples if child and what == "weight" and then not in _HARMLESS}
+            found |= {child for child, what, then in triples if child and what == "weight" and then not in harmless}
     return found
 
 
-def obstacle(module: Module, parent: Module | None, last: str) -> str | None:
+def _misfit(module: Any, format: Format) -> str | None:
+    if is_experts(module):
+        sides = module.down_proj.shape[1:]
+    else:
+        sides = [module.weight.shape[0 if _is_transposed(module) else 1]]
+    return next((f"its K is {k}, but {misfit}" for k in sides if (misfit := format.misfit((1, k)))), None)
+
+
+def _is_transposed(linear: Module) -> bool:
+    return is_conv1d(linear) or (isinstance(linear, Linear) and linear.transposed)
+
+
+def obstacle(module: Module, parent: Module | None, last: str, training: bool, format: Format) -> str | None:
     """Why one of our layers would not do what the candidate does, which is its parent's attribute `last`."""
     # BLOOM's code reads its weights only for this option.
     kind: type = type(parent)
-    if getattr(parent, "slow_but_exact", True) and last in _weights_read_by(kind):
+    if getattr(parent, "slow_but_exact", True) and last in _weights_read_by(kind, format.bits == 4):
         return "its parent reads the weight itself"
     if isinstance(module, Layer):
-        return None
+        return _misfit(module, format) if module.trainable else None
     if isinstance(module, torch.nn.Linear) and type(module) is not torch.nn.Linear:
         return f"it is a {type(module).__name__}, which may do more than torch.nn.Linear"
-    if is_experts(module) and not _is_plain_swiglu(module):
-        return "its experts have another activation or layout than plain SwiGLU"
+    if is_experts(module):
+        if (activation := activation_of(module)) is None:
+            return "its experts have an activation or a layout that moe lacks"
+        if training and (activation.name != "swiglu" or not has_plain_layout(module)):
+            return "its experts have another activation or layout than plain SwiGLU, which training needs"
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     if any(hooks) or "forward" in vars(module):
         return "it has hooks, which a new layer would lose"
     for weight in module.parameters():
         if type(weight) is not torch.nn.Parameter or weight.dtype not in RESULT_TYPES:
             return f"it has a {type(weight).__name__} of {weight.dtype}"
-    return None
+    return _misfit(module, format)
 
 
-def replacement(module: Any, trainable: bool, power_of_two: bool = False) -> Layer:
-    """For training it shares the module's parameters, so that optimisers keep working."""
-    layer: Layer
-    power_of_two = getattr(module, "power_of_two", power_of_two)
-    if is_experts(module):
-        limit = module.swiglu_limit if isinstance(module, Experts) else None
-        count, hidden, inner = module.down_proj.shape
-        layer = Experts(count, hidden, inner, "meta", trainable=trainable, swiglu_limit=limit)
-        layer.power_of_two = power_of_two
-        if trainable:
-            layer.gate_up_proj, layer.down_proj = module.gate_up_proj, module.down_proj
-        else:
-            layer.to_empty(device=module.down_proj.device).take_weights(fused_weights(module))
+def _experts_like(module: Any, trainable: bool, format: Format) -> Experts:
+    activation = ("swiglu", module.swiglu_limit) if isinstance(module, Experts) else activation_of(module)
+    assert activation
+    (transposed, interleaved), down = layout_of(module), module.down_proj
+    biases = {name: getattr(module, name).detach() for name in FUSED_BIASES if hasattr(module, name)}
+    count, hidden, inner = (down.mT if transposed else down).shape
+    options: dict[str, Any] = {"activation": activation[0], "swiglu_limit": activation[1], "bias": bool(biases)}
+    options |= {"trainable": trainable, "format": format.name, "block": format.public_block}
+    layer = Experts(count, hidden, inner, "meta", down.dtype, **options)
+    layer._format, layer.transposed, layer.interleaved = format, transposed, interleaved
+    if trainable:
+        layer.gate_up_proj, layer.down_proj = module.gate_up_proj, down
     else:
-        transposed = is_conv1d(module) or (isinstance(module, Linear) and module.transposed)
-        layer = Linear.of(Weight(module.weight), module.bias, trainable, transposed, power_of_two)
-    return layer.train(module.training)
+        layer.to_empty(device=down.device).take_weights(fused_weights(module))
+        layer.load_state_dict(biases, strict=False)
+    return layer
+
+
+def replacement(module: Any, trainable: bool, format: Format) -> Layer:
+    """For training it shares the module's parameters, so that optimisers keep working."""
+    if isinstance(module, Layer) and format.is_block_fp8:
+        format = module._format  # with its power_of_two
+    if is_experts(module):
+        return _experts_like(module, trainable, format).train(module.training)
+    return Linear.of(module.weight, module.bias, trainable, _is_transposed(module), format).train(module.training)
 
 
 def _asked_to_skip(skip: Skip, names: list[str]) -> Callable[[str, Module], bool]:
@@ -117,7 +135,7 @@ def _asked_to_skip(skip: Skip, names: list[str]) -> Callable[[str, Module], bool
     return lambda name, module: any(matches(name, pattern) for pattern in patterns)
 
 
-def reasons_to_skip(model: Module, skip: Skip = ()) -> dict[str, str | None]:
+def reasons_to_skip(model: Module, skip: Skip, training: bool, format: Format) -> dict[str, str | None]:
     """For every place of a candidate in the model; None to convert it."""
     modules = dict(model.named_modules(remove_duplicate=False))
     asked = _asked_to_skip(skip, list(modules))
@@ -131,7 +149,7 @@ def reasons_to_skip(model: Module, skip: Skip = ()) -> dict[str, str | None]:
             return "its weight is tied to another module's"
         if last in _ROUTERS and hasattr(modules[parent], "experts"):
             return "it is a router"
-        return obstacle(module, modules[parent] if name else None, last)
+        return obstacle(module, modules[parent] if name else None, last, training, format)
 
     return {name: reason(name, module) for name, module in modules.items() if is_candidate(module)}
 
@@ -151,27 +169,44 @@ def swap(model: Module, reasons: dict[str, str | None], replace: Callable[[Modul
     vars(model)["_finegemm_skipped"] = {name: reason for name, reason in reasons.items() if reason}
 
 
-def convert(model: Model, training: bool = False, skip: Skip = ()) -> Model:
-    """Swaps the model's linear layers and experts for FP8 ones, in place, and returns it.
+def convert(
+    model: Model,
+    training: bool = False,
+    skip: Skip = (),
+    *,
+    format: str = "fp8",
+    block: tuple[int | None, int | None] | None = None,
+) -> Model:
+    """Swaps the model's linear layers and experts for finegemm's, in place, and returns it.
 
-    Embeddings, tied heads, routers and experts other than plain SwiGLU stay; `finegemm.nn.skipped` tells which and why.
+    Embeddings, tied heads, routers and layers that do not fit the format stay; `finegemm.nn.skipped` tells why.
 
     Args:
         model: if it is itself such a layer, a new one is returned.
-        training: keep the float weights as masters. Otherwise only FP8 weights remain, also of layers that an earlier
-            call converted for training.
+        training: keep the float weights as masters. Otherwise only quantised weights remain, also of layers that an
+            earlier call converted for training.
         skip: parts of the names of modules to leave alone, such as "lm_head" or "layers.0.*_proj"; or a function of a
             name and its module.
+        format, block: of frozen weights, as for `finegemm.Quantized`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-    reasons = reasons_to_skip(model, skip)
+    wanted = format_for_layers(format, block, training)
+    reasons = reasons_to_skip(model, skip, training, wanted)
     for name, module in model.named_modules():
-        if training and isinstance(module, Layer) and not module.trainable and not reasons[name]:
-            raise ValueError(f"{name or 'the model'} has only FP8 weights; to train it, use load(..., training=True)")
+        if isinstance(module, Layer) and not module.trainable and not reasons[name]:
+            name, own = name or "the model", module._format
+            if training and own.is_block_fp8:
+                raise ValueError(f"{name} has only FP8 weights; to train it, use load(..., training=True)")
+            if title(own) != title(wanted):
+                raise ValueError(
+                    f"{name} has only weights in {title(own)}, which {title(wanted)} would round again; "
+                    "skip it, or convert the float model"
+                )
 
     def replace(module: Module) -> Layer:
-        return module if isinstance(module, Layer) and module.trainable == training else replacement(module, training)
+        is_done = isinstance(module, Layer) and module.trainable == training
+        return module if is_done else replacement(module, training, wanted)  # type: ignore[return-value]
 
     if "" in reasons and not reasons[""]:
         return replace(model)  # type: ignore[return-value]

@@ -1,6 +1,6 @@
 """`Experts`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,45 +10,33 @@ from finegemm import reference
 from finegemm.base.formats import fp8
 from finegemm.base.groups import sorted_by_group
 from finegemm.base.operand import outlines
-from finegemm.base.quantized import Quantized, unchecked
 from finegemm.base.tracing import check_memory
-from finegemm.nn.layer import FORMATS, SCALE_SUFFIX, Layer, Weight
-from finegemm.ops import training
-from finegemm.ops.checks import check_shape, check_sizes, check_traceable
-from finegemm.ops.grouped_checks import check_moe, check_swiglu_limit
+from finegemm.nn.fused import BIASES, FUSED, PROJECTIONS, fused_weights, single_matrices, split
+from finegemm.nn.layer import Layer
+from finegemm.nn.weight import Weight, format_for_layers
+from finegemm.ops import moe, training
+from finegemm.ops.checks import FLOATS, check_shape, check_sizes, check_traceable
+from finegemm.ops.grouped_checks import check_activation, check_moe, check_swiglu_limit
 from finegemm.ops.grouped_mm import grouped_mm
-from finegemm.ops.moe import moe
-
-PROJECTIONS = "gate_proj", "up_proj", "down_proj"
-FUSED = "gate_up_proj", "down_proj"  # transformers' parameters, [experts, 2 * intermediate, hidden] and the like
-
-
-def single_matrices(name: str, shape: torch.Size) -> Iterator[tuple[str, tuple[int, slice]]]:
-    """The published keys of the matrices in a tensor of FUSED, each with its index."""
-    half = shape[1] // 2
-    rows = {"gate_proj": slice(half), "up_proj": slice(half, None)} if name == FUSED[0] else {name: slice(None)}
-    return ((f"{i}.{key}.weight", (i, part)) for i in range(shape[0]) for key, part in rows.items())
-
-
-def fused_weights(module: torch.nn.Module) -> dict[str, Weight]:
-    """As Layer.weights, for any module with the parameters FUSED."""
-    tensors = {name: getattr(module, name) for name in FUSED}
-    return {key: Weight(x[index]) for name, x in tensors.items() for key, index in single_matrices(name, x.shape)}
 
 
 class Experts(Layer):
-    """The experts of a Mixture-of-Experts layer, each down(silu(gate(x)) * up(x)), with their products in FP8.
+    """The experts of a Mixture-of-Experts layer, each down(activation(gate(x), up(x))).
 
     Args:
         num_experts, hidden_size, intermediate_size: the sizes.
         device, dtype: as for torch.nn.Linear.
-        trainable: keep the float masters `gate_up_proj` and `down_proj`, and give them gradients. Otherwise the layer
-            holds only FP8 weights and their scales.
-        swiglu_limit: as for `finegemm.moe`.
+        trainable: keep the float masters `gate_up_proj` and `down_proj`, and give them gradients, with all products in
+            FP8. Otherwise the layer holds only quantised weights and their scales.
+        swiglu_limit, activation: as for `finegemm.moe`. Training needs "swiglu".
+        bias: a frozen layer has `gate_proj_bias`, `up_proj_bias` and `down_proj_bias`, with a row for each expert.
+        format, block: of frozen weights, as for `finegemm.Quantized`.
     """
 
     gate_up_proj: Tensor
     down_proj: Tensor
+    _MATRICES = PROJECTIONS
+    transposed = interleaved = False  # of the fused experts that it replaced, whose states it takes
 
     def __init__(
         self,
@@ -60,60 +48,87 @@ class Experts(Layer):
         *,
         trainable: bool = True,
         swiglu_limit: float | None = None,
+        activation: str | Callable[[Tensor, Tensor], Tensor] = "swiglu",
+        bias: bool = False,
+        format: str = "fp8",
+        block: tuple[int | None, int | None] | None = None,
     ) -> None:
         super().__init__()
         check_swiglu_limit(swiglu_limit)
+        check_activation(activation)
+        self._format = format_for_layers(format, block, trainable)
+        if trainable and (bias or activation != "swiglu"):
+            found = "bias is True" if bias else f"activation is {activation!r}"
+            raise ValueError(f"{found}, but training needs SwiGLU without biases; pass trainable=False")
+        for name, size in ("hidden_size", hidden_size), ("intermediate_size", intermediate_size):
+            if misfit := self._format.misfit((1, size)):
+                raise ValueError(f"{name} is {size}, but {misfit}")
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.trainable, self.swiglu_limit = trainable, swiglu_limit
+        self.trainable, self.swiglu_limit, self.activation, self.has_bias = trainable, swiglu_limit, activation, bias
         inward, outward = (num_experts, intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
         if trainable:
             for name, shape in zip(FUSED, ((num_experts, 2 * intermediate_size, hidden_size), outward), strict=True):
                 self.register_parameter(name, torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         else:
-            for name, shape in zip(PROJECTIONS, (inward, inward, outward), strict=True):
-                self._add_fp8(name, shape, device)
+            one = torch.empty((), device=device, dtype=dtype)
+            for name, bias_name, shape in zip(PROJECTIONS, BIASES, (inward, inward, outward), strict=True):
+                self._add_buffers(name, one.expand(shape))
+                if bias:
+                    self.register_parameter(bias_name, torch.nn.Parameter(one.new_empty(shape[:2]), False))
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state if "has_bias" in state else state | {"activation": "swiglu", "has_bias": False})
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether block-FP8 checkpoints have a form for it."""
+        return self.activation == "swiglu" and not (self.has_bias or self.transposed or self.interleaved)
+
     def reset_parameters(self) -> None:
-        """Each matrix as torch.nn.Linear's."""
+        """Each matrix as torch.nn.Linear's. Biases are zero."""
         if self.trainable:
             for weight in self.parameters():
                 torch.nn.init.uniform_(weight, -(bound := max(weight.shape[2], 1) ** -0.5), bound)
-        elif not self.down_proj.is_meta:
-            for target in self.weights().values():
-                bound = max(target.data.shape[1], 1) ** -0.5
-                target.fill(
-                    Weight(torch.empty_like(target.data, dtype=torch.float32).uniform_(-bound, bound)),
-                    self.power_of_two,
-                )
+            return
+        for bias in self.parameters(recurse=False):
+            torch.nn.init.zeros_(bias)
+        for target in () if self.down_proj.is_meta else self.weights().values():
+            target.draw(max(target.shape[1], 1) ** -0.5)
 
     def weights(self) -> dict[str, Weight]:
         if self.trainable:
             return fused_weights(self)
-        stacks = {name: self._quantized(name) for name in PROJECTIONS}
-        return {
-            f"{i}.{name}.weight": Weight(x.data[i], x.scales[i])
-            for i in range(self.num_experts)
-            for name, x in stacks.items()
-        }
+        stacks = {name: self._held(name) for name in PROJECTIONS}
+        return {f"{i}.{name}.weight": x.select(i) for i in range(self.num_experts) for name, x in stacks.items()}
 
-    def _quantized(self, name: str) -> Quantized:
-        own: Any = self._buffers  # as attributes they take a microsecond each
-        return unchecked(own[name], own[name + SCALE_SUFFIX], FORMATS[self.power_of_two])
+    def _biases(self) -> tuple[Any, ...]:
+        return (self.gate_proj_bias, self.up_proj_bias, self.down_proj_bias) if self.has_bias else (None, None, None)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if type(self.down_proj) not in (Tensor, torch.nn.Parameter):  # FSDP's shards cannot be cut by expert
             return super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, (data, scales) in self.weights().items():
-            destination[prefix + name] = data if keep_vars else data.detach()
-            if scales is not None:
-                destination[prefix + name + SCALE_SUFFIX] = scales
+        self._save_weights(destination, prefix, keep_vars)
+        for name, biases in zip(PROJECTIONS, self._biases(), strict=True) if self.has_bias else ():
+            destination.update({f"{prefix}{i}.{name}.bias": bias for i, bias in enumerate(biases.detach())})
 
     def _in_published_form(self, state: dict[str, Tensor], prefix: str) -> None:
+        """But biases as its parameters, for torch to load."""
         for name in FUSED:
-            if prefix + name in state and state[prefix + name].ndim == 3:
-                fused = state.pop(prefix + name)
-                state.update({prefix + key: fused[index] for key, index in single_matrices(name, fused.shape)})
+            fused = state.get(prefix + name)
+            if fused is not None and fused.ndim == 3 and fused.dtype in FLOATS:
+                fused = state.pop(prefix + name).mT if self.transposed else state.pop(prefix + name)
+                places = single_matrices(name, fused.shape, self.interleaved)
+                state.update({prefix + key: fused[index] for key, index in places})
+        if not self.has_bias:
+            return
+        if (fused := state.get(key := f"{prefix}{FUSED[0]}_bias")) is not None and fused.ndim == 2:
+            gate, up = split(state.pop(key).shape[1], self.interleaved)
+            state.update({prefix + BIASES[0]: fused[:, gate], prefix + BIASES[1]: fused[:, up]})
+        for name, bias_name in zip(PROJECTIONS, BIASES, strict=True):
+            keys = [f"{prefix}{i}.{name}.bias" for i in range(self.num_experts)]
+            if all(key in state for key in keys) and len({state[key].shape for key in keys}) == 1:
+                state[prefix + bias_name] = torch.stack([state.pop(key) for key in keys])
 
     def forward(
         self,
@@ -135,7 +150,9 @@ class Experts(Layer):
             raise ValueError("expected expert_ids and expert_weights, or else offs for rows that are sorted by expert")
         if not self.trainable:
             gate, up, down = map(self._quantized, PROJECTIONS)
-            return moe(x, (gate, up), down, expert_ids, expert_weights, out_dtype=dtype, swiglu_limit=self.swiglu_limit)
+            x, biases = self._operand(x, dtype), self._biases()
+            arguments = x, expert_ids, expert_weights, None, gate, up, down, None, *biases, None
+            return moe.operation(arguments, (dtype, None, self.activation, self.swiglu_limit), {})
 
         values = x, expert_ids, expert_weights, self.gate_up_proj, None, None, self.down_proj, *[None] * 5
         check_moe(*outlines(*values), dtype, fp8(), "swiglu", self.swiglu_limit)
@@ -152,12 +169,16 @@ class Experts(Layer):
         if self.trainable:
             weights = self.gate_up_proj, self.down_proj
             return training.experts(x, *weights, offs, self.swiglu_limit, dtype, self.keeps_weights)
-        gate, up, down = (self._quantized(name).mT for name in PROJECTIONS)
-        gates, ups = (grouped_mm(x, w, offs=offs).float() for w in (gate, up))
-        return grouped_mm(reference.swiglu(gates, ups, self.swiglu_limit), down, offs=offs, out_dtype=dtype)
+        x, biases = self._operand(x, dtype), self._biases()
+        gate, up, down = (self._quantized(name, transposed=True) for name in PROJECTIONS)
+        gates, ups = (grouped_mm(x, w, offs=offs, bias=b).float() for w, b in ((gate, biases[0]), (up, biases[1])))
+        inner = self._operand(reference.activate(gates, ups, self.activation, self.swiglu_limit), x.dtype)
+        return grouped_mm(inner, down, offs=offs, bias=biases[2], out_dtype=dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, trainable={self.trainable}"
+        options = "" if self.activation == "swiglu" else f", activation={self.activation!r}"
+        options += ", bias=True" * self.has_bias
+        return f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, {super().extra_repr()}{options}"
 
 
 class _Gather(torch.autograd.Function):

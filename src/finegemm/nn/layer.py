@@ -1,62 +1,36 @@
-"""What the layers share: weights that are either float masters, or FP8 with scales."""
+"""What the layers share: weights that are either float masters, or quantised with scales."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from finegemm.base.formats import E4M3, SCALE_TYPES, SQUARE_BLOCK, fp8
-from finegemm.base.quantized import Quantized
-from finegemm.ops.checks import FLOATS, RESULT_TYPES, check_tensor
-from finegemm.ops.quantize import quantize
+from finegemm.base.formats import E8M0, USUAL_ZERO_POINT, Format, fp8, from_text
+from finegemm.base.quantized import Quantized, from_parts
+from finegemm.nn.state import SCALE_SUFFIX, entries_of, scale_suffix, take
+from finegemm.nn.weight import Weight
+from finegemm.ops.checks import FLOATS, HALVES, RESULT_TYPES, check_tensor
 
-FORMATS = {power_of_two: fp8(SQUARE_BLOCK, power_of_two) for power_of_two in (False, True)}  # of the weights
-SCALE_SUFFIX = "_scale_inv"  # despite the name, it multiplies
+_OTHER_BUFFERS = _ZERO_POINTS, _GLOBAL_SCALE, _GLOBAL_DIVISOR = "_zero_points", "_multiplier", "_global_scale"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by size
 
 
-class Weight(NamedTuple):
-    """Float values, or FP8 data with its scales."""
-
-    data: Tensor
-    scales: Tensor | None = None
-
-    def misfit(self, shape: torch.Size) -> str | None:
-        """Why this cannot be the values of a matrix of that shape, if it cannot. Meta tensors will do."""
-        data, scales = self
-        if data.shape != shape:
-            return f"has shape {tuple(data.shape)}; expected {tuple(shape)}"
-        if data.dtype not in (E4M3, *FLOATS):
-            return f"is {data.dtype}; expected float8_e4m3fn or a float type"
-        if scales is None:
-            return "is FP8, but its scales are missing" if data.dtype == E4M3 else None
-        if data.dtype != E4M3:
-            return f"is {data.dtype}, but has scales; expected float8_e4m3fn"
-        if scales.dtype not in SCALE_TYPES or tuple(scales.shape) != fp8().scales_shape(shape):
-            found = f"{scales.dtype} scales of shape {tuple(scales.shape)}"
-            return f"has {found}; expected floats of shape {fp8().scales_shape(shape)}, one for each 128x128 block"
-        return None
-
-    @torch.no_grad()
-    def fill(self, source: "Weight", power_of_two: bool) -> None:
-        """Copies, quantises or dequantises, as the two forms need."""
-        if self.scales is None:
-            values = source.data if source.scales is None else Quantized(source.data, source.scales).dequantize()
-            self.data.copy_(values)
-        elif source.scales is None:
-            out = Quantized(self.data, self.scales, SQUARE_BLOCK, power_of_two)
-            quantize(source.data.to(self.data.device), SQUARE_BLOCK, power_of_two=power_of_two, out=out)
-        else:
-            self.data.copy_(source.data)
-            self.scales.copy_(source.scales.float())
+def _scale_dtype(format: Format, source: Weight) -> torch.dtype:
+    """In which a layer holds the scales that it copies from the source, or makes of it."""
+    if source.scales is not None and source.scales.dtype in format.scale_types:
+        return source.scales.dtype
+    dtype = format.scale_dtype_for(source.data.dtype)
+    return torch.uint8 if dtype == E8M0 else dtype
 
 
 class Layer(torch.nn.Module):
-    """Its only buffers are FP8 data and scales."""
+    """Its only buffers are the tensors of quantised weights."""
 
     trainable: bool
-    power_of_two = False  # of the scales that it makes for inference
     keeps_weights = True  # in FP8, from the forward to the backward pass
+    _format: Format  # of the weights for inference
+    _MATRICES: tuple[str, ...]  # the buffers of a frozen layer's data; the others' names add a suffix
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         from finegemm.nn import pretrained  # here, because it imports the layers
@@ -64,18 +38,65 @@ class Layer(torch.nn.Module):
         pretrained.install()  # not in __init__, which unpickling leaves out
         return super().__new__(cls)
 
+    # Pickles are stored data, so they name no class of ours but the layer's. The first release's have no format.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_format": self._format.text}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        power_of_two = state.pop("power_of_two", False)
+        format = from_text(state["_format"]) if "_format" in state else fp8(power_of_two=power_of_two)
+        super().__setstate__(state | {"_format": format})
+
+    @property
+    def format(self) -> str:
+        return self._format.name
+
+    @property
+    def block(self) -> tuple[int | None, int | None]:
+        return self._format.public_block
+
+    @property
+    def power_of_two(self) -> bool:
+        return self._format.power_of_two
+
+    def extra_repr(self) -> str:
+        format = "" if self._format.is_block_fp8 else f", format={self.format!r}, block={self.block}"
+        return f"trainable={self.trainable}{format}"
+
     def weights(self) -> dict[str, Weight]:
         """Views of its matrices, by their keys in published checkpoints."""
         raise NotImplementedError
 
     def _in_published_form(self, state: dict[str, Tensor], prefix: str) -> None:
-        """Renames any entries that have another form."""
+        """Rewrites any entries that have another form."""
 
-    def _add_fp8(self, name: str, shape: tuple[int, ...], device: Any, transposed: bool = False) -> None:
-        """Blank buffers, for matrices of `shape` or their transposes."""
-        for key, sides, dtype in (name, shape, E4M3), (name + SCALE_SUFFIX, fp8().scales_shape(shape), torch.float32):
-            blank = torch.empty(sides, dtype=dtype, device=device)
-            self.register_buffer(key, blank.mT if transposed else blank)
+    def _add_buffers(self, name: str, like: Tensor, transposed: bool = False) -> None:
+        """Blank ones, for the values of `like`, or for their transposes."""
+        format, shape = self._format, like.shape
+        blanks = {
+            "": (format.data_shape(shape), format.dtype),
+            scale_suffix(format): (format.scales_shape(shape), _scale_dtype(format, Weight(like))),
+        }
+        if format.global_scale:
+            blanks |= dict.fromkeys((_GLOBAL_SCALE, _GLOBAL_DIVISOR), ((*shape[:-2], 1, 1), torch.float32))
+        for suffix, (sides, dtype) in blanks.items():
+            blank = torch.empty(sides, dtype=dtype, device=like.device)
+            self.register_buffer(name + suffix, blank.mT if transposed else blank)
+
+    def _held(self, name: str) -> Weight:
+        suffixes = "", scale_suffix(self._format), *_OTHER_BUFFERS
+        return Weight._make([*(self._buffers.get(name + suffix) for suffix in suffixes), self._format])
+
+    def _quantized(self, name: str, transposed: bool = False) -> Quantized:
+        own: Any = self._buffers  # as attributes they take a microsecond each
+        if (scales := own.get(name + SCALE_SUFFIX)) is not None:
+            return from_parts((own[name], scales), self._format, transposed)
+        format, parts = self._format, (own[name], own[name + "_scale"])
+        if format.zero_points or format.global_scale:
+            third = own[name + (_ZERO_POINTS if format.zero_points else _GLOBAL_SCALE)]
+            return from_parts((*parts, third), format, transposed)
+        return from_parts(parts, format, transposed)
 
     def _result_type(self, x: Tensor) -> torch.dtype:
         if type(x) is not Tensor or x.dtype not in RESULT_TYPES:  # the operations refuse the rest
@@ -83,17 +104,28 @@ class Layer(torch.nn.Module):
         kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the device is slow to ask for its type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
+    def _operand(self, x: Tensor, result_type: torch.dtype) -> Tensor:
+        """Weights that are widened need 16-bit activations."""
+        if x.dtype != torch.float32 or self._format.is_block_fp8 or self._format.is_rowwise_fp8:
+            return x
+        return x.to(result_type if result_type in HALVES else torch.bfloat16)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Lets `.to()` and its like move the buffers, but never cast them."""
 
         def sparing_buffers(tensor: Tensor) -> Tensor:
             if not any(tensor is buffer for buffer in self._buffers.values()):
                 return fn(tensor)
-            bits = tensor.view(torch.uint8 if tensor.dtype == E4M3 else torch.int32)
+            bits = tensor.view(_INTEGERS[tensor.itemsize])
             moved = fn(bits)
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
         return super()._apply(sparing_buffers, recurse)
+
+    def _save_weights(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, weight in self.weights().items():
+            for suffix, tensor in entries_of(weight).items():
+                destination[prefix + name + suffix] = tensor if keep_vars else tensor.detach()
 
     def _load_from_state_dict(
         self,
@@ -105,29 +137,45 @@ class Layer(torch.nn.Module):
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        """Takes float or FP8 weights into either form. torch's own would cast FP8 values without their scales."""
-        own: dict[str, Any] = {
-            prefix + name: tensor for name, tensor in (*self._parameters.items(), *self._buffers.items())
-        }
-        matrices = [key for key, tensor in own.items() if tensor is not None and tensor.ndim > 1]
-        if not (self.trainable and all(key in state and state[key].dtype in FLOATS for key in matrices)):
+        """Takes float weights, or those in its format. torch's own would cast the data without their scales."""
+        masters = [name for name, x in self._parameters.items() if self.trainable and x is not None and x.ndim > 1]
+        if not (masters and all(prefix + name in state and state[prefix + name].dtype in FLOATS for name in masters)):
             self._in_published_form(state, prefix)
-            given = [value for key, value in state.items() if key.startswith(prefix)]
-            if given and metadata.get("assign_to_params_buffers") and own[matrices[0]].is_meta:
+            given = [x for key, x in state.items() if key.startswith(prefix) and not key.endswith("_shape")]
+            is_meta = getattr(self, (masters or self._MATRICES)[0]).is_meta
+            if given and is_meta and metadata.get("assign_to_params_buffers"):
                 self.to_empty(device=given[0].device)
+            sources = {}
             for name, target in self.weights().items():
-                key = prefix + name
-                source = Weight(state.pop(key, None), state.pop(key + SCALE_SUFFIX, None))
-                if source.data is None:
-                    missing.append(key)
-                elif fault := source.misfit(target.data.shape):
-                    errors.append(f"{key} {fault}")
-                else:
-                    target.fill(source, self.power_of_two)
-            state.update({key: getattr(self, key.removeprefix(prefix)) for key in matrices})  # they are done
+                try:
+                    if source := take(state, prefix + name, target.shape, self._format):
+                        sources[name] = source
+                    else:
+                        missing.append(prefix + name)
+                except ValueError as error:
+                    errors.append(str(error))
+            self.take_weights(sources)
+            state.update({prefix + name: getattr(self, name) for name in (*masters, *self._buffers)})  # they are done
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
 
-    def take_weights(self, source: dict[str, Weight]) -> None:
+    def take_weights(self, sources: dict[str, Weight]) -> None:
+        """Of all its matrices, or some."""
+        if not self.trainable:
+            self._make_room(list((self.weights() | sources).values()))
         for name, target in self.weights().items():
-            if not target.data.is_meta:
-                target.fill(source[name], self.power_of_two)
+            if name in sources and not target.data.is_meta:
+                target.fill(sources[name])
+
+    def _make_room(self, weights: list[Weight]) -> None:
+        """Its scales take the type of theirs, and it has zero points if they do. Else no buffer is replaced."""
+        dtypes = {_scale_dtype(self._format, weight) for weight in weights}
+        has_zero_points = any(weight.zero_points is not None for weight in weights)
+        for name in self._MATRICES if weights else ():
+            scales = getattr(self, key := name + scale_suffix(self._format))
+            if dtypes != {scales.dtype}:
+                self._buffers[key] = scales.float().to(next(iter(dtypes)) if len(dtypes) == 1 else torch.float32)
+            if not has_zero_points:
+                self._buffers.pop(name + _ZERO_POINTS, None)
+            elif not self._format.zero_points:
+                self._buffers[name + _ZERO_POINTS] = torch.full_like(scales, USUAL_ZERO_POINT, dtype=torch.uint8)
+        self._format = self._format._replace(zero_points=has_zero_points)

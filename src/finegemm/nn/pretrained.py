@@ -19,14 +19,30 @@ from torch.nn import Module
 from finegemm.base.formats import SQUARE_BLOCK
 from finegemm.base.quantized import Quantized
 from finegemm.nn.conversion import is_candidate
-from finegemm.nn.experts import FUSED, PROJECTIONS, Experts
-from finegemm.nn.layer import SCALE_SUFFIX, Layer
+from finegemm.nn.experts import Experts
+from finegemm.nn.fused import FUSED, FUSED_BIASES, PROJECTIONS, joined
+from finegemm.nn.layer import Layer
+from finegemm.nn.state import SCALE_SUFFIX
+from finegemm.nn.weight import title
 
 State = dict[str, Tensor]
 
 
-def layers_of(model: Module) -> dict[str, Layer]:
-    return {name: module for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Layer)}
+def layers_to_save(model: Module) -> dict[str, Layer]:
+    """Refuses formats that no checkpoint of ours can describe."""
+    layers = {name: module for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Layer)}
+    for name, layer in layers.items():
+        if not layer._format.is_block_fp8:
+            raise ValueError(
+                f"{name} is {title(layer._format)}, but only FP8 in blocks of (128, 128) can be written as a "
+                "checkpoint; save the model's state_dict instead"
+            )
+    return layers
+
+
+def has_fp8_form(layer: Layer) -> bool:
+    """Checkpoints have none for Conv1D, nor for experts such as gpt-oss's."""
+    return layer.is_plain if isinstance(layer, Experts) else not layer.transposed
 
 
 def section_for(unconverted: list[str], power_of_two: bool) -> dict[str, Any]:
@@ -52,22 +68,23 @@ def _published(model: Module, state: State) -> State:
     return state and sys.modules["transformers.core_model_loading"].revert_weight_conversion(model, state)
 
 
-def _fuse(state: State, name: str, experts: Experts, suffix: str = "") -> State:
-    """Takes out the single matrices, or their scales, and gives them as the stacks of transformers' own experts."""
-    keys = [[f"{name}.{i}.{part}.weight{suffix}" for i in range(experts.num_experts)] for part in PROJECTIONS]
+def _fuse(state: State, name: str, experts: Experts, last: str = "weight") -> State:
+    """Takes out the single matrices, scales or biases, and gives them as the stacks of transformers' own experts."""
+    keys = [[f"{name}.{i}.{part}.{last}" for i in range(experts.num_experts)] for part in PROJECTIONS]
     if not all(key in state for part in keys for key in part):
         return {}
     gate, up, down = (torch.stack([state.pop(key).cpu() for key in part]) for part in keys)
-    return {f"{name}.{FUSED[0]}": torch.cat([gate, up], 1), f"{name}.{FUSED[1]}": down}
+    stacks = zip(FUSED_BIASES if last == "bias" else FUSED, (joined(gate, up, experts.interleaved), down), strict=True)
+    return {f"{name}.{key}": x.mT.contiguous() if experts.transposed and x.ndim == 3 else x for key, x in stacks}
 
 
 def _is_read_in_fp8(model: Module, name: str, layer: Layer) -> bool:
-    """transformers has no FP8 Conv1D, and takes the size of the blocks from the shape of the scales.
+    """transformers takes the size of the blocks from the shape of the scales.
 
     Where it publishes a matrix rearranged, or experts in stacks, the scales would not follow.
     """
     shapes = [weight.data.shape for weight in layer.weights().values()]
-    if layer.trainable or getattr(layer, "transposed", False) or any(side % 128 for x in shapes for side in x):
+    if layer.trainable or not has_fp8_form(layer) or any(side % 128 for x in shapes for side in x):
         return False
     probe = torch.arange(128 * 128, dtype=torch.int16, device="cpu").view(128, 128)
     probes = {f"{name}.{key}": probe for key in layer.weights()}
@@ -79,28 +96,29 @@ def _is_read_in_fp8(model: Module, name: str, layer: Layer) -> bool:
     return len(found) == len(shapes) and all(key.endswith(".weight") and is_kept(x, probe) for key, x in found.items())
 
 
-def _in_transformers_form(model: Any, state: State, layers: dict[str, Layer], in_fp8: dict[str, Layer]) -> State:
+def in_transformers_form(model: Any, state: State, layers: dict[str, Layer], in_fp8: dict[str, Layer]) -> State:
     state = dict(state)
     for name, layer in layers.items():
         for key in () if layer.trainable or name in in_fp8 else (f"{name}.{key}" for key in layer.weights()):
             if key + SCALE_SUFFIX in state:
                 state[key] = Quantized(state[key], state.pop(key + SCALE_SUFFIX)).to("cpu").dequantize(model.dtype)
         if isinstance(layer, Experts):  # transformers does not know where a stack's scales belong
-            scales = _published(model, _fuse(state, name, layer, SCALE_SUFFIX))
-            state |= _fuse(state, name, layer) | {key + SCALE_SUFFIX: x for key, x in scales.items()}
+            scales = _published(model, _fuse(state, name, layer, "weight" + SCALE_SUFFIX))
+            state |= _fuse(state, name, layer) | _fuse(state, name, layer, "bias")
+            state |= {key + SCALE_SUFFIX: x for key, x in scales.items()}
     return state
 
 
 def _wrapped(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save_pretrained)
     def with_our_layers(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not (layers := layers_of(model)):
+        if not (layers := layers_to_save(model)):
             return save_pretrained(model, *arguments, **keywords)
         call = inspect.signature(save_pretrained).bind(model, *arguments, **keywords)
         in_fp8 = {name: layer for name, layer in layers.items() if _is_read_in_fp8(model, name, layer)}
         state = call.arguments.get("state_dict")
         state = model.state_dict() if state is None else state
-        call.arguments["state_dict"] = _in_transformers_form(model, state, layers, in_fp8)
+        call.arguments["state_dict"] = in_transformers_form(model, state, layers, in_fp8)
         settings = vars(model.config)
         before = {key: settings.pop(key) for key in ["quantization_config"] if key in settings}
         try:

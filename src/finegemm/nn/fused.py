@@ -1,0 +1,73 @@
+"""transformers' fused experts: their tensors, and their arithmetic."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finegemm import reference
+from finegemm.backends.interface import Activation
+from finegemm.nn.weight import Weight
+from finegemm.ops.grouped_checks import ACTIVATIONS
+
+PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+BIASES = "gate_proj_bias", "up_proj_bias", "down_proj_bias"
+FUSED = "gate_up_proj", "down_proj"  # the parameters, [experts, 2 * intermediate, hidden] and the like
+FUSED_BIASES = "gate_up_proj_bias", "down_proj_bias"
+
+
+def layout_of(experts: Any) -> tuple[bool, bool]:
+    """Whether their matrices are transposed, and whether the gate's and the up rows are interleaved."""
+    return getattr(experts, "is_transposed", False), not getattr(experts, "is_concatenated", True)
+
+
+def split(rows: int, interleaved: bool) -> tuple[slice, slice]:
+    """The gate's rows, and the up rows."""
+    return (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(rows // 2), slice(rows // 2, None))
+
+
+def joined(gate: Tensor, up: Tensor, interleaved: bool) -> Tensor:
+    return torch.stack((gate, up), 1 + interleaved).flatten(1, 2)
+
+
+def single_matrices(
+    name: str, shape: Sequence[int], interleaved: bool = False
+) -> Iterator[tuple[str, tuple[int, slice]]]:
+    """The published keys of the matrices in a tensor of FUSED, each with its index."""
+    halves = dict(zip(PROJECTIONS, split(shape[1], interleaved), strict=False))
+    rows = halves if name == FUSED[0] else {name: slice(None)}
+    return ((f"{i}.{key}.weight", (i, part)) for i in range(shape[0]) for key, part in rows.items())
+
+
+def fused_weights(module: torch.nn.Module) -> dict[str, Weight]:
+    """As Layer.weights, for any module with the parameters FUSED."""
+    transposed, interleaved = layout_of(module)
+    found: dict[str, Weight] = {}
+    for name in FUSED:
+        x = getattr(module, name).mT if transposed else getattr(module, name)
+        found |= {key: Weight(x[index]) for key, index in single_matrices(name, x.shape, interleaved)}
+    return found
+
+
+def activation_of(experts: Any) -> Activation | None:
+    """Theirs, if `moe` has it. Classes clamp in many ways under the same attributes, so their own gate is tried.
+
+    transformers gives `_apply_gate` and `is_transposed` to the experts that are nothing but two products around it.
+    """
+    names = {name for name, _ in experts.named_parameters()}
+    if names not in ({*FUSED}, {*FUSED, *FUSED_BIASES}) or not hasattr(experts, "is_transposed"):
+        return None
+    sizes = torch.logspace(-2, 6, 17, dtype=torch.float64, device="cpu")
+    gate, up = torch.cartesian_prod(*[torch.cat((-sizes, sizes))] * 2).mT[:, None]
+    try:
+        found = experts._apply_gate(joined(gate, up, layout_of(experts)[1])).double().view_as(gate)
+    except Exception:  # a gate that needs its own sizes or devices raises all kinds
+        return None
+    limits = [getattr(experts, name, None) for name in ("limit", "swiglu_limit")]
+    limits = [None, *(limit for limit in limits if type(limit) in (int, float) and limit > 0)]  # type: ignore[operator]
+    for name, limit in itertools.product(ACTIVATIONS, limits):
+        if torch.allclose(found, reference.activate(gate, up, name, limit), rtol=1e-9, atol=1e-9):
+            return Activation(name, limit)
+    return None
