@@ -36,7 +36,10 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("interface", "moe", "models", "deepgemm", "emulation", "linalg"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("interface", "formats", "moe", "models", "deepgemm", "emulation", "linalg")),
+    ],
 )
 def test_the_documented_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

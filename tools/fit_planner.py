@@ -3,7 +3,8 @@
     python tools/fit_planner.py measure times.pickle   # on the GPU, about 90 s
     python tools/fit_planner.py fit times.pickle       # anywhere; needs scipy
 
-`measure` also checks every config's result. `fit` prints the rates for backends/hopper/gemm/planning/cost.py.
+`measure` also checks every config's result. `fit` prints the rates for backends/hopper/gemm/planning/cost.py. Add
+`widening` to both commands for those of widening_cost.py.
 """
 
 import math
@@ -12,6 +13,7 @@ import random
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,33 +22,36 @@ from finegemm import reference
 from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.device import Device
 from finegemm.backends.hopper.gemm import dense, launch
-from finegemm.backends.hopper.gemm.planning import cost, planner
+from finegemm.backends.hopper.gemm.planning import cost, planner, widening_cost
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.backends.interface import Epilogue, Product
 from finegemm.base.layout import layout_of
 from finegemm.base.operand import as_operand, described
 from finegemm.base.options import Settings
-from finegemm.base.quantized import stored
+from finegemm.base.quantized import from_parts, stored
 from finegemm.bench import timing
+from finegemm.bench.cases import formats
 from finegemm.bench.cases.matmul import Workload
 from finegemm.bench.suites import SUITES, Case
+from finegemm.bench.workloads import copied
+from finegemm.jit.driver import address
 
 Times = dict[Problem, dict[Config, float]]
 MOST_CONFIGS, WITHIN = 36, 1.35  # the configs tried for a shape, by the present model
 GRAPH_SECONDS = 0.0004
-MODEL_SHAPES = {case.shape for case in SUITES["dense"]}  # a real model's, so they count for more than random ones
+MODEL_SHAPES = {case.shape for case in (*SUITES["dense"], *SUITES["four_bit"])}  # they count for more than random ones
 
 
 def random_cases(kind: str, count: int) -> list[Case]:
-    """Never with weights of the suite "unseen"."""
+    """Never with weights of the unseen suites."""
     chance, cases = random.Random(kind), list[Case]()
-    held_out = {case.shape[1:] for case in SUITES["unseen"]}
+    held_out = {case.shape[1:] for case in (*SUITES["unseen"], *SUITES["four_bit_unseen"])}
 
     def between(low: int, high: int, step: int = 1) -> int:
         return round(math.exp(chance.uniform(math.log(low), math.log(high))) / step) * step
 
     while len(cases) < count:
-        m = between(1, 64) if chance.random() < 0.2 else between(32, 9000)
+        m = between(1, 64) if chance.random() < (0.5 if " " in kind else 0.2) else between(32, 9000)
         n, k = between(400, 30000, 128), between(400, 18000, 128)
         if (n, k) not in held_out and m * n * k < 1.5e11 and n * k < 1.5e8:
             cases.append(Case("training", kind, (m, n, k)))
@@ -54,15 +59,17 @@ def random_cases(kind: str, count: int) -> list[Case]:
 
 
 def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]:
-    work = Workload(case, torch.device("cuda", 0), GRAPH_SECONDS)
+    widens = " " in case.kind
+    work: Any = (formats.Workload if widens else Workload)(case, torch.device("cuda", 0), GRAPH_SECONDS)
+    if widens:
+        work.weights = [from_parts(parts, work.w._format) for parts in copied(work.w._parts, work.copies)]
     a, b = (as_operand(described(x, layout_of)).matrices for x in (work.x, work.weights[0]))
-    job = Product(a, b, layout_of(work.out).matrices, Epilogue(None, work.accumulates))
-    problem, settings = dense.problem_of(job), Settings(overlap=False)
+    job = Product(a, b, layout_of(work.out).matrices, Epilogue(None, not widens and work.accumulates))
+    problem, settings = dense.problem_of(job), Settings(overlap=widens)
     expected = reference.matmul(work.x, work.weights[0].mT)
     exact, allowed = expected.exact.float(), (expected.slack + expected.exact.abs() / 250).float()
-    addresses = [
-        [0 if t is None else t.data_ptr() for t in (*stored(work.x), *stored(w), work.out, None)] for w in work.weights
-    ]
+    tensors = ((*stored(work.x), *stored(w)[:2], work.out, None, None, None, *stored(w)[2:]) for w in work.weights)
+    addresses = [list(map(address, each)) for each in tensors]
     estimates = {config: cost.estimate(problem, config, gpu) for config in planner.candidates(problem, gpu, settings)}
     ranked = sorted(estimates, key=estimates.__getitem__)
     configs = [config for config in ranked if estimates[config] < WITHIN * min(estimates.values())][:MOST_CONFIGS]
@@ -79,19 +86,23 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]
     return problem, {config: microseconds(config) for config in random.sample(configs, len(configs))}
 
 
-def measure(path: Path) -> None:
+def measure(path: Path, widening: bool) -> None:
     gpu, times = device.describe(0), Times()
-    for case in [*SUITES["dense"], *SUITES["bf16"], *random_cases("fp8", 190), *random_cases("bf16", 80)]:
+    cases = [*SUITES["dense"], *SUITES["bf16"], *random_cases("fp8", 190), *random_cases("bf16", 80)]
+    if widening:
+        counts = {"mxfp4": 60, "nvfp4": 20, "int4": 20, "mxfp8": 30}
+        cases = [*SUITES["four_bit"], *(case for name, n in counts.items() for case in random_cases(f"{name} bf16", n))]
+    for case in cases:
         times.update([measure_case(case, gpu)])
         path.write_bytes(pickle.dumps((gpu, times)))
 
 
-def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
+def fit(times: Times, gpu: Device, model: Any, start: Any) -> Any:
     """Least squares on the logarithms. What counts most is the order of the configs that are nearly the best."""
     from scipy.optimize import least_squares
 
-    each = [cost.demands(p, config, gpu) for p in times for config in times[p]]
-    demands = cost.Demands(*np.array(each, dtype=float).T)
+    each = [model.demands(p, config, gpu) for p in times for config in times[p]]
+    demands = model.Demands(*np.array(each, dtype=float).T)
     measured = np.array([t for p in times for t in times[p].values()])
     shape = np.array([i for i, p in enumerate(times) for _ in times[p]])
     best = np.array([min(t.values()) for t in times.values()])
@@ -100,7 +111,7 @@ def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
     importance = np.array([4 if problem[1:4] in MODEL_SHAPES else 1 for problem in times])
 
     def residuals(changes: np.ndarray) -> np.ndarray:
-        predicted = np.asarray(cost.microseconds(demands, cost.Rates(*np.exp(changes) * start)))
+        predicted = np.asarray(model.microseconds(demands, model.Rates(*np.exp(changes) * start)))
         errors = np.log(predicted / measured)
         bias = np.bincount(shape, errors * weights) / np.bincount(shape, weights)
         # The time lost by a planner that picks at random among the configs that it deems nearly the best.
@@ -111,14 +122,14 @@ def fit(times: Times, gpu: Device, start: cost.Rates) -> cost.Rates:
         return np.concatenate([weights * (errors - 0.8 * bias[shape]), 4 * importance * regret, 0.03 * changes])
 
     solution = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03, max_nfev=80)
-    return cost.Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x) * start))
+    return model.Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x) * start))
 
 
-def losses(times: Times, gpu: Device, rates: cost.Rates) -> list[float]:
+def losses(times: Times, gpu: Device, model: Any, rates: Any) -> list[float]:
     """For each shape, the chosen config's time over the best one's."""
 
     def loss(problem: Problem, measured: dict[Config, float]) -> float:
-        chosen = min(measured, key=lambda config: cost.microseconds(cost.demands(problem, config, gpu), rates))
+        chosen = min(measured, key=lambda config: model.microseconds(model.demands(problem, config, gpu), rates))
         return measured[chosen] / min(measured.values())
 
     return [loss(*item) for item in times.items()]
@@ -133,16 +144,16 @@ def load(path: Path) -> tuple[Device, Times]:
     }
 
 
-def report(path: Path) -> None:
-    gpu, times = load(path)
-    for name, fp8, start in (("FP8_RATES", True, cost.FP8_RATES), ("HALF_RATES", False, cost.HALF_RATES)):
-        own = {problem: measured for problem, measured in times.items() if problem.format.is_scaled == fp8}
-        rates = fit(own, gpu, start)
+def report(path: Path, widening: bool) -> None:
+    (gpu, times), model = load(path), widening_cost if widening else cost
+    for name in ["RATES"] if widening else ["FP8_RATES", "HALF_RATES"]:
+        own = {p: measured for p, measured in times.items() if p.format.is_scaled == (name == "FP8_RATES")}
+        rates = fit(own, gpu, model, getattr(model, name))
         # The fit has seen these shapes. The benchmark's suite "unseen" is the test on others.
-        lost = losses(own, gpu, rates)
+        lost = losses(own, gpu, model, rates)
         print(f"# On the fitted shapes the choice loses {np.mean(lost) - 1:.1%}, at worst {max(lost) - 1:.0%}.")
         print(f"{name} = {rates!r}")
 
 
 if __name__ == "__main__":
-    {"measure": measure, "fit": report}[sys.argv[1]](Path(sys.argv[2]))
+    {"measure": measure, "fit": report}[sys.argv[1]](Path(sys.argv[2]), sys.argv[3:] == ["widening"])

@@ -104,6 +104,12 @@ def test_lapacks_errors_are_torchs():
         private.check_linalg_errors(torch.tensor(2, dtype=torch.int32), "linalg.cholesky", is_matrix=True)
 
 
+def test_an_assertion_on_the_device_raises_its_message():
+    private.assert_on_device(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="not fine"):
+        private.assert_on_device(torch.tensor(False), "not fine")
+
+
 def test_what_the_cpu_back_ends_ask():
     assert ctypes.CDLL(private.EXTENSION_FILE).PyInit__C
     assert {private.has_tuned_cpu_product(kind) for kind in ("bf16", "fp16")} <= {False, True}

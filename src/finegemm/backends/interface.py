@@ -3,6 +3,7 @@
 A job's layouts are batches of matrices, and say where their tensors lie. Its `kind` picks a back end's kernel.
 """
 
+import itertools
 from typing import Literal, NamedTuple
 
 import torch
@@ -36,14 +37,27 @@ class Prologue(NamedTuple):
     gather: Layout | None = None  # [1, 1, M] int32: the row that each row of the product reads
 
 
+class Gating(NamedTuple):
+    """A product's sums are gates, and `up` gives the up values, with a bias and a scale of its own."""
+
+    activation: Activation
+    up: Operand
+    bias: Layout | None = None
+    scale: Layout | None = None
+
+
 class Epilogue(NamedTuple):
     """What happens to a product's sums on their way out, in this order. Every back end serves the first two."""
 
     bias: Layout | None = None  # [1 or groups, 1, N]
     accumulate: bool = False  # adds the old result
-    activation: tuple[Activation, Operand] | None = None  # the sums are the gates, and this operand gives the up values
+    activation: Gating | None = None
     quantize: tuple[Format, Layout] | None = None  # the result's format, and its scales
     gaps: Gaps | None = None
+    scale: Layout | None = None  # before all those, a factor like the bias, or [batch, 1, 1]
+
+
+_FUSIONS = *Prologue._fields, "activation", "quantized result", "gaps", "scale"
 
 
 def meeting(a: Format, b: Format) -> str:
@@ -71,11 +85,11 @@ class Product(NamedTuple):
     @property
     def fusions(self) -> list[str]:
         """They are part of its kind, so no kernel can overlook one."""
-        names = *Prologue._fields, "activation", "quantized result", "gaps"
-        found = [name for name, value in zip(names, self.prologue + self.epilogue[2:], strict=True) if value]
-        return (
-            [*found, formats] if (formats := meeting(self.prologue.quantize or self.a.format, self.b.format)) else found
+        values, formats = (
+            self.prologue + self.epilogue[2:],
+            meeting(self.prologue.quantize or self.a.format, self.b.format),
         )
+        return [*itertools.compress(_FUSIONS, values), *[formats] * bool(formats)]
 
     @property
     def kind(self) -> str:

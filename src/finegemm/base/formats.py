@@ -81,6 +81,8 @@ class Format(NamedTuple):
         return Format(name, element, dtype, bits, block, scale_types, power_of_two, zero_points, global_scale)
 
     def values_shape(self, data_shape: Sequence[int]) -> tuple[int, ...]:
+        if self.bits >= 8:
+            return tuple(data_shape)
         down, across = self.packing
         return (*data_shape[:-2], data_shape[-2] * down, data_shape[-1] * across)
 
@@ -161,7 +163,7 @@ def format_of(name: Any, block: Any = None, power_of_two: bool = False) -> Forma
 
 
 def fp8(block: Any = SQUARE_BLOCK, power_of_two: bool = False) -> Format:
-    return format_of("fp8", block, power_of_two)
+    return _BLOCK_FP8[block, power_of_two] if block in BLOCKS else format_of("fp8", block, power_of_two)
 
 
 def from_text(text: str) -> Format:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finegemm.base.formats import UNSCALED, Format
+from finegemm.base.formats import UNSCALED, Format, fp8
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Buffers, Layout, Sizes
 from finegemm.base.quantized import Quantized, from_parts
@@ -26,7 +26,7 @@ class Operand(NamedTuple):
     def shape(self) -> Sizes:
         """Of the values."""
         if self.length is None:
-            return self.data.shape if self.format.bits >= 8 else self.format.values_shape(self.data.shape)
+            return self.format.values_shape(self.data.shape)
         rows, columns = self.data.shape[-2:]
         return (rows, self.length) if self.format.block[0] == 1 else (self.length, columns)
 
@@ -55,6 +55,14 @@ class Operand(NamedTuple):
     @property
     def matrices(self) -> "Operand":
         return self.viewed(Layout.matrices.fget)  # type: ignore[attr-defined]
+
+    @property
+    def in_blocks_of_128(self) -> "Operand":
+        """FP8 by row or by matrix as block FP8, in which a stride of 0 repeats the scales. They must be FP32."""
+        if not (self.scales and self.format.is_rowwise_fp8):
+            return self
+        format = fp8((1 if self.format.block[0] == 1 else 128, 128))
+        return Operand(self.data, self.scales.as_strided(format.scales_shape(self.shape), self.scales.strides), format)
 
     def viewed(self, view: Callable[..., Any], *arguments: Any) -> "Operand":
         """With a method of Layout applied to all its parts alike."""

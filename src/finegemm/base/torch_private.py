@@ -20,7 +20,7 @@ is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 is_functorch_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 is_pre_dispatch = functools.partial(_C._dispatch_tls_is_dispatch_key_included, _C.DispatchKey.PreDispatch)
 increment_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
-check_linalg_errors = torch._linalg_check_errors
+check_linalg_errors, assert_on_device = torch._linalg_check_errors, torch._assert_async
 scaled_mm, grouped_mm, spin = torch._scaled_mm, torch._grouped_mm, torch.cuda._sleep
 # Only GPU builds have this one.
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda device: 0)

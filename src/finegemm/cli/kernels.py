@@ -8,6 +8,7 @@ import typer
 from rich.progress import track
 
 from finegemm.backends.hopper.catalogue import every_program
+from finegemm.base.formats import SCALED
 from finegemm.cli.console import fail
 from finegemm.jit import cache, compiler
 
@@ -17,9 +18,17 @@ def compile_all(
         int | None, typer.Option(min=1, help="Kernels to compile at once.", show_default="one for each core")
     ] = None,
     match: Annotated[str, typer.Option(help="Only the kernels whose name contains this, such as gemm_fp8.")] = "",
+    format: Annotated[
+        list[str] | None,
+        typer.Option(help=f"The weights' format: {', '.join(SCALED)} or all. May be repeated.", show_default="fp8"),
+    ] = None,
 ) -> None:
-    """Compile every kernel ahead of time. Needs no GPU."""
-    start, programs = time.perf_counter(), [program for program in every_program() if match in program.name]
+    """Compile every kernel that a format may need, ahead of time. Needs no GPU."""
+    formats = format or ["fp8"]
+    if unknown := set(formats) - {*SCALED, "all"}:
+        fail(f"--format is {min(unknown)!r}; expected {', '.join(SCALED)} or all")
+    every = every_program(SCALED if "all" in formats else formats)
+    start, programs = time.perf_counter(), [program for program in every if match in program.name]
     if not programs:
         fail(f"no kernel's name contains {match!r}; most start with gemm_fp8, gemm_bf16, quantize, moe or logits")
     # NVRTC runs without Python's lock, so threads are enough.

@@ -10,6 +10,7 @@ from torch import Tensor
 from finegemm import reference
 from finegemm.backends.interface import Activation, Moe
 from finegemm.base.groups import sorted_by_group
+from finegemm.base.layout import Layout
 from finegemm.base.monitoring import Work
 from finegemm.base.operand import as_operand
 from finegemm.base.quantized import DATA, PER_MATRIX, Quantized, from_parts, mapped
@@ -20,7 +21,7 @@ from finegemm.ops.dispatch.operation import Operation
 from finegemm.ops.dispatch.plan import Plan
 from finegemm.ops.grouped_checks import check_moe
 from finegemm.ops.grouped_mm import grouped_mm
-from finegemm.ops.product import type_name
+from finegemm.ops.product import type_name, widened
 from finegemm.ops.quantize import into_workspace
 
 _WEIGHTS = "gate_up", "gate", "up", "down"
@@ -98,6 +99,12 @@ def _plan(plan: Plan, result: Result, *arguments: Any) -> Any:
         weights = [w if w.scales else into_workspace(plan, w.data, format.mT, row_major=True) for w in weights]
     if format and x.data.dtype == torch.float64:  # back ends quantise the other types themselves
         x = into_workspace(plan, x.data, format.of_left_operand)
+    if (format or x.scales) and not any(w.format.is_block_fp8 or w.format.is_rowwise_fp8 for w in weights):
+        # FP8 tensor cores cannot take these weights, so x is widened too, and the activation keeps 16 bits.
+        x = into_workspace(plan, x.data, format.of_left_operand) if format and not x.scales else x
+        dtype = float_type(*(w.data for w in weights if not w.scales))
+        x, format = widened(plan, x.matrices, dtype).viewed(Layout.select, 0), None
+        composed = partial(_composed, result._replace(format=None), activation, plan.settings._asdict())
 
     def compose() -> None:
         given = x, ids, factors, None, *weights, None, *biases

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from finegemm.backends.interface import Dequantization, GroupedProduct, Product, Prologue
 from finegemm.backends.launches import copying
-from finegemm.base.formats import dtype_name, fp8
+from finegemm.base.formats import dtype_name
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.layout import Layout
 from finegemm.base.monitoring import Work
@@ -41,7 +41,6 @@ def submit(plan: Plan, job: Product | GroupedProduct) -> None:
     product = job if isinstance(job, Product) else job.product
     compose = next((_STEPS[fusion] for fusion in product.fusions if fusion in _STEPS), None)
     if compose is None and product.b.scales and not product.a.scales:
-        warn_once("matmul widens Quantized weights to FP32 on every call; cast the other operand to 16 bits")
         compose = _widen_weights_first
     plan.submit(job, work_of, compose and partial(compose, plan, job))
 
@@ -64,7 +63,7 @@ def _quantize_first(plan: Plan, job: Product | GroupedProduct) -> None:
     _submit_instead(plan, job, product._replace(a=a.viewed(Layout.expand, x.shape[:1]).matrices, prologue=Prologue()))
 
 
-def _widened(plan: Plan, x: Operand, dtype: torch.dtype) -> Operand:
+def widened(plan: Plan, x: Operand, dtype: torch.dtype) -> Operand:
     own = x if any(part.strides[0] for part in x.parts) else x.viewed(Layout.narrow, 0, 0, 1)
     job = Dequantization(own, plan.workspace.rows(own.shape, dtype).matrices)
     traffic = sum(part.bytes for part in (*own.parts, job.out))
@@ -75,37 +74,34 @@ def _widened(plan: Plan, x: Operand, dtype: torch.dtype) -> Operand:
 def _widen_left_first(plan: Plan, job: Product | GroupedProduct) -> None:
     product = job if isinstance(job, Product) else job.product
     dtype = torch.bfloat16 if product.b.scales else product.b.data.dtype
-    _submit_instead(plan, job, product._replace(a=_widened(plan, product.a, dtype)))
+    _submit_instead(plan, job, product._replace(a=widened(plan, product.a, dtype)))
 
 
 def _widen_weights_first(plan: Plan, job: Product | GroupedProduct) -> None:
     """Some of the result's columns at a time, which bounds the workspace."""
     product = job if isinstance(job, Product) else job.product
     (a, b, out, epilogue, _), (batch, columns, k) = product, product.b.shape
+    if a.format.bits > 16:
+        warn_once("matmul widens Quantized weights to FP32 on every call; cast the other operand to 16 bits")
     most = WIDENED_AT_ONCE[plan.device.type == "cpu"] // (k * batch if b.data.strides[0] else k)
     step = round_up(ceil_div(columns, ceil_div(columns, max(most, 128))), 128)
     for start in range(0, columns, step):
         with plan.workspace.borrowed():
-            weights, part = _widened(plan, b.rows(start, start + step), a.data.dtype), (2, start, start + step)
+            weights, part = widened(plan, b.rows(start, start + step), a.data.dtype), (2, start, start + step)
             bias = epilogue.bias and epilogue.bias.narrow(*part)
             _submit_instead(plan, job, Product(a, weights, out.narrow(*part).matrices, epilogue._replace(bias=bias)))
 
 
-def in_blocks_of_128(plan: Plan, x: Operand) -> Operand:
-    """Block FP8 with the same values: scales that cover more are repeated, by a stride of 0."""
-    scales, format = x.scales, fp8((1 if x.format.block[0] == 1 else 128, 128))
-    assert scales
-    if x.format.is_block_fp8:
+def _with_fp32_scales(plan: Plan, x: Operand) -> Operand:
+    if not x.scales or x.scales.dtype == torch.float32:
         return x
-    if scales.dtype != torch.float32:
-        plan.add(copying(widened := plan.workspace.rows(scales.mT.shape, torch.float32).mT.matrices, scales))
-        scales = widened
-    return Operand(x.data, scales.as_strided(format.scales_shape(x.shape), scales.strides), format)
+    plan.add(copying(scales := plan.workspace.rows(x.scales.mT.shape, torch.float32).mT.matrices, x.scales))
+    return x._replace(scales=scales)
 
 
 def _repeat_scales(plan: Plan, job: Product | GroupedProduct) -> None:
     product = job if isinstance(job, Product) else job.product
-    a, b = (in_blocks_of_128(plan, x) for x in (product.a, product.b))
+    a, b = (_with_fp32_scales(plan, x).in_blocks_of_128 for x in (product.a, product.b))
     _submit_instead(plan, job, product._replace(a=a, b=b))
 
 

@@ -65,7 +65,7 @@ def rounded(
     else:
         scales = _divided(amax, 2 ** (format.bits - 1) - 0.5).to(scale_dtype)
         ratios = blocks / (scales := torch.where(scales == 0, torch.finfo(scale_dtype).eps, scales))
-    data = _encoded(ratios.view(padded.shape)[..., :rows, :columns], format)
+    data = encoded(ratios.view(padded.shape)[..., :rows, :columns], format)
     return from_parts((data, scales[..., 0, :, 0], *extra), format)
 
 
@@ -98,7 +98,7 @@ def _mx_scales(amax: Tensor, format: Format) -> Tensor:
     return torch.where(amax.isfinite(), exponents.clamp(min=0), 255).to(torch.uint8)
 
 
-def _encoded(ratios: Tensor, format: Format) -> Tensor:
+def encoded(ratios: Tensor, format: Format) -> Tensor:
     """To nearest, with ties to even, and saturating."""
     if format.element == "e4m3":
         return ratios.clamp(-LARGEST_E4M3, LARGEST_E4M3).to(E4M3)

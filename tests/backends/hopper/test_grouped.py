@@ -49,7 +49,7 @@ def test_every_config_can_run_without_a_new_kernel(grouping, sides, count, dtype
     column_scales = dtype == FP8 and (grouping == "k" or (grouping == "rows" and column_scales))
     b_k_major = dtype == FP8 or grouping == "gated" or (grouping == "rows" and b_k_major)
     format = families.FP8_BY_ROW if column_scales else formats.UNSCALED.get(dtype, families.FP8)
-    fusions = ("gather", "swiglu") if grouping == "gated" else ()
+    fusions = ("gather", "gated") if grouping == "gated" else ()
     problem = Problem(1, *sides, format, out_dtype, tma_store, False, True, b_k_major, *fusions)
     form = "ends" if cumulative or grouping != "rows" else "counts"
     groups = Groups(Layout((1, 1, count), (0, 0, 1), torch.int32), form, sides[0], count)

@@ -43,8 +43,8 @@ def test_compiles_without_a_spill_or_a_serialised_wgmma(program):
     [
         ("wgmma_wait<0>();", "", "C75"),
         ("CTAS_PER_SM) void", "2) void", "spill|C75"),
-        ("epilogue.close(total);", "if (__ldg((int*)p.out.bias)) epilogue.close(total);", r"ld\.global\.nc"),
-        ("epilogue.close(total);", "atomicAdd((float*)p.out.bias, total[0]);", "atom|red"),
+        ("epilogue.close(total);", "if (__ldg((int*)p.out.bias.data)) epilogue.close(total);", r"ld\.global\.nc"),
+        ("epilogue.close(total);", "atomicAdd((float*)p.out.bias.data, total[0]);", "atom|red"),
     ],
 )
 def test_a_faulty_kernel_is_noticed(old, new, fault):

@@ -29,7 +29,7 @@ from support import (
 )
 
 import finegemm as fg
-from finegemm.base.formats import E8M0
+from finegemm.base.formats import E8M0, SCALED
 from finegemm.base.integers import round_up
 
 
@@ -103,7 +103,7 @@ def every_code(kind, scales, device):
     """A row for each scale, with every code at every place in a word."""
     name, block, _ = FORMATS[kind]
     codes = (torch.arange(512) + torch.arange(512) // 256).to(torch.uint8)
-    data = codes.view(fg.quantize(torch.ones(1, 128), block, format=name).data.dtype)
+    data = codes.view(SCALED[name].dtype)
     data = torch.where(data.float().isnan(), 0, codes).view(data.dtype)
     k, height = 1024 if name.endswith("4") else 512, block[0]
     scales = scales.view(-1, 1).expand(-1, k // (block[1] or k))

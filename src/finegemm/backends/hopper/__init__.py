@@ -1,23 +1,29 @@
 """Our own kernels for Hopper GPUs (H100, H200, H800, H20)."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from finegemm.backends.hopper.gemm import batch_sum, dense, grouped
+from finegemm.backends.hopper.gemm import batch_sum, dense, formats, grouped
 from finegemm.backends.hopper.hyper_connection import prenorm
 from finegemm.backends.hopper.indexer import logits
 from finegemm.backends.hopper.linalg.panels import PanelKernels
 from finegemm.backends.hopper.moe import layer
 from finegemm.backends.hopper.ozaki.emulator import Emulator
-from finegemm.backends.hopper.quantize import quantizer
+from finegemm.backends.hopper.quantize import dequantizer, quantizer
 from finegemm.jit import compiler, driver
 
-KERNELS = {
+KERNELS: dict[str, Callable[..., Any]] = {
     "product": dense.prepare,
     "product with gaps": dense.prepare_with_gaps,
     "sum of products": batch_sum.prepare,
     "grouped product": grouped.prepare,
-    "moe": layer.prepare,
-    "quantization": quantizer.prepare,
+    **dict.fromkeys(("product with widening", "grouped product with widening"), formats.prepare_widening),
+    **dict.fromkeys(("product with row scales", "grouped product with row scales"), formats.prepare_row_scales),
+    **dict.fromkeys(("moe", "moe with widening", "moe with row scales"), layer.prepare),
+    **dict.fromkeys(("quantization", "quantization by row"), quantizer.prepare),
+    "dequantization": dequantizer.prepare,
     "cast-transpose": quantizer.prepare_cast_transpose,
     "indexer": logits.prepare,
     "hyper-connection product": prenorm.prepare,

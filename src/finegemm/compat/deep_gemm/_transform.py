@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base.formats import ROW_BLOCK, SQUARE_BLOCK, fp8
+from finegemm.base.torch_private import assert_on_device
 from finegemm.base.tracing import check_memory
 from finegemm.compat.deep_gemm._arguments import blocks_of, entry, integers
 from finegemm.compat.deep_gemm._operands import MXFP4, stored_shape
@@ -42,7 +43,7 @@ def transform_sf_into_required_layout(
     may_have_padding = is_sfa or psum_layout is not None  # whose scales are uninitialised
     if block != MXFP4.block or not is_float or disable_ue8m0_cast or may_have_padding:
         return sf.contiguous()
-    torch._assert_async(  # the host must not wait for the values
+    assert_on_device(  # the host must not wait for the values
         is_ue8m0(sf).all(),
         "sf holds a scale that is no power of two, so it cannot be packed; pass disable_ue8m0_cast=True",
     )

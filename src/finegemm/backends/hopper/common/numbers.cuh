@@ -3,7 +3,7 @@
 #include "common/ptx.cuh"
 
 // Python reads these codes from here. The 16-bit types come before FLOAT32.
-enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, UINT8 };
+enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, UINT8, FLOAT8_E8M0FNU };
 
 DEVICE constexpr int size_of(int type) { return type == FLOAT32 ? 4 : type < FLOAT32 ? 2 : 1; }
 
@@ -72,11 +72,14 @@ template <int FIRST, int END> DEVICE float sum_in_lanes(float value) {
   return value;
 }
 
-// The scale of an FP8 scale block whose amax is `largest`, bit for bit as in reference/quantize.py.
-DEVICE float scale_for(float largest, bool power_of_two, float smallest_amax) {
-  const float scale = larger(largest, smallest_amax) * (1.f / 448.f);
+DEVICE float rounded_scale(float scale, bool power_of_two) {
   const bool round_up = power_of_two && scale == scale;
   return round_up ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000) : scale;
+}
+
+// The scale of an FP8 scale block whose amax is `largest`, bit for bit as in reference/quantize.py.
+DEVICE float scale_for(float largest, bool power_of_two, float smallest_amax) {
+  return rounded_scale(larger(largest, smallest_amax) * (1.f / 448.f), power_of_two);
 }
 
 // Loads an int32 or an int64, and clamps it to [least, most].

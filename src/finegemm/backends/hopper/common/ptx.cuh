@@ -38,6 +38,11 @@ template <class Combine> DEVICE int running(int value, Combine combine) {
   return value;
 }
 DEVICE int running_sum(int value) { return running(value, [](int a, int b) { return a + b; }); }
+// An 8x8 matrix of 16-bit values, of which lane l has two in row l / 4.
+DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
@@ -59,6 +64,16 @@ DEVICE float2 load_shared2(u32 at) {
 DEVICE float4 load_shared4(u32 at) {
   float4 v;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(at) : "memory");
+  return v;
+}
+template <int COUNT> DEVICE void load_shared_words(u32 at, u32* v) {
+  if constexpr (COUNT == 2) asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v[0]), "=r"(v[1]) : "r"(at) : "memory");
+  else asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(at) : "memory");
+}
+template <int COUNT> DEVICE u32 load_shared_bytes(u32 at) {
+  u32 v;
+  if (COUNT == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
+  else asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
   return v;
 }
 DEVICE void store_shared_pair(u32 at, u16 bytes) {
@@ -100,8 +115,7 @@ DEVICE float4 load4_from_cta(u32 remote) {
   return v;
 }
 DEVICE void cta_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
-DEVICE void pair_sync(int barrier) { asm volatile("bar.sync %0, 64;" ::"r"(barrier) : "memory"); }  // of two warps
-DEVICE void warpgroup_sync(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
+template <int WARPS> DEVICE void warps_sync(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(32 * WARPS) : "memory"); }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 // As cluster_arrive, with release semantics: those who wait see this thread's writes.
 DEVICE void cluster_release() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
@@ -161,6 +175,14 @@ DEVICE bool barrier_passed(u32 barrier, int phase) {
 
 // ---- cp.async: asynchronous copies of single values from global to shared memory
 
+// at + count * stride in one instruction. In plain C++, or with a constant stride, the compiler splits pointers
+// into halves, and spills.
+DEVICE const char* offset_by(const char* at, u32 count, u32 stride) {
+  asm volatile("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
+               " madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}" : "+l"(at) : "r"(count), "r"(stride));
+  return at;
+}
+
 DEVICE void copy_float(u32 to, const char* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
@@ -170,6 +192,10 @@ DEVICE void copy_vector(u32 to, const char* from) {
 // Copies `bytes` bytes, and fills the rest of the 16 with zeros.
 DEVICE void copy_bytes(u32 to, const char* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+// As copy_vector, where later copies want the neighbouring bytes: through L1, and L2 fetches 256 bytes.
+DEVICE void copy_cached_vector(u32 to, const char* from) {
+  asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -254,6 +280,16 @@ DEVICE void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
         "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
+// One warp's 16x8 tile, summed over 16 values of k in BF16 or FP16.
+template <bool BF16> DEVICE void mma_16_bit(float* d, const u32* a, const u32* b) {
+#define MMA(type)                                                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (BF16) MMA("bf16");
+  else MMA("f16");
+#undef MMA
 }
 
 // One warp's 16x8 tile, summed over 4 values of k in FP64.

@@ -12,7 +12,7 @@ import torch
 
 from finegemm.backends.interface import Groups
 from finegemm.base.cache import once
-from finegemm.base.formats import dtype_name
+from finegemm.base.formats import E8M0, dtype_name
 from finegemm.base.layout import Layout
 from finegemm.jit.compiler import Program
 from finegemm.jit.structs import parse_enum, parse_structs
@@ -52,7 +52,7 @@ def structs() -> SimpleNamespace:
 
 @functools.cache
 def code_of(enum: str, name: str) -> int:
-    return parse_enum(text("common/numbers.cuh") + _params(), enum).index(name.upper())
+    return parse_enum(text("common/numbers.cuh") + text("common/elements.cuh") + _params(), enum).index(name.upper())
 
 
 @functools.cache
@@ -65,9 +65,13 @@ def type_code(dtype: torch.dtype) -> int:
     return code_of("Type", dtype_name(dtype))
 
 
-def matrices(layout: Layout) -> Any:
+def scale_code(dtype: torch.dtype) -> int:
+    return type_code(E8M0 if dtype == torch.uint8 else dtype)
+
+
+def matrices(layout: Layout | None) -> Any:
     """The Matrices struct, without its address."""
-    return structs().Matrices(0, *layout.byte_strides)
+    return structs().Matrices(0, *layout.byte_strides if layout else ())
 
 
 def groups(sizes: Groups) -> Any:
@@ -106,6 +110,19 @@ def wgmma(name: str, wgmma_n: int, kind: str, upper_word: int = SWIZZLE_128B, tr
         f"mov.b64 a, {{%{count}, {upper_word}}}; mov.b64 b, {{%{count + 1}, {upper_word}}}; "
         f'wgmma.mma_async.sync.aligned.m64n{wgmma_n}{kind} {{{slots}}}, a, b, p{signs}{transposes};}}" '
         f': {registers} : "r"(a), "r"(b), "r"(accumulate)); }}\n'
+    )
+
+
+def wgmma_from_registers(wgmma_n: int, kind: str) -> str:
+    """As `wgmma`, for one that takes A from registers and always accumulates."""
+    count = wgmma_n // 2
+    slots, fragment = (", ".join(f"%{i}" for i in run) for run in (range(count), range(count, count + 4)))
+    registers = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return (
+        f"DEVICE void wgmma(float (&d)[{count}], const u32 (&a)[4], u32 b) {{ asm volatile("
+        f'"{{.reg .b64 b; mov.b64 b, {{%{count + 4}, {SWIZZLE_128B}}}; '
+        f'wgmma.mma_async.sync.aligned.m64n{wgmma_n}{kind} {{{slots}}}, {{{fragment}}}, b, 1, 1, 1, 0;}}" '
+        f': {registers} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b)); }}\n'
     )
 
 

@@ -13,6 +13,7 @@ from finegemm.jit.structs import TensorMap
 LINE_BYTES = 128  # a line is what one K step takes of one row
 _TYPE_NAMES = {
     torch.uint8: "UINT8",
+    torch.int8: "UINT8",
     torch.float8_e4m3fn: "UINT8",
     torch.bfloat16: "BFLOAT16",
     torch.float16: "FLOAT16",
@@ -34,38 +35,42 @@ Encoder = Callable[[int], Any]  # from an address to the map there; needs a curr
 
 
 @functools.lru_cache(4096)
-def _encode(dtype: torch.dtype, columns: int, axes: tuple[Axis, ...], shift: int, fetch: int, address: int) -> Any:
+def _encode(
+    dtype: torch.dtype, columns: int, axes: tuple[Axis, ...], shift: int, fetch: int, line: int, address: int
+) -> Any:
     cuda = driver.api()
     sizes, strides, sides = zip(*axes, strict=True)
-    kind, *style = _constants(dtype, 1 + len(axes), fetch)
+    kind, *style = _constants(dtype, 1 + len(axes), fetch, line)
     encoded = cuda.cuTensorMapEncodeTiled(
         kind,
         1 + len(axes),
         address + shift,
         [*map(cuda.cuuint64_t, (columns, *sizes))],
         [*map(cuda.cuuint64_t, strides)],
-        [*map(cuda.cuuint32_t, (LINE_BYTES // dtype.itemsize, *sides))],
+        [*map(cuda.cuuint32_t, (line // dtype.itemsize, *sides))],
         *style,
     )
     return TensorMap.from_buffer_copy(TensorMap.from_address(driver.check(encoded).getPtr()))
 
 
 @functools.cache
-def _constants(dtype: torch.dtype, rank: int, fetch: int) -> tuple[Any, ...]:
+def _constants(dtype: torch.dtype, rank: int, fetch: int, line: int) -> tuple[Any, ...]:
     cuda = driver.api()
     return (
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPE_NAMES[dtype]}"),
         [cuda.cuuint32_t(1)] * rank,
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{line}B"),
         getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B"),
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
 
 
-def _encoder(layout: Layout, axes: list[Axis], shift: int = 0, fetch: int = LINE_BYTES) -> Encoder:
-    """Boxes of 128-byte lines. `axes` are all but the innermost."""
-    return functools.partial(_encode, layout.dtype, layout.shape[2], tuple(axes), shift, fetch)
+def _encoder(
+    layout: Layout, axes: list[Axis], shift: int = 0, fetch: int = LINE_BYTES, line: int = LINE_BYTES
+) -> Encoder:
+    """Boxes whose lines have `line` bytes. `axes` are all but the innermost."""
+    return functools.partial(_encode, layout.dtype, layout.shape[2], tuple(axes), shift, fetch, line)
 
 
 def _pitch(layout: Layout) -> int:
@@ -77,16 +82,18 @@ def _batch_axis(layout: Layout) -> Axis:
     return (layout.shape[0], layout.byte_strides[0], 1) if layout.strides[0] else (1, _pitch(layout), 1)
 
 
-def encoder(layout: Layout, box_lines: int, fetch: int = LINE_BYTES) -> Encoder:
+def encoder(layout: Layout, box_lines: int, fetch: int = LINE_BYTES, line: int = LINE_BYTES) -> Encoder:
     """The axes are column, row, batch. L2 fetches `fetch` bytes at a time."""
-    return _encoder(layout, [(layout.shape[1], _pitch(layout), box_lines), _batch_axis(layout)], fetch=fetch)
+    return _encoder(layout, [(layout.shape[1], _pitch(layout), box_lines), _batch_axis(layout)], 0, fetch, line)
 
 
-def maps(data: Layout, lines: int, k_major: bool, fetch: int = LINE_BYTES) -> Callable[[Any, int], None]:
+def maps(
+    data: Layout, lines: int, k_major: bool, fetch: int = LINE_BYTES, line: int = LINE_BYTES
+) -> Callable[[Any, int], None]:
     """A function that fills in an operand's Maps for an address."""
     rows = data.shape[1]
-    whole = encoder(data if k_major else data.mT, lines, fetch) if rows >= lines or not k_major else None
-    last = encoder(data, rows % lines, fetch) if k_major and rows % lines else None
+    whole = encoder(data if k_major else data.mT, lines, fetch, line) if rows >= lines or not k_major else None
+    last = encoder(data, rows % lines, fetch, line) if k_major and rows % lines else None
 
     def fill(maps: Any, address: int) -> None:
         if whole:

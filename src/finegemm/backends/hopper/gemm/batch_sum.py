@@ -23,7 +23,6 @@ from finegemm.base.options import Settings
 BLOCK_K = 64
 # Measured on an H100. Tiles that read the same operands drift apart, so not every second reading finds them in L2.
 REREADING, SLAB_BYTES_PER_US = 0.1, 1.8e6
-SECOND_LAUNCH_US = 2.0  # an estimate; the host takes longer for it
 
 
 def candidates(
@@ -54,7 +53,7 @@ def best_config(
         problem, (rows, columns) = choice[0], choice[1].cluster_tile
         reads = (m * ceil_div(n, columns) + n * ceil_div(m, rows)) / (m + n)
         reading = (m + n) * k_steps * LINE_BYTES / gpu.bytes_per_us * (1 + REREADING * reads)
-        adding = SECOND_LAUNCH_US + 4 * problem.batch * m * n / SLAB_BYTES_PER_US
+        adding = planner.SECOND_LAUNCH_US + 4 * problem.batch * m * n / SLAB_BYTES_PER_US
         return max(cost.estimate(*choice, gpu), reading) + (0 if direct and problem.batch == 1 else adding)
 
     undivided = candidates(m, n, k_steps, gpu, settings, divides=False) if direct else ()

@@ -8,40 +8,56 @@ from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.detours import Copies, can_tma_store
 from finegemm.backends.hopper.common.sources import divisor, structs
 from finegemm.backends.hopper.common.tensor_maps import can_map
-from finegemm.backends.hopper.gemm.launch import launcher
+from finegemm.backends.hopper.gemm.launch import launcher, layouts
 from finegemm.backends.hopper.gemm.planning import planner, sweeps
 from finegemm.backends.hopper.gemm.planning.config import Problem
+from finegemm.backends.hopper.gemm.variants import decoder_of
 from finegemm.backends.interface import Product
 from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
 from finegemm.base.formats import SQUARE_BLOCK
+from finegemm.base.layout import ALIGNMENT
+from finegemm.base.operand import Operand
 from finegemm.base.options import Settings
+
+
+def _longest_step(weights: Operand) -> int:
+    """A slot has two vectors, of which one may go to misalignment."""
+    assert weights.scales
+    vectors = 2 if weights.scales.has_aligned_rows() else 1
+    return min(vectors * ALIGNMENT // weights.scales.dtype.itemsize * weights.format.block[1], 512)
 
 
 def problem_of(job: Product, operation: str = "matmul") -> Problem:
     (batch, m, n), a, b, epilogue = job.out.shape, job.a.data, job.b.data, job.epilogue
+    widens = job.b.format.is_scaled and not job.a.format.is_scaled
+    weights = [job.b, epilogue.activation.up] if epilogue.activation else [job.b]
     return Problem(
         batch=batch,
         m=m,
         n=b.shape[1] if epilogue.gaps else n,
         k=a.shape[2],
-        format=job.b.format.as_read,
+        format=job.a.format if widens else job.b.format.as_read,
         out_dtype=job.out.dtype,
-        tma_store=can_tma_store(operation, job),
+        tma_store=job.out.has_aligned_quads if widens else can_tma_store(operation, job),
         accumulate=epilogue.accumulate,
         a_k_major=can_map(a),
         b_k_major=can_map(b),
         prologue="gather" if job.prologue.gather else "",
-        epilogue="gaps" if epilogue.gaps else "swiglu" if epilogue.activation else "",
+        epilogue="gaps" if epilogue.gaps else "gated" if epilogue.activation else "",
+        decoder=decoder_of(job.b.format) if widens else "",
+        longest_step=min(map(_longest_step, weights)) if widens else 0,
     )
 
 
 def prepare(job: Product, settings: Settings, workspace: Workspace, **fields: Any) -> Prepared:
     copies = Copies("matmul", workspace)
-    job = Product(copies.readable("a", job.a), copies.readable("b", job.b), *job[2:])
+    job = Product(
+        copies.readable("a", job.a, k_major=job.b.format.is_scaled or None), copies.readable("b", job.b), *job[2:]
+    )
     problem, gpu = problem_of(job), device.describe(job.out.device.index)
     config = planner.best_config(problem, gpu, settings)
     sweeps.anticipate(config.variant, problem, gpu, settings)
-    return copies.before(config.name, Launch(launcher(job, problem, config, settings, **fields).bind, job.layouts))
+    return copies.before(config.name, Launch(launcher(job, problem, config, settings, **fields).bind, layouts(job)))
 
 
 def prepare_with_gaps(job: Product, settings: Settings, workspace: Workspace) -> Prepared | Declined:

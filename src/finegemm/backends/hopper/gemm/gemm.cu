@@ -1,4 +1,4 @@
-// D = A B^T on Hopper, in a persistent, warp-specialised kernel whose shape is a run-time value. WARPGROUPS consumer
+// D = A B^T on Hopper, in a persistent, warp-specialised kernel whose shape is a run-time value. Consumer
 // warpgroups issue the wgmmas, and up to four producer warps fill a ring of shared-memory stages for them.
 //
 // A variant (variants.py writes variant.cuh) picks one header from each of producer/, mainloop/ and epilogue/.
@@ -10,9 +10,9 @@
 // A SWAPPED variant computes the transposed product, so that a small M takes wgmma's N, which can be as small as 8.
 #include "variant.cuh"
 
-#include "gemm/epilogue/bias.cuh"
-#include "gemm/producer/warm_up.cuh"
+#include "gemm/epilogue/columns.cuh"
 #include MAINLOOP_HEADER
+#include "gemm/producer/warm_up.cuh"
 #include PRODUCER_HEADER
 #include EPILOGUE_HEADER
 using Epilogue = EPILOGUE;
@@ -27,20 +27,23 @@ DEVICE void consume_tiles(const Params& p, const Ring& ring, int warp) {
   Mainloop mainloop{{ring, warp}};
   Epilogue epilogue(p, ring, warp);
   Accumulator total = {};  // left undefined, it makes NVRTC before 12.9 serialise the wgmmas
-  const int adds_bias = !RESIDUES && early(p.out.bias && split_index() == 0);
+  const int scales_columns = SCALED && early(scales_of(p).exist());
+  const int adds_bias = !RESIDUES && early(biases_of(p).exist() && split_index() == 0);
   Scheduler scheduler(p, ring);
   pdl_wait();
   scheduler.for_each_tile<32>([&](const Tile& tile) {
     epilogue.expect(tile);
     const WarpTile warp_tile(tile, warp);
     if (has_work(tile, warp_tile)) {
-      mainloop.run(total, tile.k_steps, warp_tile, epilogue);
+      mainloop.run(p, total, tile, warp_tile, epilogue);
     } else {
       ROLLED for (int slice = 0; slice < Epilogue::SLICES; ++slice) epilogue.continue_storing(total, slice);
       mainloop.skip(tile.k_steps);
     }
     if (UNLIKELY(is_empty(tile))) UNROLL for (Sum& value : total) clear(value);
-    if (UNLIKELY(adds_bias)) add_bias(p.out, total, tile, warp_tile);
+    if (TEAMS > 1 && warp >= ROW_WARPS) return;  // the first team has the sums of all
+    if (UNLIKELY(scales_columns)) scales_of(p).apply(total, tile, warp_tile, [](Sum sum, float scale) { return sum * scale; });
+    if (UNLIKELY(adds_bias)) biases_of(p).apply(total, tile, warp_tile, [](Sum sum, float bias) { return sum + bias; });
     if (CAN_BORROW && p.shared.borrows) mainloop.ring.wait_until_empty();  // every consumer has left the borrowed stage
     epilogue.start_storing(total, tile);
   });

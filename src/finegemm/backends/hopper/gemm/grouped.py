@@ -43,10 +43,13 @@ def counter_for(device: int) -> int:
 def template(struct: Any, job: GroupedProduct, problem: Problem, config: Config, settings: Settings) -> Any:
     """A GroupedParams, or a struct derived from it, without addresses."""
     p = launch.template(struct, job.product, problem, config, settings, streams=False)
-    p.groups, rows = sources.groups(job.groups), config.cluster_tile[0]
-    p.streaming_rows = MASKED_STREAMING_ROWS if job.groups.form == "counts" else rows * (not job.groups.is_padded)
+    p.groups, rows = sources.groups(job.groups), config.result_tile[0]
+    p.streaming_rows = (
+        min(MASKED_STREAMING_ROWS, rows) if job.groups.form == "counts" else rows * (not job.groups.is_padded)
+    )
     p.down, p.across = ceil_div(problem.m, rows), grouped_planner.tiles_across(config, problem)
     p.raster, p.cluster_rows = launch.raster(problem, config), divisor(rows)
+    p.raster.cluster_columns = config.result_tile[1] // (1 + (problem.epilogue == "gated"))
     p.raster.swizzle, p.raster.per_swizzle = divisor(SWIZZLE), divisor(SWIZZLE * p.across)
     p.clears = not job.product.epilogue.accumulate or bool(job.product.epilogue.bias) if job.cuts_k else job.clears_tail
     return p
@@ -88,10 +91,11 @@ def launch_of(
     if config.variant.tma_dtype:
         out_map = tensor_maps.encoder(result, 16) if job.cuts_k else tensor_maps.windows_up_to_each_row(result)
 
-    def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int, entries: int, maps: int) -> Any:
+    def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, *others: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
-        p.a_scales.at.data, p.b_scales.at.data, p.out.at.data, p.out.bias = a_scales, b_scales, out, bias
-        p.groups.data, p.counter, p.group_maps = entries, counter_for(result.device.index), maps
+        launch.point(p, out, *others[:-2])
+        p.a_scales.at.data, p.b_scales.at.data, p.groups.data, p.group_maps = a_scales, b_scales, *others[-2:]
+        p.counter = counter_for(result.device.index)
         fill_maps(p, a, b)
         if out_map:
             p.out_map = out_map(out)
@@ -99,7 +103,8 @@ def launch_of(
 
     maps = 2 * config.clusters * config.multicast_ctas * (config.stages + 1)  # see producer/flat.cuh
     room = workspace.rows((maps, ctypes.sizeof(TensorMap)), torch.uint8) if job.flat else None
-    return Launch(launch.start(config, result.device.index, settings.overlap, parameter).bind, (*job.layouts, room))
+    layouts = *launch.layouts(job.product), job.groups.entries, room
+    return Launch(launch.start(config, result.device.index, settings.overlap, parameter).bind, layouts)
 
 
 def grouped_problem_of(job: GroupedProduct) -> Problem:

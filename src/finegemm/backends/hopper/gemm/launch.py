@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from finegemm.backends.hopper.common import tensor_maps
-from finegemm.backends.hopper.common.sources import cache_policy, divisor, matrices, structs, type_code
+from finegemm.backends.hopper.common.sources import cache_policy, divisor, matrices, scale_code, structs, type_code
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import variants
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
@@ -42,14 +42,16 @@ def _warm_up(weights: Layout, problem: Problem, config: Config) -> Any:
     """Spreads the warm-up over the rows of the weights that the first tiles read."""
     if weights.shape[0] > 1 or not problem.b_k_major:
         return structs().WarmUp()
-    tile_m, tile_n = config.cluster_tile[::-1] if config.variant.swapped else config.cluster_tile
+    tile_m, tile_n = config.result_tile
+    row_lines = ceil_div(weights.shape[2] * weights.dtype.itemsize, LINE_BYTES)
     rows = min(problem.n, ceil_div(config.clusters, min(ceil_div(problem.m, tile_m), config.swizzle)) * tile_n)
-    lines = min(round(WARM_UP_BYTES / (rows * config.splits * LINE_BYTES)), ceil_div(problem.k_steps, config.splits))
+    lines = min(round(WARM_UP_BYTES / (rows * config.splits * LINE_BYTES)), ceil_div(row_lines, config.splits))
     # With many rows the tensor cores set the pace, and a long warm-up would only delay their first stage.
     lines = min(lines, 8 if problem.m <= STREAMING_ROWS else 2)
     return structs().WarmUp(
         row_stride=weights.byte_strides[1],
         rows=rows,
+        row_lines=row_lines,
         rows_per_cta=ceil_div(rows, config.clusters * config.multicast_ctas),
         lines=divisor(max(lines, 1)),
     )
@@ -66,30 +68,69 @@ def source(data: Layout, lines: int, multicast: bool, streams: bool = False) -> 
     )
 
 
-def scales(operand: Operand) -> Any:
-    if operand.scales is None:
+def _scales(operand: Operand, layout: Layout | None) -> Any:
+    if layout is None:
         return structs().Scales()
     return structs().Scales(
-        at=matrices(operand.scales),
+        at=matrices(layout),
         row_shift=operand.format.block[0].bit_length() - 1,
         last_row=operand.data.shape[1] - 1,
-        contiguous=operand.format.block[0] == 1 and operand.scales.mT.has_aligned_rows(),
+        contiguous=operand.format.block[0] == 1 and layout.mT.has_aligned_rows(),
     )
+
+
+def scaling(weights: Operand) -> tuple[Any, Any]:
+    """Their Scales and their Widening."""
+    scales = weights.scales
+    if not scales or weights.format.is_block_fp8:
+        return _scales(weights, scales), structs().Widening()
+    return _scales(weights, scales), structs().Widening(
+        zero_points=_scales(weights, weights.zero_points),
+        global_scale=matrices(weights.global_scale),
+        k_shift=weights.format.block[1].bit_length() - 1,
+        groups=scales.shape[2],
+        scale_type=scale_code(scales.dtype),
+        size_shift=scales.dtype.itemsize.bit_length() - 1,
+    )
+
+
+def columns(values: Layout | None) -> Any:
+    if values is None:
+        return structs().Columns()
+    batch_stride, _, stride = values.byte_strides
+    return structs().Columns(0, stride, batch_stride, type_code(values.dtype), values.shape[2] - 1)
 
 
 def _output(job: Product) -> Any:
-    out, bias = job.out, job.epilogue.bias
+    out, epilogue = job.out, job.epilogue
     return structs().Output(
         at=matrices(out),
-        bias_stride=bias.byte_strides[2] if bias else 0,
-        bias_batch_stride=bias.byte_strides[0] if bias else 0,
-        bias_type=type_code(bias.dtype) if bias else 0,
+        scale=columns(epilogue.scale),
+        bias=columns(epilogue.bias),
         rows=out.shape[1],
         columns=out.shape[2],
         type=type_code(out.dtype),
-        accumulate=job.epilogue.accumulate,
+        accumulate=epilogue.accumulate,
         vectors=out.has_aligned_quads,
     )
+
+
+def layouts(job: Product) -> tuple[Layout | None, ...]:
+    """Those whose addresses the kernel needs: four of the operands, and then those that `point` takes."""
+    return *job.layouts, job.epilogue.scale, job.b.zero_points, job.b.global_scale
+
+
+def point(p: Any, out: int, bias: int, scale: int = 0, zero_points: int = 0, global_scale: int = 0) -> None:
+    p.out.at.data = out
+    if bias or scale:
+        p.out.bias.data, p.out.scale.data = bias, scale
+    if zero_points or global_scale:
+        p.widening.zero_points.at.data, p.widening.global_scale.data = zero_points, global_scale
+
+
+def streams_whole_lines(variant: variants.Variant, weights: Layout) -> bool:
+    """Where two K steps of widened weights share a line, evict-first would drop it between them."""
+    return not variant.decoder or (variant.a_line == LINE_BYTES and weights.has_aligned_rows(LINE_BYTES))
 
 
 def _gains_by_pdl(problem: Problem, config: Config) -> bool:
@@ -97,7 +138,12 @@ def _gains_by_pdl(problem: Problem, config: Config) -> bool:
 
     That needs the regular order in which an idle device places CTAs, and PDL's early start loses it.
     """
-    narrow = config.variant.block_m + config.variant.block_n <= 192 and not config.multicast and config.splits == 1
+    narrow = (
+        config.variant.block_m + config.variant.block_n <= 192
+        and not problem.decoder
+        and not config.multicast
+        and config.splits == 1
+    )
     return not (narrow and problem.m > STREAMING_ROWS and problem.k_steps >= 32)
 
 
@@ -106,7 +152,6 @@ def _set_operand(p: Any, side: str, operand: Operand, config: Config, streams: b
     variant = config.variant
     lines, k_major = (variant.block_m, variant.a_k_major) if side == "a" else (variant.block_n, variant.b_k_major)
     setattr(p, side, source(operand.data, lines if k_major else 64, config.multicast == side, streams))
-    setattr(p, f"{side}_scales", scales(operand))
 
 
 def _with_weights(
@@ -125,19 +170,24 @@ def _with_weights(
             borrows=config.borrows,
         ),
     )
-    _set_operand(p, "a" if variant.swapped else "b", weights, config, streams)
+    side = "a" if variant.swapped else "b"
+    _set_operand(p, side, weights, config, streams)
+    scales, p.widening = scaling(weights)
+    setattr(p, f"{side}_scales", scales)
     return p
 
 
 def _with_rows(p: Any, job: Product, config: Config) -> Any:
-    _set_operand(p, "b" if config.variant.swapped else "a", job.a, config)
+    side = "b" if config.variant.swapped else "a"
+    _set_operand(p, side, job.a, config)
+    setattr(p, f"{side}_scales", _scales(job.a, job.a.scales))
     p.out = _output(job)
     return p
 
 
 def template(struct: Any, job: Product, problem: Problem, config: Config, settings: Settings, streams: bool) -> Any:
     """A GemmParams, or a struct derived from it, with all that does not depend on the scheduler or on addresses."""
-    return _with_rows(_with_weights(struct, job.b, problem.k_steps, config, settings, streams), job, config)
+    return _with_rows(_with_weights(struct, job.b, config.k_steps(problem), config, settings, streams), job, config)
 
 
 def start(config: Config, device: int, pdl: bool, parameter: Callable[..., Any]) -> Launcher:
@@ -149,7 +199,7 @@ def start(config: Config, device: int, pdl: bool, parameter: Callable[..., Any])
 
 def _maps(p: Any, is_a: bool, data: Layout, config: Config) -> Callable[[Any, int], None]:
     own, k_major = (p.a, config.variant.a_k_major) if is_a else (p.b, config.variant.b_k_major)
-    return tensor_maps.maps(data, own.box_lines, k_major, config.fetch)
+    return tensor_maps.maps(data, own.box_lines, k_major, config.fetch, config.variant.a_line if is_a else LINE_BYTES)
 
 
 @functools.lru_cache(1024)
@@ -157,13 +207,16 @@ def _shared(weights: Operand, problem: Problem, config: Config, settings: Settin
     """The parameters that all M with as many tiles have in common, and what fills in the weights' maps."""
     # Evict-first would drop a line that was fetched ahead before it is read.
     variant, streams = config.variant, problem.m <= STREAMING_ROWS and config.fetch == LINE_BYTES
-    p = _with_weights(getattr(structs(), variant.parameter), weights, problem.k_steps, config, settings, streams)
+    streams = streams and streams_whole_lines(variant, weights.data)
+    p = _with_weights(
+        getattr(structs(), variant.parameter), weights, config.k_steps(problem), config, settings, streams
+    )
     p.warm_up, p.raster = _warm_up(weights.data, problem, config), raster(problem, config)
     return p, _maps(p, variant.swapped, weights.data, config)
 
 
 def launcher(job: Product, problem: Problem, config: Config, settings: Settings, **fields: Any) -> Launcher:
-    """It takes the addresses of the job's layouts.
+    """It takes the addresses of layouts(job).
 
     `fields` are those of the parameter struct that only some variants have.
     """
@@ -177,9 +230,10 @@ def launcher(job: Product, problem: Problem, config: Config, settings: Settings,
     fill_a_maps, fill_b_maps = (fill_weights, fill_rows) if variant.swapped else (fill_rows, fill_weights)
     out_map = tensor_maps.encoder(job.out, 16) if variant.tma_dtype else None
 
-    def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, bias: int) -> Any:
+    def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, *others: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
-        p.warm_up.data, p.out.at.data, p.out.bias = b, out, bias
+        p.warm_up.data = b
+        point(p, out, *others)
         if variant.swapped:
             a, a_scales, b, b_scales = b, b_scales, a, a_scales
         p.a_scales.at.data, p.b_scales.at.data = a_scales, b_scales

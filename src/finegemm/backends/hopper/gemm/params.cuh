@@ -24,26 +24,40 @@ struct Source {
 };
 
 struct Scales {
-  Matrices at;    // [batch, row >> row_shift, K step]
+  Matrices at;    // [batch, row >> row_shift, scale block]; in FP8, no address means that all are 1
   int row_shift;  // 0: a scale for each row; 7: one for 128 rows
   int last_row;
   int contiguous;  // 1: each K step's scales are one run that starts at a multiple of 16 bytes
 };
 
+// What weights that are widened have beside their scales. Those have no gaps along K.
+struct Widening {
+  Scales zero_points;     // no address: all are 8
+  Matrices global_scale;  // no address: 1
+  int k_shift, groups;    // a row's value k has its scale k >> k_shift, of `groups`
+  int scale_type, size_shift;
+};
+
+// A value for each column of the result, if it has an address.
+struct Columns {
+  char* data;
+  i64 stride, batch_stride;
+  int type, last;
+};
+
 // The result as the caller sees it, whether the operands are swapped or not.
 struct Output {
   Matrices at;
-  char* bias;
-  i64 bias_stride, bias_batch_stride;
-  int rows, columns, type, bias_type, accumulate;
+  Columns scale, bias;
+  int rows, columns, type, accumulate;
   int vectors;  // 1: any four neighbours from a multiple of 4 are one aligned vector
 };
 
-// Each CTA prefetches the first `lines` K steps of rows_per_cta rows of the weights into L2.
+// Each CTA prefetches the first `lines` lines of its K range in rows_per_cta rows of the weights into L2.
 struct WarmUp {
   char* data;
   i64 row_stride;
-  int rows, rows_per_cta;
+  int rows, rows_per_cta, row_lines;
   Divisor lines;
 };
 
@@ -71,6 +85,7 @@ struct GemmParams {
   Output out;
   Gaps gaps;
   BatchSum batch_sum;
+  Widening widening;
   TensorMap out_map;
   Maps a_maps, b_maps;
 };
@@ -90,15 +105,25 @@ struct GroupedParams : GemmParams {
   TensorMap a_heights[8];  // the first `heights` have boxes of 16, 32, ... lines
 };
 
-// The MoE layer's first product. A's row r is row tokens[r] of `inputs`, and B is the gate's weights.
+// See epilogue/activation.cuh. The polynomial's coefficients are times -log2(e).
+struct Activation {
+  float limit, linear, cubic, up_offset;
+};
+
+// A grouped product whose row r is row tokens[r] of `inputs`, or row r without `tokens`. If it is gated, as the MoE
+// layer's first is, the usual weights are the gate's.
 struct GatedParams : GroupedParams {
   char* inputs;
   char* tokens;
+  i64 input_batch_stride;
   u32 input_stride;
-  u32 line_bytes;  // always 128: see offset_by() in producer/gated.cuh
-  int row_bytes, up_batched, power_of_two, has_limit;
-  float limit;
+  u32 line_bytes;  // always 128: see offset_by()
+  u32 row_bytes;
+  int up_batched, power_of_two, has_limit;
+  Activation activation;
   Scales up_scales;
+  Widening up_widening;
+  Columns up_scale, up_bias;
   Matrices out_scales;
   TensorMap up_map;
 };

@@ -5,10 +5,11 @@
 #include "common/numbers.cuh"
 #include "variant.cuh"
 
-constexpr int BLOCK_M = 64 * WARPGROUPS, BLOCK_N = WGMMA_N * PARTS, CONSUMER_WARPS = 4 * WARPGROUPS;
+constexpr int BLOCK_N = WGMMA_N * PARTS, ROW_WARPS = BLOCK_M / 16;
 constexpr bool SCALED = OPERAND_TYPE == FLOAT8_E4M3FN, RESIDUES = OPERAND_TYPE == UINT8;
-constexpr int BLOCK_K = 128 / size_of(OPERAND_TYPE);  // a K step is one 128-byte line of each row
-constexpr int A_BYTES = BLOCK_M * 128, TILE_BYTES = (BLOCK_M + BLOCK_N) * 128;
+// A K step is one 128-byte line of each row. Only where A is widened, the two differ in their lines' length and number.
+constexpr int B_BOXES = BLOCK_K * size_of(OPERAND_TYPE) / 128;
+constexpr int A_BYTES = A_BOXES * BLOCK_M * A_LINE, TILE_BYTES = A_BYTES + B_BOXES * BLOCK_N * 128;
 
 static_assert(MOST_STAGES * 16 + CONSUMER_WARPS * 8 <= QUEUE_AT && TILES_AT % 1024 == 0);
 
@@ -17,7 +18,7 @@ using Accumulator = Sum[BLOCK_N / 2];
 // One CTA's piece of work. In a grouped product, `batch` is the group.
 struct Tile {
   int batch, row, column, first_k, k_steps;
-  int extent;   // how many of its rows (RAGGED_ROWS) or values of k (RAGGED_K) are the group's
+  int extent;   // how many of its rows (RAGGED_ROWS; its columns if SWAPPED) or values of k (RAGGED_K) are the group's
   int streams;  // 1: its weights need not stay in L2
 };
 
@@ -39,12 +40,15 @@ struct WarpTile {
 
 // Whether a warp's warpgroup has anything to multiply.
 DEVICE bool has_work(const Tile& tile, const WarpTile& warp_tile) {
-  return !is_empty(tile) && (!RAGGED_ROWS || warp_tile.row / 64 * 64 < tile.extent);
+  return !is_empty(tile) && (!RAGGED_ROWS || SWAPPED || warp_tile.row / 64 * 64 < tile.extent);
 }
+
+__device__ float unit_scale = 1;
 
 // The address of a row's scale for a tile's first K step. Rows past the end repeat the last one.
 DEVICE const char* first_scale(const Scales& scales, const Tile& tile, int row) {
-  return element(scales.at, tile.batch, min(row, scales.last_row) >> scales.row_shift, tile.first_k);
+  const char* const at = element(scales.at, tile.batch, min(row, scales.last_row) >> scales.row_shift, tile.first_k);
+  return scales.at.data ? at : reinterpret_cast<const char*>(&unit_scale);
 }
 
 // The grid is (splits, multicast CTAs, clusters). A cluster's CTAs split a tile's K range along x. Along y they take

@@ -10,7 +10,7 @@ from finegemm.backends.hopper.common import sources
 from finegemm.backends.hopper.common.device import SHARED_BYTES
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, type_code
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
-from finegemm.base.formats import BF16, SMALLEST_AMAX, Format
+from finegemm.base.formats import BF16, SCALED, SMALLEST_AMAX, Format
 from finegemm.base.integers import round_up
 from finegemm.jit.compiler import Program
 
@@ -22,7 +22,15 @@ COUNTERS = 1 << 14  # of scheduler/dynamic.cuh, in each grouped kernel
 Grouping = Literal["dense", "batch", "rows", "k"]
 # What is fused into the kernel's two ends, as a Product's prologue and epilogue ask. Any variant adds a bias.
 LoadFusion = Literal["", "gather"]
-StoreFusion = Literal["", "gaps", "swiglu", "residues"]  # the last takes each matrix modulo a number of its own
+StoreFusion = Literal["", "gaps", "gated", "residues"]  # the last takes each matrix modulo a number of its own
+
+
+# The formats that differ in how mainloop/decoders.cuh widens them. MXFP8 stands for e4m3 with any scales.
+DECODERS = tuple(name for name in SCALED if name != "fp8")
+
+
+def decoder_of(format: Format) -> str:
+    return "mxfp8" if format.name == "fp8" else format.name
 
 
 def has_row_scales(format: Format) -> bool:
@@ -43,6 +51,23 @@ class Variant(NamedTuple):
     grouping: Grouping = "dense"
     prologue: LoadFusion = ""
     epilogue: StoreFusion = ""
+    # If A is widened to B's format, it is swapped too.
+    decoder: str = ""
+    teams: int = 1  # sets of consumer warpgroups, which split each K step
+    team_k: int = 0  # the values of a K step that each takes
+
+    @property
+    def block_k(self) -> int:
+        return self.teams * self.team_k or 8 * LINE_BYTES // self.format.bits
+
+    @property
+    def a_row_bytes(self) -> int:
+        """In a K step."""
+        return self.block_k * SCALED[self.decoder].bits // 8 if self.decoder else LINE_BYTES
+
+    @property
+    def a_line(self) -> int:
+        return min(self.a_row_bytes, LINE_BYTES)
 
     @property
     def scaled(self) -> bool:
@@ -60,18 +85,20 @@ class Variant(NamedTuple):
     def parameter(self) -> str:
         """The name of the kernel's parameter struct."""
         usual = "GroupedParams" if self.is_grouped else "GemmParams"
-        return {"residues": "ResidueGemmParams", "swiglu": "GatedParams"}.get(self.epilogue, usual)
+        return "ResidueGemmParams" if self.epilogue == "residues" else "GatedParams" if self.prologue else usual
 
     @property
     def producer(self) -> str:
         """Its header in producer/."""
-        return "gated" if self.prologue == "gather" else "grouped" if self.is_grouped else "dense"
+        if self.prologue == "gather":
+            return "widened_groups" if self.decoder else "gated"
+        return "grouped" if self.is_grouped else "dense"
 
     @property
     def mainloop(self) -> str:
         """Its header in mainloop/."""
         if not self.scaled:
-            return "unscaled"
+            return "unscaled" if not self.decoder else "widening_narrow" if self.block_n <= 16 else "widening_wide"
         if self.column_scales and not self.swapped:
             return "fp8_outer"
         return "fp8_narrow" if self.block_n <= 128 and self.block_m <= 128 else "fp8_wide"
@@ -79,13 +106,13 @@ class Variant(NamedTuple):
     @property
     def store(self) -> str:
         """Its header in epilogue/."""
-        if self.epilogue in ("swiglu", "residues"):
-            return self.epilogue
+        if self.epilogue in ("gated", "residues"):
+            return "swapped_" * self.swapped + self.epilogue
         return "tma_store" if self.tma_dtype else "split_k_reduce"
 
     @property
     def consumer_warps(self) -> int:
-        return self.block_m // 16
+        return self.block_m // (32 if self.mainloop == "widening_narrow" else 16) * self.teams
 
     @property
     def parts(self) -> int:
@@ -100,20 +127,32 @@ class Variant(NamedTuple):
     @property
     def scale_bytes(self) -> int:
         """The shared memory for one stage's scales."""
+        if self.decoder:
+            return 36 * self.block_m * (1 + (self.decoder == "int4"))
         if self.mainloop == "fp8_outer":
             return 16 * (self.block_m + self.block_n)
         return 4 * (self.block_m + round_up(self.block_n // self.scale_span, 4)) if self.scaled else 0
 
     @property
     def tile_bytes(self) -> int:
-        return (self.block_m + self.block_n) * LINE_BYTES
+        return self.block_m * self.a_row_bytes + self.block_n * self.block_k * self.format.bits // 8
 
     @property
     def piece_columns(self) -> int:
         """The unit in which the split-K epilogue divides a tile among the CTAs."""
         return 8 if self.swapped else 16
 
-    # Shared memory holds the barriers, any tile queue, each stage's scales, each stage's tiles, and each warp's buffer.
+    @property
+    def unsplit_pieces(self) -> int:
+        """Those that the split-K epilogue's buffer holds if K is not split."""
+        return min(self.block_n // self.piece_columns, 4) if self.swapped else self.block_n // self.piece_columns
+
+    @property
+    def can_split(self) -> bool:
+        return self.store == "split_k_reduce" and not self.is_grouped and self.block_n <= 128
+
+    # Shared memory holds the barriers, any tile queue, any teams' sums, each stage's scales, each stage's tiles, and a
+    # buffer for every 16 rows.
     # A CTA with only one tile may borrow a finished stage for the buffers, which leaves room for one more stage.
 
     @property
@@ -124,16 +163,23 @@ class Variant(NamedTuple):
 
     @property
     def most_stages(self) -> int:
-        buffers = 0 if self.can_borrow else self.consumer_warps * self.warp_buffer_bytes(1)
-        return min((SHARED_BYTES - buffers) // (self.tile_bytes + self.scale_bytes), 16)
+        buffers = self.team_sums_bytes + (0 if self.can_borrow else self.block_m // 16 * self.warp_buffer_bytes(1))
+        # With few tokens, more loads in flight only delay the first stage, and decoding does not catch up.
+        is_brief = self.decoder and self.block_n <= 32 and not self.is_grouped
+        most = max((64 << 10) // (self.block_m * self.a_row_bytes), 3) if is_brief else 16
+        return min((SHARED_BYTES - buffers) // (self.tile_bytes + self.scale_bytes), most)
 
     @property
     def queue_at(self) -> int:
         return 16 * self.most_stages + 8 * self.consumer_warps
 
     @property
+    def team_sums_bytes(self) -> int:
+        return 4 * (self.teams - (self.mainloop != "widening_narrow")) * self.block_m * self.block_n
+
+    @property
     def scales_at(self) -> int:
-        return round_up(self.queue_at + QUEUE_BYTES * self.is_grouped, 128)
+        return round_up(self.queue_at + QUEUE_BYTES * self.is_grouped, 128) + self.team_sums_bytes
 
     @property
     @functools.cache  # noqa: B019 (there are few variants)
@@ -144,15 +190,21 @@ class Variant(NamedTuple):
         return self.tiles_at + index * self.tile_bytes
 
     def shared_bytes(self, stages: int, splits: int, borrows: bool = False) -> int:
-        return self.stage_at(stages) + (0 if borrows else self.consumer_warps * self.warp_buffer_bytes(splits))
+        return self.stage_at(stages) + (0 if borrows else self.block_m // 16 * self.warp_buffer_bytes(splits))
 
     def stages_within(self, room: int, splits: int, borrows: bool = False) -> int:
         return min((room - self.shared_bytes(0, splits, borrows)) // self.tile_bytes, self.most_stages)
 
     def warp_buffer_bytes(self, splits: int) -> int:
-        if self.tma_dtype:
+        if self.store != "split_k_reduce":
             return self.buffers * BOX_BYTES
-        return round_up(self.block_n // self.piece_columns, splits) * self.piece_columns * 16 * 4
+        pieces = self.unsplit_pieces if splits == 1 else round_up(self.block_n // self.piece_columns, splits)
+        return pieces * self.piece_columns * 16 * 4
+
+    @property
+    def batch_k(self) -> int:
+        """The values of a row that are widened at a time."""
+        return 64 if self.team_k >= 128 and self.block_n <= 64 and self.consumer_warps <= 12 else 32
 
     @property
     def registers(self) -> int:
@@ -164,16 +216,20 @@ class Variant(NamedTuple):
             "fp8_outer": 2 * total,
             "fp8_wide": total // self.parts + 2 * self.block_n // self.scale_span,
         }
-        return total + beside_total[self.mainloop] + 32
+        return total + beside_total.get(self.mainloop, 64) + 32
 
     @property
     def ctas_per_sm(self) -> int:
         fits_twice = self.registers <= {64: 128, 128: 80 if self.scaled else 96}.get(self.block_m, 0)
-        return 2 if fits_twice and not self.is_grouped else 1
+        return 2 if fits_twice and not (self.is_grouped or self.decoder) else 1
 
     @property
     def register_split(self) -> tuple[int, int]:
         """Registers of a producer and of a consumer thread, where equal counts would leave the consumers too few."""
+        if self.decoder:
+            return {8: (40, 232) if self.block_n > 128 else (0, 0), 12: (56, 152), 16: (32, 112)}.get(
+                self.consumer_warps, (0, 0)
+            )
         if self.prologue == "gather":
             return 56, 224
         if self.block_m == 192:
@@ -184,16 +240,19 @@ class Variant(NamedTuple):
     @functools.cache  # noqa: B019
     def threads(self) -> int:
         # setmaxnreg moves registers between whole warpgroups only.
-        return 32 * self.consumer_warps + (128 if self.scaled or any(self.register_split) else 64)
+        return 32 * self.consumer_warps + (128 if self.scaled or self.decoder or any(self.register_split) else 64)
 
     @property
     @functools.cache  # noqa: B019
     def name(self) -> str:
         majors = "".join("k" if k_major else "m" for k_major in (self.a_k_major, self.b_k_major))
         words = [
-            f"gemm_{self.format.name}_{self.block_m}x{self.block_n}",
-            "swiglu" if self.epilogue == "swiglu" else {"rows": "ragged", "k": "raggedk"}.get(self.grouping, ""),
-            "swapped" if self.swapped else "colscaled" * self.column_scales,
+            "gemm",
+            self.decoder,
+            f"{self.format.name}_{self.block_m}x{self.block_n}" + f"x{self.block_k}" * bool(self.decoder),
+            f"teams{self.teams}" * (self.teams > 1),
+            "gated" if self.epilogue == "gated" else {"rows": "ragged", "k": "raggedk"}.get(self.grouping, ""),
+            "swapped" if self.swapped and not self.decoder else "colscaled" * self.column_scales,
             "gaps" * (self.epilogue == "gaps") + "batchsum" * (self.grouping == "batch"),
             majors * (majors != "kk"),
             f"to_{SHORT_NAMES[self.tma_dtype]}x{self.buffers}" if self.tma_dtype else "sums",
@@ -209,6 +268,8 @@ def _wgmmas(variant: Variant) -> str:
     if variant.format.bits == 8:
         return sources.wgmma("wgmma", wgmma_n, "k32.s32.u8.u8")
     kind = "k16.f32.bf16.bf16" if variant.format == BF16 else "k16.f32.f16.f16"
+    if variant.decoder:
+        return sources.wgmma_from_registers(wgmma_n, kind)
     transposes = f", {int(not variant.a_k_major)}, {int(not variant.b_k_major)}"
     return sources.wgmma("wgmma", wgmma_n, kind, transposes=transposes)
 
@@ -218,7 +279,16 @@ def program(variant: Variant) -> Program:
     constants = {
         "OPERAND_TYPE": type_code(variant.format.dtype),
         "OUT_TYPE": type_code(variant.tma_dtype or torch.float32),
-        "WARPGROUPS": variant.block_m // 64,
+        "BLOCK_M": variant.block_m,
+        "BLOCK_K": variant.block_k,
+        "A_LINE": variant.a_line,
+        "A_BOXES": variant.a_row_bytes // variant.a_line,
+        "TEAMS": variant.teams,
+        "CONSUMER_WARPS": variant.consumer_warps,
+        "WIDENS": bool(variant.decoder),
+        "GATED": variant.epilogue == "gated",
+        "CAN_SPLIT": variant.can_split,
+        "UNSPLIT_PIECES": variant.unsplit_pieces,
         "WGMMA_N": variant.block_n // variant.parts,
         "PARTS": variant.parts,
         "RAGGED_ROWS": variant.grouping == "rows",
@@ -251,5 +321,14 @@ def program(variant: Variant) -> Program:
     extra = (
         f"{headers}#define EPILOGUE {epilogue}\nusing Sum = {'u32' if variant.epilogue == 'residues' else 'float'};\n"
     )
+    if variant.decoder:
+        weights = SCALED[variant.decoder]
+        constants |= {
+            "ELEMENT": sources.code_of("Element", weights.element),
+            "SCALE_TYPE": type_code(weights.scale_types[0]),  # only those of e2m1 are fixed
+            "BATCH_K": variant.batch_k,
+            "TEAM_SUMS_AT": variant.scales_at - variant.team_sums_bytes,
+        }
+        extra += "#define WIDENS_WEIGHTS\n"
     extra += f"#define SMALLEST_AMAX {SMALLEST_AMAX.hex()}f\n"
     return sources.program(variant.name, "gemm/gemm.cu", variant.parameter, constants, extra + _wgmmas(variant))

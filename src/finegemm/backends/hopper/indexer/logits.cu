@@ -73,7 +73,7 @@ DEVICE void load_queries(const Params& p, const Task& task, int first_token, u32
 DEVICE void consume(const Params& p, const Task& task, Ring& ring, int warp) {
   const int lane = lane_index(), warpgroup = warp / 4, first_token = task.first_token + warpgroup * QUERIES;
   const u32 queries = ring.base + warpgroup * QUERY_BYTES;
-  warpgroup_sync(1 + warpgroup);  // its four warps: all are done with the last task's queries
+  warps_sync<4>(1 + warpgroup);  // its four warps: all are done with the last task's queries
   load_queries(p, task, first_token, queries);
 
   const int token = first_token + query_of(2 * lane), row = task.sequence * p.tokens.value + min(token, p.tokens.value - 1);
@@ -91,7 +91,7 @@ DEVICE void consume(const Params& p, const Task& task, Ring& ring, int warp) {
 
   wait_for_copies();
   fence_proxy_async();
-  warpgroup_sync(1 + warpgroup);  // its four warps: all have written their part of the queries
+  warps_sync<4>(1 + warpgroup);  // its four warps: all have written their part of the queries
 
   float scores[WGMMA_N / 2] = {};
   ROLLED for (int stage = 0; stage < task.stages; ++stage, ring.advance()) {

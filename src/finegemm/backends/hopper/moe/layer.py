@@ -1,4 +1,4 @@
-"""A Mixture-of-Experts layer in five kernels: sort, quantise, gather with gate, up and SwiGLU, down, combine.
+"""A Mixture-of-Experts layer in up to five kernels: sort, quantise, gather with gate, up and activation, down, combine.
 
 A row is a slot, sorted by expert.
 """
@@ -6,12 +6,12 @@ A row is a slot, sorted by expert.
 import torch
 
 from finegemm.backends.hopper.common.detours import Copies
-from finegemm.backends.hopper.gemm import gated, grouped
+from finegemm.backends.hopper.gemm import formats, gathered, grouped
 from finegemm.backends.hopper.moe import routing
 from finegemm.backends.hopper.quantize import quantizer
-from finegemm.backends.interface import Epilogue, GroupedProduct, Groups, Moe, Product, Prologue, Quantization
+from finegemm.backends.interface import Epilogue, Gating, GroupedProduct, Groups, Moe, Product, Prologue, Quantization
 from finegemm.backends.launches import Declined, Prepared, Workspace
-from finegemm.base.formats import UNSCALED, Format
+from finegemm.base.formats import ROW_BLOCK, Format, fp8
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
 from finegemm.base.options import Settings
@@ -25,7 +25,7 @@ def _matrix(workspace: Workspace, rows: int, columns: int, dtype: torch.dtype) -
 
 def _operand(workspace: Workspace, rows: int, columns: int, format: Format) -> Operand:
     data, blocks = _matrix(workspace, rows, columns, format.dtype), format.scales_shape((rows, columns))[1]
-    scales = _matrix(workspace, blocks, rows, torch.float32).mT if format.is_scaled else None
+    scales = _matrix(workspace, blocks, rows, torch.float32).mT.matrices if format.is_scaled else None
     return Operand(data, scales, format)
 
 
@@ -33,33 +33,50 @@ def _unpadded(x: Operand, columns: int) -> Operand:
     return x._replace(data=x.data.narrow(2, 0, columns))
 
 
+def _obstacle(job: Moe) -> Declined | None:
+    kinds = {(w.format.as_read, w.scales and w.scales.dtype) for w in (job.gate, job.up)}
+    if job.format:
+        return None if formats.has_usual_scales(job.x, job.gate, job.up, job.down) else formats.OTHER_SCALES
+    if len(kinds) > 1:
+        return Declined("gate and up weights with the same kind of scales and zero points")
+    return None if formats.can_widen(job.gate) and formats.can_widen(job.down) else formats.UNEVEN_GROUPS
+
+
 def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    if any(job.biases) or job.activation.name != "swiglu":
-        return Declined("SwiGLU without biases")
-    (experts, hidden, inner), (_, tokens, top_k) = job.down.data.shape, job.ids.shape
-    rows, format, copies = tokens * top_k, job.format or UNSCALED[job.down.data.dtype], Copies("moe", workspace)
+    if obstacle := _obstacle(job):
+        return obstacle
+    (experts, hidden, inner), (_, tokens, top_k) = job.down.shape, job.ids.shape
+    rows, copies = tokens * top_k, Copies("moe", workspace)
     ends, token_of_row, row_of_slot = (workspace.rows((n,), torch.int32).matrices for n in (experts, rows, rows))
-    launches, groups = (
-        [routing.sorting(job, ends, token_of_row, row_of_slot, settings)],
-        Groups(ends, "ends", rows, experts),
-    )
+    launches = [routing.sorting(job, ends, token_of_row, row_of_slot, settings)]
     if job.format and not job.x.scales:
-        x = _unpadded(_operand(workspace, tokens, hidden, format), hidden)
+        x = _unpadded(_operand(workspace, tokens, hidden, job.format), hidden)
         assert x.scales
-        first = Quantization(job.x.data, x.data, x.scales, format)
+        first = Quantization(job.x.data, x.data, x.scales, job.format)
         launches += quantizer.prepare(first, settings, workspace, runs_beside=True).launches
     else:
         x = copies.gatherable("x", job.x)
-    gate, up, down = (copies.readable(name, getattr(job, name), k_major=True) for name in ("gate", "up", "down"))
+    (gate, gate_scale), (up, up_scale), (down, down_scale) = (
+        formats.without_row_scales(copies.readable(name, getattr(job, name), k_major=True))
+        for name in ("gate", "up", "down")
+    )
 
-    activated = _operand(workspace, rows, inner, format)
+    # A tile has only 128 values of a row, so the activation cannot have one scale for all.
+    format = fp8(ROW_BLOCK, job.format.power_of_two) if job.format else job.x.format
+    activated, groups = _operand(workspace, rows, inner, format), Groups(ends, "ends", rows, experts)
     results = _matrix(workspace, rows, hidden, torch.bfloat16 if job.format else format.dtype)
-    epilogue = Epilogue(activation=(job.activation, up), quantize=activated.scales and (format, activated.scales))
-    inward = Product(x, gate, activated.data, epilogue, Prologue(gather=token_of_row))
-    outward = Product(_unpadded(activated, inner), down, results)
+    gating, requantized = (
+        Gating(job.activation, up, job.biases[1], up_scale),
+        activated.scales and (format, activated.scales),
+    )
+    epilogue = Epilogue(job.biases[0], activation=gating, quantize=requantized, scale=gate_scale)
+    inward = Product(x.in_blocks_of_128, gate, activated.data, epilogue, Prologue(gather=token_of_row))
+    outward = Product(_unpadded(activated, inner), down, results, Epilogue(job.biases[2], scale=down_scale))
+    inward_job, outward_job = (GroupedProduct(product, groups, cuts_k=False) for product in (inward, outward))
+    widens = down.format.is_scaled and not job.format
     products = [
-        gated.prepare(GroupedProduct(inward, groups, cuts_k=False), settings),
-        grouped.prepare(GroupedProduct(outward, groups, cuts_k=False), settings, workspace),
+        gathered.prepare(inward_job, settings),
+        gathered.prepare(outward_job, settings) if widens else grouped.prepare(outward_job, settings, workspace),
     ]
     launches += *products[0].launches, *products[1].launches, routing.combining(job, results, row_of_slot, settings)
     return copies.before(", ".join(product.kernel for product in products), *launches)

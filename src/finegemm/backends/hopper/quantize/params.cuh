@@ -20,3 +20,9 @@ struct QuantizeParams {
   float limit;      // SwiGLU's; infinite for none
   int runs_beside;  // 1: the previous kernel touches none of this one's memory, so there is no need to wait for it
 };
+
+struct DequantizeParams {
+  Matrices data, scales, zero_points, global_scale, out;  // the third and the fourth may have no address
+  Divisor ctas_per_batch, ctas_per_row, runs_per_scale;
+  int rows, row_bytes, row_shift, scale_type, triggers_pdl;
+};

@@ -12,7 +12,7 @@ from finegemm.backends.hopper.common.detours import is_noticeable
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, divisor, matrices, structs, type_code
 from finegemm.backends.interface import CastTranspose, Quantization
 from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
-from finegemm.base.formats import BLOCKS, COLUMN_BLOCK, ROW_BLOCK, SQUARE_BLOCK, Format, fp8
+from finegemm.base.formats import BLOCKS, COLUMN_BLOCK, ROW_BLOCK, SQUARE_BLOCK, WHOLE, Format, fp8
 from finegemm.base.integers import ceil_div
 from finegemm.base.layout import Layout
 from finegemm.base.notices import warn_once
@@ -25,7 +25,7 @@ TILE, THREADS = 128, 256
 
 
 class Quantizer(NamedTuple):
-    """A variant of quantize.cu."""
+    """A variant of quantize.cu, or of rows.cu for a scale on each whole row."""
 
     dtype: torch.dtype
     format: Format
@@ -39,6 +39,7 @@ _BY_ROW, _BY_COLUMN = fp8(ROW_BLOCK), fp8(COLUMN_BLOCK)
 _CAST_TRANSPOSES = (fp8(SQUARE_BLOCK), False), (_BY_COLUMN, False), (_BY_COLUMN, True)
 QUANTIZERS = [
     *(Quantizer(*choice) for choice in itertools.product(_TYPES, map(fp8, BLOCKS), (False, True))),
+    *(Quantizer(dtype, fp8((1, WHOLE)), transposes=False) for dtype in _TYPES),
     *(Quantizer(dtype, _BY_ROW, transposes=False, grouped=True) for dtype in _TYPES),
     *(Quantizer(dtype, _BY_COLUMN, transposes=True, grouped=True) for dtype in _TYPES),
     *(Quantizer(dtype, format, True, grouped, "plain") for dtype in _TYPES for format, grouped in _CAST_TRANSPOSES),
@@ -50,6 +51,9 @@ QUANTIZERS = [
 @functools.cache
 def program(quantizer: Quantizer) -> Program:
     (dtype, _, transposes, grouped, prologue), (rows, columns) = quantizer, quantizer.format.block
+    if columns == WHOLE:
+        constants = {"X_TYPE": type_code(dtype), "TRANSPOSES": 0, "CAST_TRANSPOSE": 0, "THREADS": THREADS}
+        return sources.program(f"quantize_{SHORT_NAMES[dtype]}_rows", "quantize/rows.cu", "QuantizeParams", constants)
     name = f"quantize_{SHORT_NAMES[dtype]}_{rows}x{columns}" + "_transposing" * transposes + "_grouped" * grouped
     constants = {
         "X_TYPE": type_code(dtype),
@@ -73,10 +77,10 @@ def _quantized(data: Layout, scales: Layout | None, transposed: bool = False) ->
 def _prepared(job: Quantization, quantizer: Quantizer, settings: Settings, *others: Any, **fields: Any) -> Prepared:
     """`others` are the layouts of a cast-transpose's rowwise result and gate_up."""
     if job.x.is_column_major and is_noticeable(job.x):
-        warn_once("quantize reads a column-major x slowly when it has groups; make x row-major")
+        warn_once("quantize reads a column-major x slowly when it has groups or a scale for each row; make x row-major")
     batch, rows, columns = job.data.shape
     across = ceil_div(min(columns, job.x.shape[2]), TILE)  # SwiGLU's tiles have both gates and up values
-    tiles = across * ceil_div(rows, TILE)
+    tiles = rows if job.format.is_rowwise_fp8 else across * ceil_div(rows, TILE)
     template = structs().QuantizeParams(
         x=matrices(job.x),
         result=_quantized(job.data, job.scales, quantizer.transposes),
@@ -106,6 +110,8 @@ def _prepared(job: Quantization, quantizer: Quantizer, settings: Settings, *othe
 
 def prepare(job: Quantization, settings: Settings, workspace: Workspace, runs_beside: bool = False) -> Prepared:
     """If it `runs_beside`, it shares no memory with the kernel before it."""
+    if job.format.is_rowwise_fp8:
+        return _prepared(job, Quantizer(job.x.dtype, job.format.as_read, False), settings, runs_beside=runs_beside)
     if job.x.is_column_major and not job.groups:  # the kernel reads along rows
         job = job._replace(x=job.x.mT, data=job.data.mT, scales=job.scales.mT, format=job.format.mT)
     transposes = job.format.block[1] == 1 if job.groups else job.data.is_column_major

@@ -21,7 +21,7 @@ from finegemm.ops import quantize
 from finegemm.ops.checks import RESULT_TYPES, check_shape, check_tensor
 from finegemm.ops.dispatch.plan import Plan
 from finegemm.ops.indexer import FP4_TYPES
-from finegemm.reference.quantize import LARGEST_E2M1, LARGEST_E4M3, _encoded
+from finegemm.reference.quantize import LARGEST_E2M1, LARGEST_E4M3, encoded
 
 __all__ = [
     "align",
@@ -173,7 +173,7 @@ def per_token_cast_to_fp4(
     if use_packed_ue8m0:
         _check_packable(use_ue8m0)
     ratios, scales = _cast_in_blocks(x, 1, gran_k, use_ue8m0, _for_fp4)
-    return _encoded(ratios, MXFP4).view(torch.int8), _packed(scales) if use_packed_ue8m0 else scales
+    return encoded(ratios, MXFP4).view(torch.int8), _packed(scales) if use_packed_ue8m0 else scales
 
 
 def _codes(name: str, packed: Tensor) -> Tensor:

@@ -13,17 +13,18 @@ struct SplitKReduce {
   // A fragment is 16 rows by 8 columns, in the accumulator's layout: 16 bytes a lane.
   static constexpr int FRAGMENT_BYTES = 512, FRAGMENTS = PIECE_COLUMNS / 8, PIECE_BYTES = FRAGMENTS * FRAGMENT_BYTES;
   static constexpr int PIECES = BLOCK_N / PIECE_COLUMNS;
+  static constexpr int ROUND = PIECES < UNSPLIT_PIECES ? PIECES : UNSPLIT_PIECES;  // the buffer's, if K is not split
 
   const GemmParams& p;
   const u32 partials;
   // The warp's first lane arrives, with the bytes to expect. It keeps the warp from adding partials that are still on
   // their way.
   const u32 barrier;
-  const int warp, lane = lane_index(), splits = p.splits.value;
+  const int warp, lane = lane_index(), splits = CAN_SPLIT ? p.splits.value : 1;
   // Piece i belongs to CTA (i + warp) % splits.
-  const int first_owner = remainder(warp, p.splits);
-  const int first_owned = split_index() - first_owner + (split_index() < first_owner ? splits : 0);
-  const int owned = divide(PIECES - first_owned + splits - 1, p.splits);
+  const int first_owner = CAN_SPLIT ? remainder(warp, p.splits) : 0;
+  const int first_owned = CAN_SPLIT ? split_index() - first_owner + (split_index() < first_owner ? splits : 0) : 0;
+  const int owned = CAN_SPLIT ? divide(PIECES - first_owned + splits - 1, p.splits) : PIECES;
   // From one owned piece to the next, in the result.
   const int rows_apart = SWAPPED ? splits * PIECE_COLUMNS : 0, columns_apart = SWAPPED ? 0 : splits * PIECE_COLUMNS;
   const i64 bytes_apart = rows_apart * p.out.at.row_stride + columns_apart * p.out.at.column_stride;
@@ -44,7 +45,7 @@ struct SplitKReduce {
     const int down = tile.row + warp * 16, across = tile.column + first_owned * PIECE_COLUMNS;
     const int row = (SWAPPED ? across : down) + lane / 4, column = (SWAPPED ? down : across) + lane % 4 * 4;
     target = element(p.out.at, tile.batch, row, column);
-    const int rows = RAGGED_ROWS ? tile.row + tile.extent : p.out.rows;
+    const int rows = RAGGED_ROWS ? (SWAPPED ? tile.column : tile.row) + tile.extent : p.out.rows;
     rows_left = rows - row, columns_left = p.out.columns - column;
     has_rows = down < (SWAPPED ? p.out.columns : rows);
     asm volatile("" : "+l"(target), "+r"(rows_left), "+r"(columns_left));
@@ -52,21 +53,27 @@ struct SplitKReduce {
 
   DEVICE void start_storing(const Accumulator& total, const Tile&) const {
     if (!has_rows) return;
-    if (splits == 1) {
-      UNROLL for (int i = 0; i < PIECES; ++i) keep(partials + i * PIECE_BYTES, total + 4 * FRAGMENTS * i);
-    } else {
-      scatter(total);
-      barrier_wait_for_cluster(barrier, 0);
-    }
-    __syncwarp();  // the whole warp: its own pieces are in `partials`
-    if (UNLIKELY(vector_type < 0)) {
-      ROLLED for (int piece = 0; piece < owned; ++piece) store_carefully(piece);
-    } else {
-      // Two at a time, so that the loads of both are in flight together.
-      if (owned % 2) store_vectors<1>(0);
-      if (PIECES > 1) ROLLED for (int first = owned % 2; first < owned; first += 2) store_vectors<2>(first);
-    }
-    __syncwarp();  // the whole warp: the partials are read, so the next tile may overwrite them
+    int done = 0;
+    ROLLED do {
+      if (splits == 1) {
+        UNROLL for (int i = 0; i < PIECES; ++i)
+          if (i - i % ROUND == done) keep(partials + i % ROUND * PIECE_BYTES, total + 4 * FRAGMENTS * i);
+      } else {
+        scatter(total);
+        barrier_wait_for_cluster(barrier, 0);
+      }
+      __syncwarp();  // the whole warp: its own pieces are in `partials`
+      const int end = ROUND < PIECES && splits == 1 ? min(done + ROUND, PIECES) : owned, odd = (end - done) % 2;
+      if (UNLIKELY(vector_type < 0)) {
+        ROLLED for (int piece = done; piece < end; ++piece) store_carefully(piece);
+      } else {
+        // Two at a time, so that the loads of both are in flight together.
+        if (odd) store_vectors<1>(done);
+        if (PIECES > 1) ROLLED for (int first = done + odd; first < end; first += 2) store_vectors<2>(first);
+      }
+      __syncwarp();  // the whole warp: the partials are read, so the next ones may overwrite them
+      done = end;
+    } while (ROUND < PIECES && done < owned);
   }
   DEVICE void continue_storing(const Accumulator&, int) const {}
   DEVICE void keep_pace() const {}
@@ -101,7 +108,7 @@ struct SplitKReduce {
     Sums<COUNT> sums;
     const int line = lane / 4, quarter = lane % 4;
     UNROLL for (int i = 0; i < 4 * FRAGMENTS * COUNT; ++i) sums.quads[i / 4 / FRAGMENTS][i / 4 % FRAGMENTS][i % 4] = -0.f;
-    u32 piece = partials + first * splits * PIECE_BYTES;
+    u32 piece = partials + (ROUND < PIECES && splits == 1 ? first % ROUND : first * splits) * PIECE_BYTES;
 #pragma unroll SWAPPED ? 4 : 1
     for (int split = 0; split < splits; ++split, piece += PIECE_BYTES)
       UNROLL for (int j = 0; j < COUNT; ++j) {

@@ -8,7 +8,9 @@ struct Mainloop : RingReader {
   Accumulator even, odd;
   ThreadScales scales;  // of the last K step that ended
 
-  template <class Epilogue> DEVICE void run(Accumulator& total, int k_steps, const WarpTile&, Epilogue& epilogue) {
+  template <class Epilogue>
+  DEVICE void run(const Params&, Accumulator& total, const Tile& tile, const WarpTile&, Epilogue& epilogue) {
+    const int k_steps = tile.k_steps;
     start_step(even);
     // The total still holds the previous tile, which is stored while the tensor cores work.
     epilogue.continue_storing(total, 0);

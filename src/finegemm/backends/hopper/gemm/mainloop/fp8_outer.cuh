@@ -63,7 +63,9 @@ template <bool IS_A> struct ScaleProducer {
 struct Mainloop : RingReader {
   Accumulator sum, factors;
 
-  template <class Epilogue> DEVICE void run(Accumulator& total, int k_steps, const WarpTile&, Epilogue& epilogue) {
+  template <class Epilogue>
+  DEVICE void run(const Params&, Accumulator& total, const Tile& tile, const WarpTile&, Epilogue& epilogue) {
+    const int k_steps = tile.k_steps;
     start_step();
     // The total still holds the previous tile, which is stored while the tensor cores work.
     epilogue.continue_storing(total, 0);

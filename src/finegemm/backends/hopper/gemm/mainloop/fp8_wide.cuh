@@ -7,7 +7,9 @@ struct Mainloop : RingReader {
   float sum[WGMMA_N / 2];  // of one part of one K step
   ThreadScales scales;     // of the next K step
 
-  template <class Epilogue> DEVICE void run(Accumulator& total, int k_steps, const WarpTile& warp_tile, Epilogue& epilogue) {
+  template <class Epilogue>
+  DEVICE void run(const Params&, Accumulator& total, const Tile& tile, const WarpTile& warp_tile, Epilogue& epilogue) {
+    const int k_steps = tile.k_steps;
     static_assert(!RAGGED_ROWS || SCALE_SPAN == WGMMA_N, "a folded tile's part must have one column scale");
     if (warp_tile.is_folded()) add_steps<1>(total, k_steps, warp_tile.row, warp_tile.column, epilogue);
     else add_steps<PARTS>(total, k_steps, 16 * warp, 0, epilogue);

@@ -14,7 +14,9 @@ struct Mainloop : RingReader {
   // From one wgmma's 32 bytes of k to the next, in a descriptor's units of 16 bytes.
   static constexpr int A_ADVANCE = A_K_MAJOR ? 2 : 128, B_ADVANCE = B_K_MAJOR ? 2 : 128;
 
-  template <class Epilogue> DEVICE void run(Accumulator& total, int k_steps, const WarpTile&, Epilogue& epilogue) {
+  template <class Epilogue>
+  DEVICE void run(const Params&, Accumulator& total, const Tile& tile, const WarpTile&, Epilogue& epilogue) {
+    const int k_steps = tile.k_steps;
     int k = 0, previous_stage = 0;
     pin(total);
     ROLLED do {

@@ -25,9 +25,12 @@ class Problem(NamedTuple):
     b_k_major: bool = True
     prologue: LoadFusion = ""
     epilogue: StoreFusion = ""
+    decoder: str = ""  # if the right operand is widened; `format` is then the left one's
+    longest_step: int = 0  # ... and the most values of K whose scales fit a slot of mainloop/scale_slots.cuh
 
     @property
     def k_steps(self) -> int:
+        """Unless it widens."""
         return ceil_div(self.k * self.format.bits, 8 * LINE_BYTES)
 
 
@@ -52,6 +55,15 @@ class Config(NamedTuple):
         """The rows and columns that a cluster's multicast CTAs cover together."""
         variant = self.variant
         return variant.block_m * (1 + (self.multicast == "b")), variant.block_n * (1 + (self.multicast == "a"))
+
+    @property
+    def result_tile(self) -> tuple[int, int]:
+        """Likewise, as the caller sees the result."""
+        rows, columns = self.cluster_tile
+        return (columns, rows) if self.variant.swapped else (rows, columns)
+
+    def k_steps(self, problem: Problem) -> int:
+        return ceil_div(problem.k, self.variant.block_k)
 
     def sides(self, problem: Problem) -> tuple[int, int]:
         """The result's rows and columns, as the kernel sees it."""

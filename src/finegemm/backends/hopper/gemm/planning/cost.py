@@ -7,6 +7,7 @@ and memory bandwidth.
 from typing import NamedTuple
 
 from finegemm.backends.hopper.common.device import Device
+from finegemm.backends.hopper.gemm.planning import widening_cost
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.base.integers import ceil_div, round_up
 
@@ -230,4 +231,6 @@ def microseconds(d: Demands, r: Rates) -> float:
 
 
 def estimate(problem: Problem, config: Config, device: Device) -> float:
+    if problem.decoder:
+        return widening_cost.microseconds(widening_cost.demands(problem, config, device), widening_cost.RATES)
     return microseconds(demands(problem, config, device), FP8_RATES if config.variant.scaled else HALF_RATES)

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from finegemm.backends.hopper.gemm.variants import Grouping, StoreFusion, Variant, has_row_scales
-from finegemm.base.formats import BF16, FP16, ROW_BLOCK, Format, fp8
+from finegemm.backends.hopper.gemm.variants import DECODERS, Grouping, StoreFusion, Variant, has_row_scales
+from finegemm.base.formats import BF16, FP16, ROW_BLOCK, SCALED, Format, fp8
 from finegemm.base.integers import ceil_div
 
 FP8, FP8_BY_ROW = fp8(), fp8(ROW_BLOCK)
@@ -74,12 +75,52 @@ def grouped_variant(
 ) -> Variant:
     """One variant serves each kind of grouped product, since its tiles fit themselves to the groups."""
     square = Variant(format, 128, 128, None, 0, False, grouping != "k" or format.is_scaled, b_k_major, grouping)
-    if epilogue == "swiglu":  # only `moe` asks for it, and gathers its rows
+    if epilogue == "gated":  # only `moe` asks for it, and gathers its rows
         square, tma_dtype = square._replace(prologue="gather", epilogue=epilogue), format.dtype
     elif not _has_tma_store(format, tma_dtype):
         return square
     block_n = 128 if square.column_scales else 256
     return square._replace(block_n=block_n, tma_dtype=tma_dtype, buffers=_buffers(block_n, square.column_scales))
+
+
+# Rows of the weights, tokens, teams, and the values that a team takes of a K step: for 4 bits, and for 8.
+_WIDENING_TILES = [
+    (64, 8, 4, 128, 128),
+    (64, 16, 4, 128, 128),
+    (192, 16, 2, 128, 128),
+    (64, 32, 4, 128, 64),
+    (192, 32, 1, 256, 128),
+    (64, 64, 2, 128, 64),
+    (192, 64, 1, 128, 64),
+    (64, 128, 2, 64, 64),
+    (128, 128, 1, 128, 64),
+    (192, 128, 1, 128, 64),
+    (128, 256, 1, 64, 64),
+]
+_GROUPED_WIDENING_TILES = [
+    (128, 8, 2, 128, 128),
+    (192, 16, 2, 128, 128),
+    (192, 32, 1, 256, 128),
+    (192, 48, 1, 256, 128),
+    (192, 96, 1, 128, 64),
+    (192, 160, 1, 128, 64),
+]
+
+
+def _widening(decoder: str, format: Format, tiles: list[Any], **fields: Any) -> list[Variant]:
+    base, has_bytes = Variant(format, 0, 0, swapped=True, decoder=decoder, **fields), SCALED[decoder].bits == 8
+    return [base._replace(block_m=m, block_n=n, teams=teams, team_k=ks[has_bytes]) for m, n, teams, *ks in tiles]
+
+
+@functools.cache
+def widening(decoder: str, format: Format) -> list[Variant]:
+    return _widening(decoder, format, _WIDENING_TILES)
+
+
+@functools.cache
+def grouped_widening(decoder: str, format: Format, epilogue: StoreFusion) -> list[Variant]:
+    """From the narrowest to the widest."""
+    return _widening(decoder, format, _GROUPED_WIDENING_TILES, grouping="rows", prologue="gather", epilogue=epilogue)
 
 
 _SWITCH, _HALVES = (False, True), (BF16, FP16)
@@ -95,6 +136,12 @@ def dense_variants() -> list[Variant]:
 def grouped_variants() -> list[Variant]:
     kinds: list[tuple[Any, ...]] = [("rows", FP8, True), ("rows", FP8_BY_ROW, True), ("k", FP8_BY_ROW, True)]
     kinds += *itertools.product(["rows"], _HALVES, _SWITCH), *itertools.product(["k"], _HALVES, [False])
-    kinds += itertools.product(["rows"], (FP8, *_HALVES), [True], ["swiglu"])
+    kinds += itertools.product(["rows"], (FP8, *_HALVES), [True], ["gated"])
     found = (grouped_variant(form, format, out, *rest) for form, format, *rest in kinds for out in (None, *_RESULTS))
     return list(dict.fromkeys(found))
+
+
+def widening_variants(decoders: Iterable[str] = DECODERS) -> list[Variant]:
+    kinds = itertools.product(decoders, _HALVES)
+    families = ((*widening(*kind), *grouped_widening(*kind, ""), *grouped_widening(*kind, "gated")) for kind in kinds)
+    return list(itertools.chain(*families))

@@ -3,6 +3,7 @@
 from finegemm.backends.hopper.common.device import SHARED_BYTES, Device
 from finegemm.backends.hopper.gemm.planning import families
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
+from finegemm.backends.hopper.gemm.planning.planner import can_widen
 from finegemm.backends.hopper.gemm.variants import Grouping, Variant
 from finegemm.backends.interface import Groups
 from finegemm.base.integers import ceil_div
@@ -11,15 +12,16 @@ from finegemm.base.options import Settings
 # Two CTAs that multicast the weights load the least, and stream a small group's weights in the finest pieces. But they
 # take its rows 128 at a time, and at these mean sizes many groups end just past a multiple of that.
 AWKWARD_ROWS = range(208, 768)
+USUAL_COUNT = 48  # groups with counts serve decoding, and are seldom near their room
 
 
 def tiles_across(config: Config, problem: Problem) -> int:
     # A gated tile has a gate column and an up column for each of the result's.
-    return ceil_div(problem.n * (1 + (problem.epilogue == "swiglu")), config.cluster_tile[1])
+    return ceil_div(problem.n * (1 + (problem.epilogue == "gated")), config.result_tile[1])
 
 
 def _most_cluster_tiles(config: Config, problem: Problem, groups: Groups) -> int:
-    down = ceil_div(problem.m, config.cluster_tile[0])
+    down = ceil_div(problem.m, config.result_tile[0])
     if groups.form != "counts" and config.variant.grouping != "k":
         return min(down + groups.number, problem.m) * tiles_across(config, problem)
     return groups.number * down * tiles_across(config, problem)
@@ -39,7 +41,19 @@ def _multicast_operand(variant: Variant, problem: Problem, groups: Groups) -> st
     return "a" if variant.prologue != "gather" and problem.n > variant.block_n else ""
 
 
+def widening_variant(problem: Problem, groups: Groups, batch_invariant: bool) -> Variant:
+    """The narrowest that holds most groups whole, if the rows were dealt at random."""
+    mean = problem.m / groups.number
+    rows = min(problem.m, USUAL_COUNT if groups.form == "counts" else mean + 2 * mean**0.5 + 2)
+    family = families.grouped_widening(problem.decoder, problem.format, problem.epilogue)
+    fitting = [variant for variant in family if can_widen(variant, problem, batch_invariant)]
+    return next((variant for variant in fitting if variant.block_n >= rows), fitting[-1])
+
+
 def best_config(grouping: Grouping, problem: Problem, groups: Groups, device: Device, settings: Settings) -> Config:
+    if problem.decoder:
+        variant = widening_variant(problem, groups, settings.batch_invariant)
+        return config_of(variant, "", problem, groups, device, settings.num_sms)
     tma_dtype = problem.out_dtype if problem.tma_store else None
     variant = families.grouped_variant(grouping, problem.format, tma_dtype, problem.b_k_major, problem.epilogue)
     multicast = "" if settings.num_sms == 1 else _multicast_operand(variant, problem, groups)

@@ -8,13 +8,22 @@ from finegemm.backends.hopper.common.device import Device, shared_bytes_of
 from finegemm.backends.hopper.gemm.planning import cost, families
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.backends.hopper.gemm.variants import Variant, has_row_scales
+from finegemm.base.formats import SCALED
 from finegemm.base.integers import round_up
 from finegemm.base.options import Settings
 
 FEWEST_STAGES = 3
+COPYING = 0.8  # of the memory's peak rate
+SECOND_LAUNCH_US = 2.0  # an estimate; the host takes longer for it
+
+
+def can_widen(variant: Variant, problem: Problem, batch_invariant: bool) -> bool:
+    return variant.block_k <= problem.longest_step and not (batch_invariant and variant.teams > 1)  # teams split K
 
 
 def _suits(variant: Variant, problem: Problem, batch_invariant: bool) -> bool:
+    if variant.decoder:
+        return can_widen(variant, problem, batch_invariant)
     if not variant.swapped:
         return variant.block_m < problem.m + 64
     # The outer-product mainloop rounds the factors in its own way, so its kind of product must keep to it.
@@ -26,11 +35,15 @@ def _suits(variant: Variant, problem: Problem, batch_invariant: bool) -> bool:
 def configs(variant: Variant, problem: Problem, device: Device, settings: Settings) -> Iterator[Config]:
     rows, columns = Config(variant).sides(problem)
     # Splitting K is the only choice that changes the order of summation.
-    most_splits = 1 if variant.tma_dtype or settings.batch_invariant else max(problem.k_steps // 2, 1)
+    fewest_steps = 1 if variant.decoder else 2
+    can_split = variant.can_split and not settings.batch_invariant
+    most_splits = max(Config(variant).k_steps(problem) // fewest_steps, 1) if can_split else 1
     multicasts = ["", *["a"] * (columns > variant.block_n), *["b"] * (rows > variant.block_m)]
+    if variant.swapped:  # only many tokens are worth it
+        multicasts = ["", *["b"] * (rows > variant.block_m and variant.block_n >= 64)]
     # Two CTAs to an SM would spread over more of them than num_sms allows.
     crowding = (1, 2) if variant.ctas_per_sm == 2 and not settings.num_sms else (1,)
-    for multicast, ctas_per_sm in itertools.product([""] if variant.swapped else multicasts, crowding):
+    for multicast, ctas_per_sm in itertools.product(multicasts, crowding):
         outline = Config(variant, multicast=multicast)
         cluster_tiles = outline.cluster_tiles(problem)
         for splits in range(1, min(most_splits, len(device.clusters) // outline.multicast_ctas) + 1):
@@ -51,7 +64,8 @@ def configs(variant: Variant, problem: Problem, device: Device, settings: Settin
 def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator[Config]:
     tma_dtype = problem.out_dtype if problem.tma_store else None
     kind = problem.format, tma_dtype, problem.a_k_major, problem.b_k_major
-    for variant in families.GAPPED if problem.epilogue == "gaps" else families.family(*kind):
+    usual = families.widening(problem.decoder, problem.format) if problem.decoder else families.family(*kind)
+    for variant in families.GAPPED if problem.epilogue == "gaps" else usual:
         if _suits(variant, problem, settings.batch_invariant):
             yield from configs(variant, problem, device, settings)
 
@@ -60,6 +74,16 @@ def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator
 def _cheapest(problem: Problem, device: Device, batch_invariant: bool, num_sms: int) -> Config:
     settings = Settings(batch_invariant=batch_invariant, num_sms=num_sms)
     return min(candidates(problem, device, settings), key=lambda config: cost.estimate(problem, config, device))
+
+
+def widens_first(problem: Problem, device: Device, settings: Settings) -> bool:
+    """Whether it is faster to widen the weights into a workspace. That may round them in another way."""
+    if settings.batch_invariant or problem.m <= 256:
+        return False
+    plain = problem._replace(decoder="", longest_step=0)
+    direct, multiplying = (cost.estimate(x, best_config(x, device, settings), device) for x in (problem, plain))
+    traffic = problem.batch * problem.n * problem.k * (2 + SCALED[problem.decoder].bits / 8)
+    return multiplying + SECOND_LAUNCH_US + traffic / (COPYING * device.bytes_per_us) < direct
 
 
 def best_config(problem: Problem, device: Device, settings: Settings) -> Config:

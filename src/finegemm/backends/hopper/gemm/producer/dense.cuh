@@ -1,4 +1,4 @@
-// The producer warps of a dense product: one for each operand and, in FP8, one for each operand's scales.
+// The producer warps of a dense product: one for each operand and two for any scales.
 #pragma once
 #include "gemm/producer/operand.cuh"
 #include "gemm/scheduler/static.cuh"

@@ -31,14 +31,6 @@ struct GateAndUp {
   }
 };
 
-// at + count * stride in one instruction. In plain C++, or with a constant stride, the compiler splits the pointers
-// below into halves, and spills.
-DEVICE const char* offset_by(const char* at, u32 count, u32 stride) {
-  asm volatile("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
-               " madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}" : "+l"(at) : "r"(count), "r"(stride));
-  return at;
-}
-
 // Two warps gather the rows and their scales by cp.async. Eight lanes copy a line, in TMA's 128-byte swizzle. Each
 // instruction here delays a consumer warp, so a lane keeps a pointer for each of its rows, and seldom moves it.
 struct Gatherer {

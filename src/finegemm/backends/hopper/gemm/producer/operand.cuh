@@ -20,19 +20,20 @@ DEVICE void wait_for_last_releases(Ring& ring) {
   ROLLED for (int i = 0; i < ring.layout.stages; ++i, ring.advance()) ring.wait_until_empty();
 }
 
-// The operand's part of a stage is EXTENT rows of one K step. K-major, that is one box with a line for each row.
-// MN-major, it is a box for every 64 rows, with a line for each k. With multicast, each of the two CTAs loads half of
-// every box's lines for both.
+// The operand's part of a stage is EXTENT rows of one K step. K-major, a box has a line for each row, and only
+// a product that widens has several. MN-major, there is a box for every 64 rows, with a line for each k. With
+// multicast, each of the two CTAs loads half of every box's lines for both.
 template <bool IS_A> struct OperandLoad {
   static constexpr bool K_MAJOR = IS_A ? A_K_MAJOR : B_K_MAJOR;
-  static constexpr int EXTENT = IS_A ? BLOCK_M : BLOCK_N, BOXES = K_MAJOR ? 1 : EXTENT / 64;
+  static constexpr int EXTENT = IS_A ? BLOCK_M : BLOCK_N, LINE = IS_A ? A_LINE : 128;
+  static constexpr int BOXES = !K_MAJOR ? EXTENT / 64 : IS_A ? A_BOXES : B_BOXES, BOX_LINES = K_MAJOR ? EXTENT : 64;
   const GemmParams& p;
   const Tile& tile;
   const Source& source = IS_A ? p.a : p.b;
   const Maps& maps = IS_A ? p.a_maps : p.b_maps;
   const int first_line = source.multicast ? multicast_index() * source.box_lines : 0;
   const int row = IS_A ? tile.row : tile.column, rows_left = source.rows - row, z = tile.batch * source.batched;
-  const int bytes = (K_MAJOR ? max(min(rows_left, EXTENT), 0) : EXTENT) * 128;
+  const int bytes = (K_MAJOR ? max(min(rows_left, EXTENT), 0) : 64) * BOXES * LINE;
   // TMA zero-fills lines past the last row several times more slowly than it loads real ones, so the last rows have a
   // tensor map with a shorter box. The lines left stale only feed results that are never stored.
   const bool has_lines = !K_MAJOR || rows_left > first_line;
@@ -42,13 +43,13 @@ template <bool IS_A> struct OperandLoad {
     barrier_arrive_expecting(ring.full(), bytes);
     if (!has_lines) return;
     UNROLL for (int i = 0; i < BOXES; ++i)
-      load_box(ring.tiles() + (IS_A ? 0 : A_BYTES) + (64 * i + first_line) * 128, map, box(k, i), ring, policy, source.multicast);
+      load_box(ring.tiles() + (IS_A ? 0 : A_BYTES) + (BOX_LINES * i + first_line) * LINE, map, box(k, i), ring, policy, source.multicast);
   }
 
   DEVICE Box box(int k, int i) const {
     if (SUMS_BATCH) return {remainder(k, p.batch_sum.k_steps) * BLOCK_K, row + first_line, divide(k, p.batch_sum.k_steps)};
     if (RESIDUES) return {0, row + first_line, tile.batch * p.k_steps + k};  // each K step is a matrix of its own
-    if (K_MAJOR) return {k * BLOCK_K, row + first_line, z};
+    if (K_MAJOR) return {(k * BOXES + i) * (IS_A && WIDENS ? A_LINE : BLOCK_K / BOXES), row + first_line, z};
     if (!RAGGED_K) return {row + 64 * i, k * BLOCK_K + first_line, z};
     // The tensor map has a window of 64 lines at every k (tensor_maps.py). A group's last box starts above its window,
     // so that it holds zeros and then the group's last lines, and none of the next group's.

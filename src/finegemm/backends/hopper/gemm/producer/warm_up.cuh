@@ -3,12 +3,18 @@
 #pragma once
 #include "gemm/pipeline.cuh"
 
-DEVICE void warm_up(const GemmParams& p) {
+DEVICE void warm_up(const Params& p) {
+  constexpr int STEP_BYTES = A_BOXES * A_LINE;
   const WarmUp& w = p.warm_up;
   const int first_row = (blockIdx.z * multicast_ctas() + multicast_index()) * w.rows_per_cta;
   const int first_k = divide(split_index() * p.k_steps, p.splits);
+#ifdef WIDENS_WEIGHTS
+  const int part = threadIdx.x % 2 && p.widening.zero_points.at.data;  // they are as urgent as the weights
+  ROLLED for (int i = threadIdx.x / 2; i < w.rows_per_cta; i += 16 * CONSUMER_WARPS)
+    pull_into_l2(WeightRow::at(p, {}, first_row + i).first(part) + bytes_before(p, first_k * BLOCK_K, part));
+#endif
   ROLLED for (int i = threadIdx.x; i < w.rows_per_cta * w.lines.value; i += 32 * CONSUMER_WARPS) {
-    const int row = first_row + divide(i, w.lines), k = first_k + remainder(i, w.lines);
-    if (row < w.rows && k < p.k_steps) pull_into_l2(w.data + row * w.row_stride + i64(k) * 128);
+    const int row = first_row + divide(i, w.lines), line = u32(first_k) * STEP_BYTES / 128 + remainder(i, w.lines);
+    if (row < w.rows && line < w.row_lines) pull_into_l2(w.data + row * w.row_stride + i64(line) * 128);
   }
 }

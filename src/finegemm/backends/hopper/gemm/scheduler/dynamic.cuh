@@ -28,7 +28,7 @@ template <class Scan> struct DynamicScheduler {
       const Tile tile = scheduler.tile_at(index);
       publish(tile, queue);
       if (tile.k_steps == TileQueue::NO_MORE_TILES) break;
-      if (RAGGED_ROWS && scheduler.padding.size && !p.out.accumulate) scheduler.clear_padding(early(tile.column));
+      if (RAGGED_ROWS && scheduler.padding.size && !p.out.accumulate) scheduler.clear_padding(early(SWAPPED ? tile.row : tile.column));
       barrier_wait(queue.wanted(), queue.position++ % 2);
     }
     if (p.counter >= 0 && lane_index() == 0) leave(counters[p.counter]);
@@ -111,15 +111,18 @@ template <class Scan> struct DynamicScheduler {
       return {group, tile_m * raster.cluster_rows + cta * raster.cta_offset_m, column, first_k,
               (span.size + BLOCK_K - 1) / BLOCK_K, span.size};
     } else {
-      // The rows are spread evenly over the cluster tiles, in units of one warpgroup's rows in each CTA.
-      const int unit_shift = raster.cta_offset_m ? 7 : 6, units = (span.size - 1 >> unit_shift) + 1;
+      // The rows are spread evenly over the cluster tiles, in units of one warpgroup's rows in each CTA. If SWAPPED
+      // they are the tile's columns, which come in eights; the raster is still the result's.
+      constexpr int UNIT = SWAPPED ? 8 : 64;
+      const int unit_shift = SWAPPED ? 3 : raster.cta_offset_m ? 7 : 6, units = (span.size - 1 >> unit_shift) + 1;
       const int least = u32(units) / down, larger_tiles = units - least * down;
       const int own_units = least + (tile_m < larger_tiles);
       const int top = tile_m * least + min(tile_m, larger_tiles) << unit_shift;
       const int first = top + (raster.cta_offset_m ? cta * 64 * own_units : 0);
       if (tile_m == down - 1) padding = {span.start + span.size, span.padding};
-      return {group, span.start + first, column, 0, group < p.groups.count ? p.k_steps : 0,
-              max(min(span.size - first, 64 * own_units), 0), span.size <= p.streaming_rows};
+      const int row = span.start + first;
+      return {group, SWAPPED ? column : row, SWAPPED ? row : column, 0, group < p.groups.count ? p.k_steps : 0,
+              max(min(span.size - first, UNIT * own_units), 0), span.size <= p.streaming_rows};
     }
   }
 };

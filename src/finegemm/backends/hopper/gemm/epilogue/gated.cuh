@@ -1,23 +1,16 @@
-// The epilogue of the MoE layer's first product: silu(gate) * up, which an FP8 product quantises again.
+// The epilogue of the MoE layer's first product: the activation, which an FP8 product quantises again.
 //
 // The tile's left half has the gate values and its right half the up values. So a thread has both for each of its
 // results, and four lanes have a row's whole scale block of 128.
 #pragma once
+#include "gemm/epilogue/activation.cuh"
 #include "gemm/epilogue/tma_writer.cuh"
 
-// g / (1 + exp(-g)), to a few units in the last place.
-DEVICE float silu(float gate) {
-  float power, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-  return gate * sigmoid;
-}
-
-struct Swiglu : TmaWriter {
+struct Gated : TmaWriter {
   static constexpr int SLICES = 0, RESULTS = 64;
   const GatedParams& gated;
 
-  DEVICE Swiglu(const GatedParams& p, const Ring& ring, int warp) : TmaWriter(p, ring, warp), gated(p) {}
+  DEVICE Gated(const GatedParams& p, const Ring& ring, int warp) : TmaWriter(p, ring, warp), gated(p) {}
 
   DEVICE void expect(const Tile&) const {}
 
@@ -30,12 +23,9 @@ struct Swiglu : TmaWriter {
       unfold(total);
       if (warp_tile.column) return;
     }
-    if (gated.has_limit) {
-      UNROLL for (int i = 0; i < RESULTS; ++i)
-        gate[i] = smaller(gate[i], gated.limit), up[i] = larger(smaller(up[i], gated.limit), -gated.limit);
-    }
+    if (gated.has_limit) UNROLL for (int i = 0; i < RESULTS; ++i) clamp_to_limit(gated.activation, gate[i], up[i]);
     float results[RESULTS];
-    UNROLL for (int i = 0; i < RESULTS; ++i) results[i] = silu(gate[i]) * up[i];
+    UNROLL for (int i = 0; i < RESULTS; ++i) results[i] = activate(gated.activation, gate[i], up[i]);
     if (SCALED) divide_by_scales(results);
     UNROLL for (int column = 0; column < 128; column += BOX_COLUMNS) store(results + column / 2, column);
   }
@@ -46,14 +36,14 @@ struct Swiglu : TmaWriter {
     const u32 distance = 4 * p.shared.warp_buffer_bytes, first = buffers - warp / 4 * distance + lane * 16;
     const auto place = [&](int i) { return first + i / 32 * distance + i % 32 * 128; };
     wait_for_buffers<0>();
-    pair_sync(1 + warp % 4);  // both warps: TMA has read their buffers
+    warps_sync<2>(1 + warp % 4);  // both warps: TMA has read their buffers
     if (warp >= 4) UNROLL for (int i = 0; i < RESULTS; i += 4) store_shared4(place(i), total + i);
-    pair_sync(1 + warp % 4);  // both warps: the values are written
+    warps_sync<2>(1 + warp % 4);  // both warps: the values are written
     UNROLL for (int i = 0; i < RESULTS; i += 4) {
       const float4 v = load_shared4(place(i));
       total[RESULTS + i] = v.x, total[RESULTS + i + 1] = v.y, total[RESULTS + i + 2] = v.z, total[RESULTS + i + 3] = v.w;
     }
-    pair_sync(1 + warp % 4);  // both warps: the values are read
+    warps_sync<2>(1 + warp % 4);  // both warps: the values are read
   }
 
   DEVICE void divide_by_scales(float (&results)[RESULTS]) const {

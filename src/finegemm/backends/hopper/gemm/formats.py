@@ -1,0 +1,60 @@
+"""Prepares the products whose weights are in other formats than block FP8."""
+
+import torch
+
+from finegemm.backends.hopper.common import device
+from finegemm.backends.hopper.common.detours import Copies
+from finegemm.backends.hopper.gemm import dense, gathered, grouped
+from finegemm.backends.hopper.gemm.planning import planner
+from finegemm.backends.interface import GroupedProduct, Product
+from finegemm.backends.launches import Declined, Prepared, Workspace
+from finegemm.base.formats import E8M0, fp8
+from finegemm.base.layout import Layout
+from finegemm.base.operand import Operand
+from finegemm.base.options import Settings
+
+UNEVEN_GROUPS = Declined("groups whose size is a power of two")
+OTHER_SCALES = Declined("FP32 scales in the left operand, and floats in the right one", is_slow=False)
+
+
+def can_widen(weights: Operand) -> bool:
+    return weights.format.block[1].bit_count() == 1
+
+
+def prepare_widening(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
+    product = job if isinstance(job, Product) else job.product
+    if not can_widen(product.b):
+        return UNEVEN_GROUPS
+    if isinstance(job, Product):
+        problem = dense.problem_of(job)._replace(a_k_major=True, b_k_major=True)
+        if planner.widens_first(problem, device.describe(job.out.device.index), settings):
+            return Declined("few rows", is_slow=False)
+        return dense.prepare(job, settings, workspace)
+    copies = Copies("grouped_mm", workspace)
+    product = product._replace(a=copies.readable("a", product.a, k_major=True), b=copies.readable("b", product.b))
+    kernel, launches = gathered.prepare(job._replace(product=product), settings)
+    return copies.before(kernel, *launches)
+
+
+def has_usual_scales(x: Operand, *weights: Operand) -> bool:
+    return (not x.scales or x.scales.dtype == torch.float32) and all(
+        w.scales and w.scales.dtype != E8M0 for w in weights
+    )
+
+
+def without_row_scales(weights: Operand) -> tuple[Operand, Layout | None]:
+    """Scales that cover all of K leave the mainloop. They become those of the result's columns."""
+    if not (weights.scales and weights.format.is_rowwise_fp8):
+        return weights, None
+    return Operand(weights.data, None, fp8()), weights.scales.mT
+
+
+def prepare_row_scales(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
+    product = job if isinstance(job, Product) else job.product
+    if not has_usual_scales(product.a, product.b):
+        return OTHER_SCALES
+    weights, scale = without_row_scales(product.b)
+    product = Product(product.a.in_blocks_of_128, weights, product.out, product.epilogue._replace(scale=scale))
+    if isinstance(job, Product):
+        return dense.prepare(product, settings, workspace)
+    return grouped.prepare(job._replace(product=product), settings, workspace)

@@ -1,0 +1,70 @@
+// The widening mainloop for many tokens, by wgmma. While one batch of wgmmas runs, the next one's weights are decoded.
+//
+// Of every 8 neighbours in a row, wgmma wants two in each of four lanes. So the four read the same words, and each
+// picks its own pair.
+#pragma once
+#include "gemm/mainloop/widening.cuh"
+
+struct Mainloop : WideningReader {
+  static constexpr int BATCHES = TEAM_K / BATCH_K, BATCH_BYTES = BATCH_K * BITS / 8, GROUPS = BATCH_K / GROUP;
+  static_assert(BATCHES % 2 == 0 && BATCHES * BATCH_BYTES <= A_LINE);
+  using Batch = u32[BATCH_K / 16][4];
+
+  const u32 first_vector = weights_at(team * BATCHES * BATCH_BYTES);
+  u32 selectors = Decoder<ELEMENT>::selectors(lane_index() % 4);
+  Batch fragments[2];
+
+  DEVICE Mainloop(const RingReader& reader) : WideningReader(reader.ring, reader.warp, lane_index() / 4) {
+    asm volatile("" : "+r"(selectors));  // or they are worked out again in every batch
+  }
+
+  template <class Epilogue>
+  DEVICE void run(const Params& p, Accumulator& total, const Tile& tile, const WarpTile&, Epilogue&) {
+    start_tile(p, tile);
+    UNROLL for (float& value : total) clear(value);
+    int k = tile.first_k, previous_stage = -1;
+    ROLLED do {
+      wait_until_full();
+      const u32 tokens = descriptor(ring.tiles() + A_BYTES + team * (TEAM_K / 64) * BLOCK_N * 128);
+      UNROLL for (int batch = 0; batch < BATCHES; ++batch) {
+        decode(p, fragments[batch % 2], k, batch);
+        wgmma_begin();
+        UNROLL for (int i = 0; i < BATCH_K / 16; ++i) {
+          const int first = batch * BATCH_K + 16 * i;
+          wgmma(total, fragments[batch % 2][i], tokens + first / 64 * BLOCK_N * 8 + first % 64 / 8);
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (batch == 0 && previous_stage >= 0) releaser.release(previous_stage);
+      }
+      previous_stage = ring.stage;
+      ring.advance();
+    } while (++k < tile.first_k + tile.k_steps);
+    wgmma_wait<0>();
+    pin(total);
+    releaser.release(previous_stage);
+    finish_tile<1>(total, &total);
+  }
+
+  template <int FORMAT_BITS = BITS> DEVICE void decode(const Params& p, Batch& to, int k, int batch) const {
+    if constexpr (FORMAT_BITS == 4) {
+      u32 doubt = 0;
+      decode_by(to, batch, [&](int r, int first) { return packed(p, doubt, k, r, team * TEAM_K, first); });
+      if (!UNLIKELY(is_unusual(p, doubt))) return;
+    }
+    decode_by(to, batch, [&](int r, int first) { return in_fp32(p, k, r, team * TEAM_K, first); });
+  }
+
+  // scaler_for(row, a group's first value) gives an InFp32 or a Packed.
+  template <class ScalerFor> DEVICE void decode_by(Batch& to, int batch, ScalerFor scaler_for) const {
+    u32 words[2][BATCH_BYTES / 4];
+    decltype(scaler_for(0, 0)) scalers[2][GROUPS];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL for (int byte = 0; byte < BATCH_BYTES; byte += 16)
+        load_shared_words<4>(ring.tiles() + (first_vector ^ batch * BATCH_BYTES + byte) + down_to(r) * A_LINE, words[r] + byte / 4);
+      UNROLL for (int g = 0; g < GROUPS; ++g) scalers[r][g] = scaler_for(r, batch * BATCH_K + g * GROUP);
+    }
+    UNROLL for (int j = 0; j < BATCH_K / 8; ++j)
+      UNROLL for (int r = 0; r < 2; ++r) to[j / 2][r + j % 2 * 2] = scalers[r][8 * j / GROUP].pair(words[r] + j * BITS / 4, selectors);
+  }
+};

@@ -1,0 +1,125 @@
+"""As cost.py, for products whose weights are widened, with overlapped launches.
+
+Decoding and multiplying share the warps' issue slots and registers, so their times add up. The unit of work is what
+one wgmma takes: 64 rows of the weights by 16 values of K.
+"""
+
+from typing import NamedTuple
+
+from finegemm.backends.hopper.common.device import Device
+from finegemm.backends.hopper.gemm.planning.config import Config, Problem
+from finegemm.base.formats import SCALED
+from finegemm.base.integers import ceil_div
+
+
+class Demands(NamedTuple):
+    """What a config asks of the machine, counted for its busiest SM."""
+
+    tiles: float  # one after another
+    k_steps: float  # of a tile
+    units: float  # of a K step
+    narrow: float  # 1 for that mainloop
+    nvfp4: float
+    int4: float
+    eight_bits: float
+    block_m: float
+    block_n: float
+    warps: float
+    loaded: float  # bytes of a K step, with half of those that are multicast
+    stored: float  # result elements of a tile
+    sent: float  # ... and those that cross to another CTA through DSMEM
+    splits: float
+    multicasts: float
+    busy: float  # the fraction of the device's SMs that has work, on average
+    memory_us: float  # the operands and the result, at the memory's peak rate
+
+
+class Rates(NamedTuple):
+    """Microseconds, or where noted a plain factor."""
+
+    launch: float
+    first_byte: float  # of the first K step, which nothing hides
+    narrow_unit: float
+    wide_unit: float
+    nvfp4_unit: float
+    int4_unit: float
+    eight_bit_unit: float
+    narrow_token: float  # for each unit
+    wide_token: float
+    latency_unit: float  # which more warps hide
+    throttling: float  # factor: a busy device lowers its clock
+    k_step_row: float
+    load_byte: float  # if all SMs are busy
+    tile: float
+    element: float
+    split: float
+    split_each: float
+    split_element: float
+    multicast: float
+    memory: float  # factor on the peak rate
+    sharpness: float  # how fully the slower of the pipeline and the memory hides the other
+
+
+RATES = Rates(
+    launch=2.6,
+    first_byte=1e-05,
+    narrow_unit=0.012,
+    wide_unit=0.014,
+    nvfp4_unit=0.002,
+    int4_unit=0.0015,
+    eight_bit_unit=0.011,
+    narrow_token=0.0003,
+    wide_token=0.00022,
+    latency_unit=0.02,
+    throttling=0.05,
+    k_step_row=0.0002,
+    load_byte=5e-07,
+    tile=0.2,
+    element=6e-05,
+    split=0.2,
+    split_each=0.05,
+    split_element=0.0001,
+    multicast=0.2,
+    memory=1.0,
+    sharpness=6.0,
+)
+
+
+def demands(problem: Problem, config: Config, device: Device) -> Demands:
+    variant, bits = config.variant, SCALED[problem.decoder].bits
+    cluster_tiles, tokens = config.cluster_tiles(problem), min(variant.block_n, problem.m)
+    tiles, elements = ceil_div(cluster_tiles, config.clusters), variant.block_m * variant.block_n
+    (batch, m, n, k), ctas = problem[:4], config.splits * config.multicast_ctas
+    return Demands(
+        tiles=tiles,
+        k_steps=ceil_div(config.k_steps(problem), config.splits),
+        units=variant.block_m * variant.block_k / (64 * 16),
+        narrow=variant.mainloop == "widening_narrow",
+        nvfp4=problem.decoder == "nvfp4",
+        int4=problem.decoder == "int4",
+        eight_bits=bits == 8,
+        block_m=variant.block_m,
+        block_n=variant.block_n,
+        warps=variant.consumer_warps,
+        loaded=variant.block_m * variant.a_row_bytes + 2 * tokens * variant.block_k / config.multicast_ctas,
+        stored=elements / config.splits,
+        sent=elements * (config.splits - 1) / config.splits,
+        splits=config.splits,
+        multicasts=bool(config.multicast),
+        busy=cluster_tiles * ctas / (tiles * device.sms),
+        memory_us=batch
+        * (n * k * (bits + 0.25) / 8 + 2 * m * k + m * n * problem.out_dtype.itemsize)
+        / device.bytes_per_us,
+    )
+
+
+def microseconds(d: Demands, r: Rates) -> float:
+    """Plain arithmetic only, so that the fit can pass whole arrays."""
+    narrow, wide = r.narrow_unit + d.block_n * r.narrow_token, r.wide_unit + d.block_n * r.wide_token
+    format = d.nvfp4 * r.nvfp4_unit + d.int4 * r.int4_unit + d.eight_bits * r.eight_bit_unit
+    unit = d.narrow * narrow + (1 - d.narrow) * wide + format + r.latency_unit / d.warps
+    k_step = d.units * unit * (1 + d.busy * r.throttling) + d.block_m * r.k_step_row + d.busy * d.loaded * r.load_byte
+    pipeline = d.tiles * (d.k_steps * k_step + r.tile + d.stored * r.element)
+    running = (pipeline**r.sharpness + (d.memory_us * r.memory) ** r.sharpness) ** (1 / r.sharpness)
+    splitting = (d.splits > 1) * r.split + d.splits * r.split_each + d.sent * r.split_element
+    return r.launch + d.loaded * r.first_byte + d.multicasts * r.multicast + running + splitting

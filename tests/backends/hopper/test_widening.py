@@ -1,0 +1,133 @@
+"""Every variant that widens its weights, in every kind of launch, and the choice between them."""
+
+import pytest
+import torch
+from formats import weights
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from recording import recording
+from support import (
+    BF16,
+    FP32,
+    H100,
+    assert_grouped_right,
+    assert_layer_right,
+    assert_right,
+    assert_surroundings_untouched,
+    blank,
+    ends_of,
+    forget_plans,
+    operand,
+    planned,
+    product_of,
+    same_bits,
+)
+
+import finegemm as fg
+from finegemm.backends.hopper.common import device
+from finegemm.backends.hopper.common.device import SHARED_BYTES
+from finegemm.backends.hopper.gemm import dense, launch
+from finegemm.backends.hopper.gemm.planning import families, grouped_planner, planner
+from finegemm.backends.hopper.gemm.planning.config import Problem
+from finegemm.backends.hopper.gemm.variants import DECODERS
+from finegemm.backends.interface import Groups
+from finegemm.backends.launches import Launch
+from finegemm.base import formats
+from finegemm.base.layout import Layout
+from finegemm.base.options import Settings
+
+VARIANTS = families.widening_variants()
+SIDES = st.integers(1, 300) | st.integers(1, 40000) | st.just(2**30)
+K = 2880  # leaves the rows of scales unaligned, and the last K step short
+
+
+def kind_for(variant):
+    """INT4 takes its quick way only with scales of the tokens' type."""
+    if variant.decoder != "int4":
+        return variant.decoder
+    return "int4-64-fp16z" if variant.format == formats.FP16 else "int4-32z"
+
+
+def each(variants):
+    return pytest.mark.parametrize("variant", list(variants), ids=lambda variant: variant.name)
+
+
+@settings(max_examples=300)
+@given(
+    sides=st.tuples(SIDES, SIDES, SIDES),
+    decoder=st.sampled_from(DECODERS),
+    longest_step=st.sampled_from([128, 256, 512]),
+    batch_invariant=st.booleans(),
+    num_sms=st.sampled_from([0, 0, 1, 7]),
+    groups=st.none()
+    | st.tuples(st.sampled_from(["ends", "counts"]), st.integers(1, 1024), st.sampled_from(["", "gated"])),
+)
+def test_every_config_can_run_without_a_new_kernel(sides, decoder, longest_step, batch_invariant, num_sms, groups):
+    options = Settings(batch_invariant=batch_invariant, num_sms=num_sms)
+    problem = Problem(1, *sides, formats.BF16, BF16, decoder=decoder, longest_step=longest_step)
+    if groups is None:
+        config = planner.best_config(problem, H100, options)
+    else:
+        entries = Groups(Layout((1, 1, groups[1]), (0, 0, 1), torch.int32), groups[0], sides[0], groups[1])
+        config = grouped_planner.best_config("rows", problem._replace(epilogue=groups[2]), entries, H100, options)
+    variant = config.variant
+    assert variant in VARIANTS
+    assert variant.block_k <= longest_step
+    assert 2 <= config.stages <= variant.most_stages
+    assert variant.shared_bytes(config.stages, config.splits) <= SHARED_BYTES
+    assert 1 <= config.splits <= (config.k_steps(problem) if variant.can_split else 1)
+    assert 1 <= config.clusters * config.splits * config.multicast_ctas <= (num_sms or 132)
+    assert not batch_invariant or variant.teams * config.splits == 1
+
+
+@pytest.mark.parametrize(
+    ("m", "batch_invariant", "first"), [(64, False, "gemm"), (8192, False, "deq"), (8192, True, "gemm")]
+)
+def test_many_rows_widen_the_weights_first_unless_that_could_change_bits(m, batch_invariant, first):
+    x, w = torch.empty(m, 4096, dtype=BF16), weights("mxfp8", (2048, 4096), "cpu")
+    with recording() as driver:
+        fg.matmul(x, w.mT, backend="hopper", batch_invariant=batch_invariant)
+    assert driver.launches[0].kernel.startswith(first)
+
+
+@each(variant for variant in VARIANTS if not variant.is_grouped)
+@pytest.mark.memcheck
+def test_a_dense_variant_runs_in_every_kind_of_launch(hopper, variant):
+    """Ragged on every side, and with more tiles than clusters under num_sms."""
+    m, n, k = 2 * variant.block_n - 3, 2 * variant.block_m + 24, K if variant.block_k < 512 else 3072 - 256
+    x, w = operand((m, k), variant.format.dtype, hopper), weights(kind_for(variant), (n, k), hopper)
+    bias, unsplit = torch.randn(n, device=hopper), None
+    problem, gpu = dense.problem_of(product_of(x, w.mT, blank((m, n), FP32, hopper))), device.describe(0)
+    assert planner.can_widen(variant, problem, batch_invariant=False)
+    configs = {c for num_sms in (0, 2) for c in planner.configs(variant, problem, gpu, Settings(num_sms=num_sms))}
+    assert configs
+    for config in sorted(configs, key=lambda config: config[1:]):
+
+        def add(plan, *values, config=config):
+            job = product_of(*values)
+            plan.add(Launch(launch.launcher(job, problem, config, Settings()).bind, launch.layouts(job)))
+
+        planned(add, x, w.mT, out := blank((m, n), FP32, hopper), bias)
+        assert_right(out, x, w.mT, bias)
+        assert_surroundings_untouched(out)
+        if config.splits == 1:
+            unsplit = out if unsplit is None else unsplit
+            assert same_bits(out, unsplit)
+
+
+@each(variant for variant in VARIANTS if variant.is_grouped and not variant.epilogue)
+@pytest.mark.memcheck
+def test_a_grouped_variant_and_its_gated_twin_run(hopper, monkeypatch, variant):
+    forget_plans(monkeypatch)
+    monkeypatch.setattr(
+        grouped_planner, "widening_variant", lambda problem, *_: variant._replace(epilogue=problem.epilogue)
+    )
+    kind, dtype, sizes = kind_for(variant), variant.format.dtype, [1, 0, 2 * variant.block_n + 5, variant.block_n]
+    gate, up = (weights(kind, (4, 320, K), hopper, K**-0.5) for _ in range(2))
+    x, groups = operand((sum(sizes) + 3, K), dtype, hopper), {"offs": ends_of(sizes, hopper)}
+    for num_sms in 0, 2:
+        assert_grouped_right(fg.grouped_mm(x, gate.mT, **groups, num_sms=num_sms), x, gate.mT, groups)
+
+    ids = torch.repeat_interleave(torch.tensor([*sizes, 3]))[torch.randperm(len(x)), None].to(hopper)
+    layer = x, (gate, up), weights(kind, (4, K, 320), hopper, 0.05), ids, torch.rand(ids.shape, device=hopper)
+    assert_layer_right(fg.moe(*layer), *layer)
