@@ -317,7 +317,8 @@ def _slices(index: int | slice, size: int, format: Format, side: int) -> tuple[s
     unit = packed if block == WHOLE else block
     if unit == 1:
         return index, everything if block == WHOLE else index, everything
-    start, stop, step = index.indices(size)
+    taken = range(size)[index]  # torch 2.11 cannot compile slice.indices
+    start, stop, step = taken.start, taken.stop, taken.step
     if step != 1:
         raise ValueError(f"the slice of the {axis} has step {step}; they come in blocks of {unit}, so it must be 1")
     if stop <= start:

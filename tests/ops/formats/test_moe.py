@@ -1,5 +1,6 @@
 """moe with every format, biases and activations."""
 
+import formats
 import pytest
 import torch
 from formats import MAIN, experts
@@ -83,6 +84,17 @@ def test_fp8_activations(device, kind, ready):
     rounded = as_multiplied(x, down, fp8=True)
     result = fg.moe(rounded if ready else x, pair, down, ids, weights, fp8=not ready, swiglu_limit=10)
     assert_layer_right(result, rounded, pair, down, ids, weights, 10)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16", "fp8-row", "nvfp4"])
+@pytest.mark.parametrize("x_kind", ["mxfp8", "int4-32z", "fp8-row", "fp8-tensor"])
+def test_an_input_in_any_format(device, kind, x_kind):
+    _, pair, down, ids, factors = case(kind, 9, 2, 3, 256, 128, device)
+    x = formats.weights(x_kind, (9, 256), device)
+    result = fg.moe(x, pair, down, ids, factors)
+    if kind == "bf16" and x.format == "fp8":  # float weights are quantised to meet it
+        *pair, down = (reference.quantize(w, (1, None)) for w in (*pair, down))
+    assert_layer_right(result, x, pair, down, ids, factors)
 
 
 def test_a_function_as_the_activation(device):

@@ -90,6 +90,16 @@ def test_a_quantized_operand_with_each_format(device, kind, left):
     check(x, w, fg.matmul(x, w.mT, fp8=fp8, out_dtype=FP32), fp8=fp8)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("block", [(1, 128), (128, 128)])
+def test_block_fp8_weights_are_widened_to_meet_another_format(device, block, layout):
+    x, w = weights("mxfp8", (20, 288), device), laid_out(operand((2, 200, 288), block, device), layout)
+    assert_right(fg.matmul(x, w[1].mT, out_dtype=FP32), x, w[1].mT)
+    groups = {"offs": ends_of([7, 13], device)}
+    assert_grouped_right(fg.grouped_mm(x, w.mT, **groups, out_dtype=FP32), x, w.mT, groups)
+
+
 @pytest.mark.parametrize("kind", MAIN[:-1])
 def test_weights_on_the_left_and_an_fp32_operand_are_not_rounded_further(device, kind):
     x, w = operand((5, 96), FP32, device), weights(kind, (40, 96), device)
@@ -207,7 +217,8 @@ def test_frozen_weights_pass_a_gradient_without_being_quantised_again(device, ki
 @pytest.mark.parametrize("kind", MAIN)
 def test_compiled_calls_give_the_same_bits(device, kind):
     x, w = operand((9, 96), BF16, device).requires_grad_(), weights(kind, (2, 64, 96), device)
-    offs, layer = ends_of([4, 5], device), formats.experts(kind, 5, 2, 2, 64, 32, device)
+    offs, (tokens, _, *others) = ends_of([4, 5], device), formats.experts(kind, 5, 2, 2, 64, 32, device)
+    layer = tokens, weights(kind, (2, 64, 64), device), *others
 
     def calls(x):
         rounded = fg.quantize(x.detach(), FORMATS[kind][1], format=w.format)

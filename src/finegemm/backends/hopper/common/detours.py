@@ -26,9 +26,6 @@ class Copies:
         """`k_major` says whether the summed axis must be the contiguous one, or the other; None for either."""
         if operand.format.bits <= 8:  # wgmma transposes only 16-bit values
             k_major = True
-        if operand.scales and not operand.format.is_block_fp8:  # those of weights that are widened come in vectors
-            scales, zero_points = (x and self._along_k(name, x) for x in (operand.scales, operand.zero_points))
-            operand = operand._replace(scales=scales, zero_points=zero_points)
         source = operand.data.mT if k_major is False else operand.data
         if can_map(source) or (k_major is None and can_map(source.mT)):
             return operand
@@ -48,12 +45,14 @@ class Copies:
             data=self._packed(name, operand.data, ", because its rows are no multiple of 16 bytes long")
         )
 
-    def _along_k(self, name: str, scales: Layout) -> Layout:
-        return (
-            scales
-            if scales.is_row_major
-            else self._packed(f"{name}'s scales", scales, "; give their summed axis stride 1")
+    def widenable(self, name: str, weights: Operand) -> Operand:
+        """Their scales and zero points are read in vectors."""
+        why = "; give their summed axis stride 1"
+        scales, zero_points = (
+            self._packed(f"{name}'s scales", x, why) if x and not x.is_row_major else x
+            for x in (weights.scales, weights.zero_points)
         )
+        return self.readable(name, weights._replace(scales=scales, zero_points=zero_points))
 
     def _packed(self, name: str, source: Layout, why: str) -> Layout:
         """Row-major, with every row padded to whole vectors."""

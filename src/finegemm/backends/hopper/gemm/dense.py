@@ -51,9 +51,7 @@ def problem_of(job: Product, operation: str = "matmul") -> Problem:
 
 def prepare(job: Product, settings: Settings, workspace: Workspace, **fields: Any) -> Prepared:
     copies = Copies("matmul", workspace)
-    job = Product(
-        copies.readable("a", job.a, k_major=job.b.format.is_scaled or None), copies.readable("b", job.b), *job[2:]
-    )
+    job = Product(copies.readable("a", job.a), copies.readable("b", job.b), *job[2:])
     problem, gpu = problem_of(job), device.describe(job.out.device.index)
     config = planner.best_config(problem, gpu, settings)
     sweeps.anticipate(config.variant, problem, gpu, settings)

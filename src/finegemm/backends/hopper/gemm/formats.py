@@ -29,10 +29,12 @@ def prepare_widening(job: Product | GroupedProduct, settings: Settings, workspac
         problem = dense.problem_of(job)._replace(a_k_major=True, b_k_major=True)
         if planner.widens_first(problem, device.describe(job.out.device.index), settings):
             return Declined("few rows", is_slow=False)
-        return dense.prepare(job, settings, workspace)
-    copies = Copies("grouped_mm", workspace)
-    product = product._replace(a=copies.readable("a", product.a, k_major=True), b=copies.readable("b", product.b))
-    kernel, launches = gathered.prepare(job._replace(product=product), settings)
+    copies = Copies("matmul" if isinstance(job, Product) else "grouped_mm", workspace)
+    product = product._replace(a=copies.readable("a", product.a, k_major=True), b=copies.widenable("b", product.b))
+    if isinstance(job, Product):
+        kernel, launches = dense.prepare(product, settings, workspace)
+    else:
+        kernel, launches = gathered.prepare(job._replace(product=product), settings)
     return copies.before(kernel, *launches)
 
 

@@ -11,6 +11,7 @@ from finegemm.backends.hopper.common.sources import matrices, structs
 from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import grouped, launch
 from finegemm.backends.hopper.gemm.dense import problem_of
+from finegemm.backends.hopper.gemm.variants import Variant
 from finegemm.backends.interface import Activation, Gating, GroupedProduct
 from finegemm.backends.launches import Launch, Prepared
 from finegemm.base.options import Settings
@@ -25,9 +26,9 @@ def _activation(activation: Activation) -> Any:
     return structs().Activation(activation.limit or math.inf, linear * factor, cubic * factor, offset)
 
 
-def _add_gating(p: Any, gating: Gating) -> None:
+def _add_gating(p: Any, gating: Gating, variant: Variant) -> None:
     p.activation, p.has_limit = _activation(gating.activation), gating.activation.limit is not None
-    p.up_batched, p.up_scales, p.up_widening = gating.up.data.strides[0] != 0, *launch.scaling(gating.up)
+    p.up_batched, p.up_scales, p.up_widening = gating.up.data.strides[0] != 0, *launch.scaling(gating.up, variant)
     p.up_scale, p.up_bias = launch.columns(gating.scale), launch.columns(gating.bias)
 
 
@@ -40,7 +41,7 @@ def prepare(job: GroupedProduct, settings: Settings) -> Prepared:
     blank.row_bytes, blank.line_bytes = x.data.shape[2] * x.data.dtype.itemsize, LINE_BYTES
     blank.streaming_rows *= launch.streams_whole_lines(variant, weights.data)
     if gating:
-        _add_gating(blank, gating)
+        _add_gating(blank, gating, variant)
     if epilogue.quantize:
         format, out_scales = epilogue.quantize
         blank.out_scales, blank.power_of_two = matrices(out_scales), format.power_of_two

@@ -79,10 +79,10 @@ def _scales(operand: Operand, layout: Layout | None) -> Any:
     )
 
 
-def scaling(weights: Operand) -> tuple[Any, Any]:
+def scaling(weights: Operand, variant: variants.Variant) -> tuple[Any, Any]:
     """Their Scales and their Widening."""
     scales = weights.scales
-    if not scales or weights.format.is_block_fp8:
+    if not (scales and variant.decoder):
         return _scales(weights, scales), structs().Widening()
     return _scales(weights, scales), structs().Widening(
         zero_points=_scales(weights, weights.zero_points),
@@ -172,7 +172,7 @@ def _with_weights(
     )
     side = "a" if variant.swapped else "b"
     _set_operand(p, side, weights, config, streams)
-    scales, p.widening = scaling(weights)
+    scales, p.widening = scaling(weights, variant)
     setattr(p, f"{side}_scales", scales)
     return p
 

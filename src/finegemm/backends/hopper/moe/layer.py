@@ -3,6 +3,8 @@
 A row is a slot, sorted by expert.
 """
 
+from functools import partial
+
 import torch
 
 from finegemm.backends.hopper.common.detours import Copies
@@ -56,9 +58,10 @@ def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | De
         launches += quantizer.prepare(first, settings, workspace, runs_beside=True).launches
     else:
         x = copies.gatherable("x", job.x)
+    widens = job.down.format.is_scaled and not job.format
+    readable = copies.widenable if widens else partial(copies.readable, k_major=True)
     (gate, gate_scale), (up, up_scale), (down, down_scale) = (
-        formats.without_row_scales(copies.readable(name, getattr(job, name), k_major=True))
-        for name in ("gate", "up", "down")
+        formats.without_row_scales(readable(name, getattr(job, name))) for name in ("gate", "up", "down")
     )
 
     # A tile has only 128 values of a row, so the activation cannot have one scale for all.
@@ -73,7 +76,6 @@ def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | De
     inward = Product(x.in_blocks_of_128, gate, activated.data, epilogue, Prologue(gather=token_of_row))
     outward = Product(_unpadded(activated, inner), down, results, Epilogue(job.biases[2], scale=down_scale))
     inward_job, outward_job = (GroupedProduct(product, groups, cuts_k=False) for product in (inward, outward))
-    widens = down.format.is_scaled and not job.format
     products = [
         gathered.prepare(inward_job, settings),
         gathered.prepare(outward_job, settings) if widens else grouped.prepare(outward_job, settings, workspace),
