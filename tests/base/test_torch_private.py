@@ -22,7 +22,7 @@ def test_no_other_module_has_one():
     pattern = r"\btorch(\.\w+)*\._[a-zA-Z]|forward_ad\._|\._(version|cdata|is_zerotensor)\b|_dynamo_marked"
     others = [path for path in SOURCE.parents[1].rglob("*.py") if path != SOURCE]
     lines = (line for path in others for line in path.read_text(encoding="utf-8").splitlines())
-    assert not [line for line in lines if re.search(pattern, re.sub(r'"torch\._grouped_mm"', "", line))]
+    assert not [line for line in lines if re.search(pattern, re.sub(r'"torch\._(grouped|scaled)_mm"', "", line))]
     assert re.search(pattern, SOURCE.read_text(encoding="utf-8"))
 
 

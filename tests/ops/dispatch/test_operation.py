@@ -83,7 +83,13 @@ def test_a_declined_job_goes_to_torch_with_one_warning(monkeypatch):
 def test_every_fusion_changes_a_products_kind():
     """So a kernel that does not know it never gets it."""
     job = product_of(*operands("fp8", 5, 8, 128, CPU), torch.empty(5, 8))
-    values = {"quantize": fp8(), "gather": job.out, "activation": (Activation(), job.b), "gaps": Gaps(4, 4, 4)}
+    values = {
+        "scale": job.out,
+        "quantize": fp8(),
+        "gather": job.out,
+        "activation": (Activation(), job.b),
+        "gaps": Gaps(4, 4, 4),
+    }
     fused = [job._replace(prologue=Prologue(**{name: values[name]})) for name in Prologue._fields]
     fused += [job._replace(epilogue=Epilogue(**{name: values[name]})) for name in Epilogue._fields[2:]]
     assert len({job.kind, *(other.kind for other in fused)}) == 1 + len(fused)
