@@ -205,11 +205,14 @@ def _weights_quantize(form, device):
     x = operand((*form.choice([(), (2,)]), _side(form, device), _side(form, device, _step(form, kind))), dtype, device)
     expected, room = (reference.quantize(y, block, format=name) for y in (x, -2 * x))
 
+    def parts(q):
+        return [q._part(i) for i in range(len(q._parts))]  # square blocks are stored as x lies
+
     def function(x, out):
-        return list(fg.quantize(x, block, format=name, out=out if has_out else None)._parts)
+        return parts(fg.quantize(x, block, format=name, out=out if has_out else None))
 
     def check(results):
-        assert all(itertools.starmap(same_bits, zip(results, expected._parts, strict=True)))
+        assert all(itertools.starmap(same_bits, zip(results, parts(expected), strict=True)))
 
     return Case(function, [laid_out(x, _layout(form)), laid_out(room, _layout(form))], check)
 

@@ -152,6 +152,7 @@ def test_a_model_in_another_format_gives_the_logits_of_its_rounded_weights(devic
 @pytest.mark.parametrize("kind", OTHER_EXPERTS)
 def test_experts_with_biases_and_clamps_run_whole_in_moe(device, kind):
     plain = small_model(kind, FP32).model.layers[0].mlp.experts.to(device)
+    plain.limit = 0.3  # transformers 5.17 does not take gpt-oss's from the config
     layer, x = fg.convert(plain, format="mxfp4"), torch.randn(20, 256, device=device).to(BF16)
     weights, ids = torch.rand(20, 3, device=device).topk(2)
     assert (layer.activation, layer.swiglu_limit) == ("swiglu_oai" if kind == "gpt_oss" else "swiglu", 0.3)
@@ -169,7 +170,8 @@ def test_experts_are_known_by_what_their_gate_does():
     late._apply_gate = lambda x: (
         nn.functional.silu(x.chunk(2, -1)[0]).clamp(max=0.3) * x.chunk(2, -1)[1].clamp(-0.3, 0.3)
     )
-    parts = {"v4": v4, "late": late, "oss": experts("gpt_oss"), "alpha": experts("gpt_oss", swiglu_alpha=1.7)}
+    parts = {"v4": v4, "late": late, "oss": experts("gpt_oss"), "alpha": experts("gpt_oss")}
+    parts["alpha"].alpha = 1.7
     model = nn.ModuleDict(parts | {"geglu": experts("qwen3_moe", hidden_act="gelu_pytorch_tanh")})
     assert fg.nn.skipped(fg.convert(model, training=True)).keys() == {"late", "oss", "alpha", "geglu"}
     assert "training needs" in fg.nn.skipped(model)["oss"]

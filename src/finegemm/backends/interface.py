@@ -63,11 +63,13 @@ _FUSIONS = *Prologue._fields, "activation", "quantized result", "gaps", "scale"
 def meeting(a: Format, b: Format) -> str:
     """What it takes to multiply operands of these formats, beyond two of one 16-bit type or two in block FP8.
 
-    widening: b's elements are decoded and scaled, exactly or with one rounding to a's 16-bit type.
+    widening: b's elements are decoded and scaled, exactly or with one rounding to a's type.
     row scales: both are e4m3, and one has scales that cover all of K.
     """
+    if not a.is_scaled and a.bits > 16:
+        return "widening to fp32" if b.is_scaled else "fp32"
     if not a.is_scaled:
-        return "fp32" if a.bits > 16 else "widening" if b.is_scaled else ""
+        return "widening" if b.is_scaled else ""
     if a.is_block_fp8 and b.is_block_fp8:
         return ""
     return "row scales" if all(x.is_block_fp8 or x.is_rowwise_fp8 for x in (a, b)) else "mixed formats"

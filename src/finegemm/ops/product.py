@@ -40,8 +40,6 @@ def work_of(job: Product | GroupedProduct) -> Work:
 def submit(plan: Plan, job: Product | GroupedProduct) -> None:
     product = job if isinstance(job, Product) else job.product
     compose = next((_STEPS[fusion] for fusion in product.fusions if fusion in _STEPS), None)
-    if compose is None and product.b.scales and not product.a.scales:
-        compose = _widen_weights_first
     plan.submit(job, work_of, compose and partial(compose, plan, job))
 
 
@@ -125,4 +123,5 @@ _STEPS: dict[str, Callable[[Plan, Any], None]] = {
     "row scales": _repeat_scales,
     "mixed formats": _widen_left_first,
     "widening": _widen_weights_first,
+    "widening to fp32": _widen_weights_first,
 }

@@ -100,6 +100,7 @@ def test_block_fp8_weights_are_widened_to_meet_another_format(device, block, lay
     assert_grouped_right(fg.grouped_mm(x, w.mT, **groups, out_dtype=FP32), x, w.mT, groups)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("kind", MAIN[:-1])
 def test_weights_on_the_left_and_an_fp32_operand_are_not_rounded_further(device, kind):
     x, w = operand((5, 96), FP32, device), weights(kind, (40, 96), device)

@@ -9,7 +9,7 @@ from finegemm.backends.cpu.quantize import prepare_quantization, prepare_quantiz
 KERNELS = {
     "product": prepare_product,
     "product with widening": prepare_product,
-    "product with fp32": prepare_product,
+    "product with widening to fp32": prepare_product,
     "grouped product": prepare_grouped_product,
     "grouped product with widening": prepare_grouped_product,
     "quantization": prepare_quantization,
