@@ -120,7 +120,7 @@ template <class Scan> struct DynamicScheduler {
       const int top = tile_m * least + min(tile_m, larger_tiles) << unit_shift;
       const int first = top + (raster.cta_offset_m ? cta * 64 * own_units : 0);
       if (tile_m == down - 1) padding = {span.start + span.size, span.padding};
-      const int row = span.start + first;
+      [[maybe_unused]] const int row = span.start + first;  // NVRTC 13.5 warns of it where this branch is discarded
       return {group, SWAPPED ? column : row, SWAPPED ? row : column, 0, group < p.groups.count ? p.k_steps : 0,
               max(min(span.size - first, UNIT * own_units), 0), span.size <= p.streaming_rows};
     }
