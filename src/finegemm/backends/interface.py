@@ -85,6 +85,14 @@ class Product(NamedTuple):
     prologue: Prologue = Prologue()
 
     @property
+    def product(self) -> "Product":
+        """This and `with_product` let it stand in for a GroupedProduct."""
+        return self
+
+    def with_product(self, product: "Product") -> "Product":
+        return product
+
+    @property
     def fusions(self) -> list[str]:
         """They are part of its kind, so no kernel can overlook one."""
         values, formats = (
@@ -146,6 +154,9 @@ class GroupedProduct(NamedTuple):
     cuts_k: bool
     clears_tail: bool = False  # rows in no group become zero; with labels they always do
     flat: bool = False  # scaled data cut by sizes is contiguous, and holds each group's [rows, size] matrix in turn
+
+    def with_product(self, product: Product) -> "GroupedProduct":
+        return self._replace(product=product)
 
     @property
     def kind(self) -> str:

@@ -28,7 +28,7 @@ def type_name(x: Operand) -> str:
 
 def work_of(job: Product | GroupedProduct) -> Work:
     """As if any groups filled all their room: the host does not know better."""
-    product = job if isinstance(job, Product) else job.product
+    product = job.product
     (batch, m, k), n, dtype = product.a.shape, product.b.data.shape[1], type_name(product.b)
     if isinstance(job, GroupedProduct):
         k = job.groups.length if job.cuts_k else k
@@ -38,17 +38,12 @@ def work_of(job: Product | GroupedProduct) -> Work:
 
 
 def submit(plan: Plan, job: Product | GroupedProduct) -> None:
-    product = job if isinstance(job, Product) else job.product
-    compose = next((_STEPS[fusion] for fusion in product.fusions if fusion in _STEPS), None)
+    compose = next((_STEPS[fusion] for fusion in job.product.fusions if fusion in _STEPS), None)
     plan.submit(job, work_of, compose and partial(compose, plan, job))
 
 
-def _submit_instead(plan: Plan, job: Product | GroupedProduct, product: Product) -> None:
-    submit(plan, product if isinstance(job, Product) else job._replace(product=product))
-
-
 def _quantize_first(plan: Plan, job: Product | GroupedProduct) -> None:
-    product, groups = (job, None) if isinstance(job, Product) else (job.product, job.groups)
+    product, groups = job.product, None if isinstance(job, Product) else job.groups
     x, format = product.a.data, product.prologue.quantize
     assert format
     if isinstance(job, GroupedProduct) and job.cuts_k:
@@ -58,7 +53,8 @@ def _quantize_first(plan: Plan, job: Product | GroupedProduct) -> None:
         a = quantize.into_workspace(
             plan, own, format, groups if groups and groups.form == "counts" and format.is_block_fp8 else None
         )
-    _submit_instead(plan, job, product._replace(a=a.viewed(Layout.expand, x.shape[:1]).matrices, prologue=Prologue()))
+    a = a.viewed(Layout.expand, x.shape[:1]).matrices
+    submit(plan, job.with_product(product._replace(a=a, prologue=Prologue())))
 
 
 def widened(plan: Plan, x: Operand, dtype: torch.dtype) -> Operand:
@@ -70,15 +66,14 @@ def widened(plan: Plan, x: Operand, dtype: torch.dtype) -> Operand:
 
 
 def _widen_left_first(plan: Plan, job: Product | GroupedProduct) -> None:
-    product = job if isinstance(job, Product) else job.product
+    product = job.product
     dtype = torch.bfloat16 if product.b.scales else product.b.data.dtype
-    _submit_instead(plan, job, product._replace(a=widened(plan, product.a, dtype)))
+    submit(plan, job.with_product(product._replace(a=widened(plan, product.a, dtype))))
 
 
 def _widen_weights_first(plan: Plan, job: Product | GroupedProduct) -> None:
     """Some of the result's columns at a time, which bounds the workspace."""
-    product = job if isinstance(job, Product) else job.product
-    (a, b, out, epilogue, _), (batch, columns, k) = product, product.b.shape
+    (a, b, out, epilogue, _), (batch, columns, k) = job.product, job.product.b.shape
     if a.format.bits > 16:
         warn_once("matmul widens Quantized weights to FP32 on every call; cast the other operand to 16 bits")
     most = WIDENED_AT_ONCE[plan.device.type == "cpu"] // (k * batch if b.data.strides[0] else k)
@@ -86,8 +81,8 @@ def _widen_weights_first(plan: Plan, job: Product | GroupedProduct) -> None:
     for start in range(0, columns, step):
         with plan.workspace.borrowed():
             weights, part = widened(plan, b.rows(start, start + step), a.data.dtype), (2, start, start + step)
-            bias = epilogue.bias and epilogue.bias.narrow(*part)
-            _submit_instead(plan, job, Product(a, weights, out.narrow(*part).matrices, epilogue._replace(bias=bias)))
+            own = epilogue._replace(bias=epilogue.bias and epilogue.bias.narrow(*part))
+            submit(plan, job.with_product(Product(a, weights, out.narrow(*part).matrices, own)))
 
 
 def _with_fp32_scales(plan: Plan, x: Operand) -> Operand:
@@ -98,9 +93,8 @@ def _with_fp32_scales(plan: Plan, x: Operand) -> Operand:
 
 
 def _repeat_scales(plan: Plan, job: Product | GroupedProduct) -> None:
-    product = job if isinstance(job, Product) else job.product
-    a, b = (_with_fp32_scales(plan, x).in_blocks_of_128 for x in (product.a, product.b))
-    _submit_instead(plan, job, product._replace(a=a, b=b))
+    a, b = (_with_fp32_scales(plan, x).in_blocks_of_128 for x in (job.product.a, job.product.b))
+    submit(plan, job.with_product(job.product._replace(a=a, b=b)))
 
 
 def _spread_after(plan: Plan, job: Product) -> None:

@@ -24,8 +24,7 @@ SWIZZLE = 8  # the tiles down a swizzle group
 
 
 def _layouts(job: Product | GroupedProduct) -> tuple[Layout | None, ...]:
-    b = job.b if isinstance(job, Product) else job.product.b
-    return b.zero_points or b.global_scale, *job.layouts
+    return job.product.b.zero_points or job.product.b.global_scale, *job.layouts
 
 
 def _allows_tma(operand: Operand) -> bool:
@@ -152,7 +151,7 @@ def _split(job: Product, problem: Problem, config: Config, workspace: Workspace)
 
 
 def prepare_product(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    product, grouped = (job, None) if isinstance(job, Product) else (job.product, job)
+    product, grouped = job.product, None if isinstance(job, Product) else job
     problem = _problem(product, grouped, settings)
     is_room = grouped and grouped.groups.form == "counts"  # of which the groups may fill little
     if problem.widened_bits and not is_room and widens_first(problem, settings):

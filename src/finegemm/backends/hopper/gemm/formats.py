@@ -17,13 +17,13 @@ UNEVEN_GROUPS = Declined("groups whose size is a power of two")
 OTHER_SCALES = Declined("FP32 scales in the left operand, and floats in the right one", is_slow=False)
 
 
-def can_widen(weights: Operand) -> bool:
+def has_even_groups(weights: Operand) -> bool:
     return weights.format.block[1].bit_count() == 1
 
 
 def prepare_widening(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    product = job if isinstance(job, Product) else job.product
-    if not can_widen(product.b):
+    product = job.product
+    if not has_even_groups(product.b):
         return UNEVEN_GROUPS
     if isinstance(job, Product):
         problem = dense.problem_of(job)._replace(a_k_major=True, b_k_major=True)
@@ -52,7 +52,7 @@ def without_row_scales(weights: Operand) -> tuple[Operand, Layout | None]:
 
 
 def prepare_row_scales(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    product = job if isinstance(job, Product) else job.product
+    product = job.product
     if not has_usual_scales(product.a, product.b):
         return OTHER_SCALES
     weights, scale = without_row_scales(product.b)

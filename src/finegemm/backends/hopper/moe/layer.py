@@ -41,7 +41,7 @@ def _obstacle(job: Moe) -> Declined | None:
         return None if formats.has_usual_scales(job.x, job.gate, job.up, job.down) else formats.OTHER_SCALES
     if len(kinds) > 1:
         return Declined("gate and up weights with the same kind of scales and zero points")
-    return None if formats.can_widen(job.gate) and formats.can_widen(job.down) else formats.UNEVEN_GROUPS
+    return None if formats.has_even_groups(job.gate) and formats.has_even_groups(job.down) else formats.UNEVEN_GROUPS
 
 
 def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | Declined:
