@@ -12,6 +12,7 @@ import pickle
 import random
 import sys
 import time
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +91,8 @@ def measure(path: Path, widening: bool) -> None:
     gpu, times = device.describe(0), Times()
     cases = [*SUITES["dense"], *SUITES["bf16"], *random_cases("fp8", 190), *random_cases("bf16", 80)]
     if widening:
-        counts = {"mxfp4": 60, "nvfp4": 20, "int4": 20, "mxfp8": 30}
-        cases = [*SUITES["four_bit"], *(case for name, n in counts.items() for case in random_cases(f"{name} bf16", n))]
+        counts = {"mxfp4 bf16": 60, "nvfp4 bf16": 20, "int4 bf16": 20, "mxfp8 bf16": 30, "mxfp4 fp8": 50}
+        cases = [*SUITES["four_bit"], *SUITES["four_bit_fp8"], *chain(*starmap(random_cases, counts.items()))]
     for case in cases:
         times.update([measure_case(case, gpu)])
         path.write_bytes(pickle.dumps((gpu, times)))
@@ -147,7 +148,7 @@ def load(path: Path) -> tuple[Device, Times]:
 def report(path: Path, widening: bool) -> None:
     (gpu, times), model = load(path), widening_cost if widening else cost
     for name in ["RATES"] if widening else ["FP8_RATES", "HALF_RATES"]:
-        own = {p: measured for p, measured in times.items() if p.format.is_scaled == (name == "FP8_RATES")}
+        own = {p: measured for p, measured in times.items() if widening or p.format.is_scaled == (name == "FP8_RATES")}
         rates = fit(own, gpu, model, getattr(model, name))
         # The fit has seen these shapes. The benchmark's suite "unseen" is the test on others.
         lost = losses(own, gpu, model, rates)

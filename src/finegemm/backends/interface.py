@@ -64,6 +64,7 @@ def meeting(a: Format, b: Format) -> str:
     """What it takes to multiply operands of these formats, beyond two of one 16-bit type or two in block FP8.
 
     widening: b's elements are decoded and scaled, exactly or with one rounding to a's type.
+    widening to fp8: a is e4m3, and b is MXFP4, which is e4m3 too within a window of scales.
     row scales: both are e4m3, and one has scales that cover all of K.
     """
     if not a.is_scaled and a.bits > 16:
@@ -72,7 +73,15 @@ def meeting(a: Format, b: Format) -> str:
         return "widening" if b.is_scaled else ""
     if a.is_block_fp8 and b.is_block_fp8:
         return ""
-    return "row scales" if all(x.is_block_fp8 or x.is_rowwise_fp8 for x in (a, b)) else "mixed formats"
+    if not (a.is_block_fp8 or a.is_rowwise_fp8):
+        return "mixed formats"
+    return (
+        "row scales"
+        if b.is_block_fp8 or b.is_rowwise_fp8
+        else "widening to fp8"
+        if b.name == "mxfp4"
+        else "mixed formats"
+    )
 
 
 class Product(NamedTuple):

@@ -178,7 +178,7 @@ SUITES = {
     "drop_in_host": [Case("drop_in_host", f"host {kind}", shape) for kind, shape in _SMALL_CALLS.items()],
     **_format_suites("four_bit", _FOUR_BIT_KINDS, (1, 16, 64, 256, 4096)),
     **_format_suites("four_bit_decode", _FOUR_BIT_KINDS, [1]),  # for the other back ends
-    **_format_suites("four_bit_fp8", ["mxfp4 fp8"], (256, 4096)),
+    **_format_suites("four_bit_fp8", ["mxfp4 fp8"], (16, 256, 4096)),
     **_format_suites("small_blocks", _SMALL_BLOCK_KINDS, (1, 16, 4096)),
     **_format_suites("rowwise", ["fp8-row fp8"], (1, 16, 64, 4096)),
     "gpt_oss": [

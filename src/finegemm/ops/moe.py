@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from finegemm import reference
-from finegemm.backends.interface import Activation, Moe
+from finegemm.backends.interface import Activation, Moe, meeting
 from finegemm.base.groups import sorted_by_group
 from finegemm.base.layout import Layout
 from finegemm.base.monitoring import Work
@@ -78,9 +78,9 @@ def _one_or_two(name: str, value: Any) -> tuple[Any, ...]:
 
 def _plan(plan: Plan, result: Result, *arguments: Any) -> Any:
     (*values, out), activation, format = arguments[: _INPUTS + 1], Activation(*arguments[-2:]), result.format
-    composed = partial(_composed, result, activation, plan.settings._asdict())
+    composed = partial(_composed, activation, plan.settings._asdict())
     if needs_gradient(*values) or (callable(activation.name) and not out):  # a function may have parameters
-        return lambda *given: composed(*given[:_INPUTS])
+        return lambda *given: composed(result, *given[:_INPUTS])
     if out:
         plan.add(overwriting("out", out, dict(zip(_NAMES, values, strict=False))))
     out = out or plan.contiguous(result.shape, result.dtype)
@@ -97,18 +97,18 @@ def _plan(plan: Plan, result: Result, *arguments: Any) -> Any:
     x, *weights = map(as_operand, (x, gate, up, down))
     if format:
         weights = [w if w.scales else into_workspace(plan, w.data, format.mT, row_major=True) for w in weights]
-    if format and x.data.dtype == torch.float64:  # back ends quantise the other types themselves
-        x = into_workspace(plan, x.data, format.of_left_operand)
-    if (format or x.scales) and not any(w.format.is_block_fp8 or w.format.is_rowwise_fp8 for w in weights):
-        # FP8 tensor cores cannot take these weights, so x is widened too, and the activation keeps 16 bits.
-        x = into_workspace(plan, x.data, format.of_left_operand) if format and not x.scales else x
+    left = x.format if x.scales or not format else format.of_left_operand
+    is_fp8 = any(w.format.is_block_fp8 or w.format.is_rowwise_fp8 for w in weights)
+    widens_x = not is_fp8 and meeting(left, weights[-1].format) == "mixed formats"
+    if left != x.format and (widens_x or x.data.dtype == torch.float64):  # back ends quantise the other types
+        x = into_workspace(plan, x.data, left)
+    if widens_x:  # FP8 tensor cores cannot take these weights, so the activation keeps 16 bits too
         dtype = float_type(*(w.data for w in weights if not w.scales))
         x, format = widened(plan, x.matrices, dtype).viewed(Layout.select, 0), None
-        composed = partial(_composed, result._replace(format=None), activation, plan.settings._asdict())
 
     def compose() -> None:
-        given = x, ids, factors, None, *weights, None, *biases
-        plan.call(lambda out, *given: out.copy_(composed(*given).detach()), out, *given)
+        given, own = (x, ids, factors, None, *weights, None, *biases), result._replace(format=format)
+        plan.call(lambda out, *given: out.copy_(composed(own, *given).detach()), out, *given)
 
     if callable(activation.name) or inner == 0:
         compose()
@@ -147,7 +147,7 @@ def rows_of(x: Tensor | Quantized, tokens: Tensor) -> Tensor | Quantized:
     return mapped(x, rows, x._seen_format.in_blocks((1, width)))
 
 
-def _composed(result: Result, activation: Activation, settings: dict[str, Any], *values: Any) -> Tensor:
+def _composed(activation: Activation, settings: dict[str, Any], result: Result, *values: Any) -> Tensor:
     """The layer from grouped products and plain torch, with the fused kernels' roundings. It has gradients."""
     (x, ids, factors), format, biases = values[:3], result.format, _apart(*values[7:])
     # Every product quantises its float operand with the same kind of scales.
@@ -186,7 +186,7 @@ def _traced(result: Result, settings: dict[str, Any], *arguments: Any) -> Tensor
     (*values, out), (activation, limit) = arguments[: _INPUTS + 1], arguments[-2:]
     check_traceable(**dict(zip(_NAMES, arguments[: _INPUTS + 1], strict=True)))
     if needs_gradient(*values) or callable(activation):
-        total = _composed(result, Activation(activation, limit), settings, *values)
+        total = _composed(Activation(activation, limit), settings, result, *values)
         return total if out is None else out.copy_(total.detach())
     flat = [part for operand in (values[0], *_apart(*values[3:7])) for part in library.flattened(operand)]
     others = *values[1:3], *_apart(*values[7:]), library.text_of(result.format), activation, limit

@@ -116,6 +116,7 @@ _STEPS: dict[str, Callable[[Plan, Any], None]] = {
     "gaps": _spread_after,
     "row scales": _repeat_scales,
     "mixed formats": _widen_left_first,
+    "widening to fp8": _widen_left_first,
     "widening": _widen_weights_first,
     "widening to fp32": _widen_weights_first,
 }

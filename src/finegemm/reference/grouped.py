@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base.quantized import Quantized
-from finegemm.reference.matmul import Expected, exact_values, is_fp8, product, widened_type
+from finegemm.reference.matmul import Expected, exact_values, may_sum_in_fp8, product, widened_type
 
 
 def group_slices(offs: Tensor, length: int) -> list[slice]:
@@ -23,7 +23,7 @@ def grouped_mm(
     old: Tensor | None = None,
 ) -> Expected:
     """In FP64, added to `old` if that is given. Rows in no group are zero, or as in `old`."""
-    left, widened = exact_values(a), widened_type(a, b)
+    left, fp8, widened = exact_values(a), may_sum_in_fp8(a, b), widened_type(a, b)
     pieces: list[tuple[int | slice | tuple[int, slice], Tensor, Tensor | Quantized]]
     if counts is not None:
         shape = (*a.shape[:2], b.shape[2])
@@ -40,5 +40,5 @@ def grouped_mm(
     slack = torch.zeros_like(exact)
     for g, (place, rows, columns) in enumerate(pieces):
         addends = [exact[place]] + ([] if bias is None else [bias[g] if bias.ndim == 2 else bias])
-        exact[place], slack[place] = product(rows, exact_values(columns), is_fp8(a), *addends, widened=widened)
+        exact[place], slack[place] = product(rows, exact_values(columns), fp8, *addends, widened=widened)
     return Expected(exact, slack)

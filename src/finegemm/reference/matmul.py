@@ -34,6 +34,10 @@ def is_fp8(x: Tensor | Quantized) -> bool:
     return isinstance(x, Quantized) and (x._format.is_block_fp8 or x._format.is_rowwise_fp8)
 
 
+def may_sum_in_fp8(a: Tensor | Quantized, b: Tensor | Quantized) -> bool:
+    return is_fp8(a) and (is_fp8(b) or (isinstance(b, Quantized) and b.format == "mxfp4"))
+
+
 def widened_type(a: Tensor | Quantized, b: Tensor | Quantized) -> torch.dtype | None:
     """The type to which a product may round its Quantized operands, if it widens any."""
     floats = [x.dtype for x in (a, b) if isinstance(x, Tensor)]
@@ -42,12 +46,12 @@ def widened_type(a: Tensor | Quantized, b: Tensor | Quantized) -> torch.dtype | 
 
 def matmul(a: Tensor | Quantized, b: Tensor | Quantized, *addends: Tensor) -> Expected:
     """a @ b plus the addends, in FP64. Each addend allows for one more rounding in FP32."""
-    return product(exact_values(a), exact_values(b), is_fp8(a), *addends, widened=widened_type(a, b))
+    return product(exact_values(a), exact_values(b), may_sum_in_fp8(a, b), *addends, widened=widened_type(a, b))
 
 
 def product(left: Tensor, right: Tensor, fp8: bool, *addends: Tensor, widened: torch.dtype | None = None) -> Expected:
     """If it is `widened` to a type, the sums of the values that are rounded to that are right too."""
-    tolerance = FP8_TOLERANCE if fp8 and widened is None else HALF_TOLERANCE
+    tolerance = FP8_TOLERANCE if fp8 else HALF_TOLERANCE
     exact, slack = left @ right, tolerance * (left.square() @ right.square()).sqrt()
     if widened is not None:
         left_error, right_error = ((x.float().to(widened) - x).nan_to_num(0) for x in (left, right))

@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from finegemm.base.quantized import Quantized
-from finegemm.reference.matmul import FP8_TOLERANCE, HALF_TOLERANCE, Expected, exact_values, is_fp8, widened_type
+from finegemm.reference.matmul import (
+    FP8_TOLERANCE,
+    HALF_TOLERANCE,
+    Expected,
+    exact_values,
+    is_fp8,
+    may_sum_in_fp8,
+    widened_type,
+)
 
 # Rounding the activation is noise of at most half a unit in each term of the sum through `down`. This many times
 # that, of the terms' typical magnitude, is over five standard deviations.
@@ -55,7 +63,7 @@ def moe(
     """In FP64, with nothing rounded on the way. If the layer quantises x, pass it so."""
     widened, in_fp8 = widened_type(x, down), is_fp8(x) or is_fp8(down)
     result_error = torch.finfo(widened or (down.dtype if isinstance(down, Tensor) else torch.bfloat16)).eps / 2
-    tolerance = FP8_TOLERANCE if in_fp8 and widened is None else HALF_TOLERANCE
+    tolerance = FP8_TOLERANCE if may_sum_in_fp8(x, down) or (in_fp8 and widened is None) else HALF_TOLERANCE
     activation_error = 2.0**-4 if in_fp8 else result_error
     if widened is not None:  # its rounding is noise too
         tolerance += NOISE_MARGIN * result_error * math.sqrt(sum(isinstance(y, Quantized) for y in (x, down)))

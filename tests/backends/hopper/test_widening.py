@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from formats import weights
+from formats import experts, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from recording import recording
@@ -48,6 +48,10 @@ def kind_for(variant):
     return "int4-64-fp16z" if variant.format == formats.FP16 else "int4-32z"
 
 
+def tokens_for(variant, shape, gpu):
+    return operand(shape, (1, 128) if variant.scaled else variant.format.dtype, gpu)
+
+
 def each(variants):
     return pytest.mark.parametrize("variant", list(variants), ids=lambda variant: variant.name)
 
@@ -55,16 +59,16 @@ def each(variants):
 @settings(max_examples=300)
 @given(
     sides=st.tuples(SIDES, SIDES, SIDES),
-    decoder=st.sampled_from(DECODERS),
+    kind=st.sampled_from([*((decoder, formats.BF16) for decoder in DECODERS), ("mxfp4", families.FP8_BY_ROW)]),
     longest_step=st.sampled_from([128, 256, 512]),
     batch_invariant=st.booleans(),
     num_sms=st.sampled_from([0, 0, 1, 7]),
     groups=st.none()
     | st.tuples(st.sampled_from(["ends", "counts"]), st.integers(1, 1024), st.sampled_from(["", "gated"])),
 )
-def test_every_config_can_run_without_a_new_kernel(sides, decoder, longest_step, batch_invariant, num_sms, groups):
+def test_every_config_can_run_without_a_new_kernel(sides, kind, longest_step, batch_invariant, num_sms, groups):
     options = Settings(batch_invariant=batch_invariant, num_sms=num_sms)
-    problem = Problem(1, *sides, formats.BF16, BF16, decoder=decoder, longest_step=longest_step)
+    problem = Problem(1, *sides, kind[1], BF16, decoder=kind[0], longest_step=longest_step)
     if groups is None:
         config = planner.best_config(problem, H100, options)
     else:
@@ -90,12 +94,23 @@ def test_many_rows_widen_the_weights_first_unless_that_could_change_bits(m, batc
     assert driver.launches[0].kernel.startswith(first)
 
 
+@pytest.mark.parametrize(("kind", "kernel"), [("mxfp4", "gemm_mxfp4_fp8_"), ("nvfp4", "gemm_nvfp4_bf16_")])
+def test_fp8_tokens_keep_fp8_tensor_cores_where_the_weights_fit(kind, kernel):
+    x, pair, down, ids, factors = experts(kind, 9, 2, 4, 256, 256, "cpu")
+    with recording() as driver, fg.settings(backend="hopper"):
+        fg.matmul(x, down[0].mT, fp8=True)
+        fg.grouped_mm(x, down.mT, offs=ends_of([4, 5, 0, 0], "cpu"), fp8=True)
+        fg.moe(x, pair, down, ids, factors, fp8=True)
+    products = [launch.kernel for launch in driver.launches if launch.kernel.startswith("gemm")]
+    assert [name[: len(kernel)] for name in products] == [kernel] * 4
+
+
 @each(variant for variant in VARIANTS if not variant.is_grouped)
 @pytest.mark.memcheck
 def test_a_dense_variant_runs_in_every_kind_of_launch(hopper, variant):
     """Ragged on every side, and with more tiles than clusters under num_sms."""
     m, n, k = 2 * variant.block_n - 3, 2 * variant.block_m + 24, K if variant.block_k < 512 else 3072 - 256
-    x, w = operand((m, k), variant.format.dtype, hopper), weights(kind_for(variant), (n, k), hopper)
+    x, w = tokens_for(variant, (m, k), hopper), weights(kind_for(variant), (n, k), hopper)
     bias, unsplit = torch.randn(n, device=hopper), None
     problem, gpu = dense.problem_of(product_of(x, w.mT, blank((m, n), FP32, hopper))), device.describe(0)
     assert planner.can_widen(variant, problem, batch_invariant=False)
@@ -122,12 +137,12 @@ def test_a_grouped_variant_and_its_gated_twin_run(hopper, monkeypatch, variant):
     monkeypatch.setattr(
         grouped_planner, "widening_variant", lambda problem, *_: variant._replace(epilogue=problem.epilogue)
     )
-    kind, dtype, sizes = kind_for(variant), variant.format.dtype, [1, 0, 2 * variant.block_n + 5, variant.block_n]
+    kind, sizes = kind_for(variant), [1, 0, 2 * variant.block_n + 5, variant.block_n]
     gate, up = (weights(kind, (4, 320, K), hopper, K**-0.5) for _ in range(2))
-    x, groups = operand((sum(sizes) + 3, K), dtype, hopper), {"offs": ends_of(sizes, hopper)}
+    x, groups = tokens_for(variant, (sum(sizes) + 3, K), hopper), {"offs": ends_of(sizes, hopper)}
     for num_sms in 0, 2:
         assert_grouped_right(fg.grouped_mm(x, gate.mT, **groups, num_sms=num_sms), x, gate.mT, groups)
 
-    ids = torch.repeat_interleave(torch.tensor([*sizes, 3]))[torch.randperm(len(x)), None].to(hopper)
+    ids = torch.repeat_interleave(torch.tensor([*sizes, 3]))[torch.randperm(x.shape[0]), None].to(hopper)
     layer = x, (gate, up), weights(kind, (4, K, 320), hopper, 0.05), ids, torch.rand(ids.shape, device=hopper)
     assert_layer_right(fg.moe(*layer), *layer)

@@ -46,13 +46,15 @@ class Copies:
         )
 
     def widenable(self, name: str, weights: Operand) -> Operand:
-        """Their scales and zero points are read in vectors."""
-        why = "; give their summed axis stride 1"
-        scales, zero_points = (
-            self._packed(f"{name}'s scales", x, why) if x and not x.is_row_major else x
-            for x in (weights.scales, weights.zero_points)
-        )
-        return self.readable(name, weights._replace(scales=scales, zero_points=zero_points))
+        """Their scales and zero points are read in aligned vectors, which must not reach past the tensor's end."""
+        why = "; give their summed axis stride 1, and let them end at a multiple of 16 bytes"
+
+        def in_vectors(x: Layout | None) -> Layout | None:
+            fits = not x or (x.is_row_major and (x.misalignment + x.span) % ALIGNMENT == 0)
+            return self._packed(f"{name}'s scales", x, why) if x and not fits else x
+
+        parts = weights._replace(scales=in_vectors(weights.scales), zero_points=in_vectors(weights.zero_points))
+        return self.readable(name, parts)
 
     def _packed(self, name: str, source: Layout, why: str) -> Layout:
         """Row-major, with every row padded to whole vectors."""

@@ -73,7 +73,8 @@ template <int COUNT> DEVICE void load_shared_words(u32 at, u32* v) {
 template <int COUNT> DEVICE u32 load_shared_bytes(u32 at) {
   u32 v;
   if (COUNT == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
-  else asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
+  else if (COUNT == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
+  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
   return v;
 }
 DEVICE void store_shared_pair(u32 at, u16 bytes) {
@@ -290,6 +291,12 @@ template <bool BF16> DEVICE void mma_16_bit(float* d, const u32* a, const u32* b
   if constexpr (BF16) MMA("bf16");
   else MMA("f16");
 #undef MMA
+}
+
+// One warp's 16x8 tile, summed over 32 values of k in e4m3. Hopper widens them to FP16 for this.
+DEVICE void mma_fp8(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // One warp's 16x8 tile, summed over 4 values of k in FP64.

@@ -114,15 +114,15 @@ def wgmma(name: str, wgmma_n: int, kind: str, upper_word: int = SWIZZLE_128B, tr
 
 
 def wgmma_from_registers(wgmma_n: int, kind: str) -> str:
-    """As `wgmma`, for one that takes A from registers and always accumulates."""
-    count = wgmma_n // 2
+    """As `wgmma`, for one that takes A from registers."""
+    count, transposes = wgmma_n // 2, ", 0" * (kind != FP8_WGMMA)
     slots, fragment = (", ".join(f"%{i}" for i in run) for run in (range(count), range(count, count + 4)))
     registers = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     return (
-        f"DEVICE void wgmma(float (&d)[{count}], const u32 (&a)[4], u32 b) {{ asm volatile("
-        f'"{{.reg .b64 b; mov.b64 b, {{%{count + 4}, {SWIZZLE_128B}}}; '
-        f'wgmma.mma_async.sync.aligned.m64n{wgmma_n}{kind} {{{slots}}}, {{{fragment}}}, b, 1, 1, 1, 0;}}" '
-        f': {registers} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b)); }}\n'
+        f"DEVICE void wgmma(float (&d)[{count}], const u32 (&a)[4], u32 b, int accumulate = 1) {{ asm volatile("
+        f'"{{.reg .pred p; .reg .b64 b; setp.ne.b32 p, %{count + 5}, 0; mov.b64 b, {{%{count + 4}, {SWIZZLE_128B}}}; '
+        f'wgmma.mma_async.sync.aligned.m64n{wgmma_n}{kind} {{{slots}}}, {{{fragment}}}, b, p, 1, 1{transposes};}}" '
+        f': {registers} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(accumulate)); }}\n'
     )
 
 

@@ -11,8 +11,9 @@ from finegemm.backends.hopper.common.tensor_maps import can_map
 from finegemm.backends.hopper.gemm.launch import launcher, layouts
 from finegemm.backends.hopper.gemm.planning import planner, sweeps
 from finegemm.backends.hopper.gemm.planning.config import Problem
+from finegemm.backends.hopper.gemm.planning.families import FP8_BY_ROW
 from finegemm.backends.hopper.gemm.variants import decoder_of
-from finegemm.backends.interface import Product
+from finegemm.backends.interface import Product, meeting
 from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
 from finegemm.base.formats import SQUARE_BLOCK
 from finegemm.base.layout import ALIGNMENT
@@ -29,14 +30,14 @@ def _longest_step(weights: Operand) -> int:
 
 def problem_of(job: Product, operation: str = "matmul") -> Problem:
     (batch, m, n), a, b, epilogue = job.out.shape, job.a.data, job.b.data, job.epilogue
-    widens = job.b.format.is_scaled and not job.a.format.is_scaled
+    widens = meeting(job.a.format, job.b.format).startswith("widening")
     weights = [job.b, epilogue.activation.up] if epilogue.activation else [job.b]
     return Problem(
         batch=batch,
         m=m,
         n=b.shape[1] if epilogue.gaps else n,
         k=a.shape[2],
-        format=job.a.format if widens else job.b.format.as_read,
+        format=job.b.format.as_read if not widens else FP8_BY_ROW if job.a.scales else job.a.format,
         out_dtype=job.out.dtype,
         tma_store=job.out.has_aligned_quads if widens else can_tma_store(operation, job),
         accumulate=epilogue.accumulate,

@@ -22,19 +22,22 @@ def has_even_groups(weights: Operand) -> bool:
 
 
 def prepare_widening(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    product = job.product
-    if not has_even_groups(product.b):
+    a, b = job.product.a.in_blocks_of_128, job.product.b
+    if not has_even_groups(b):
         return UNEVEN_GROUPS
+    if not has_usual_scales(a):
+        return OTHER_SCALES
     if isinstance(job, Product):
         problem = dense.problem_of(job)._replace(a_k_major=True, b_k_major=True)
         if planner.widens_first(problem, device.describe(job.out.device.index), settings):
             return Declined("few rows", is_slow=False)
-    copies = Copies("matmul" if isinstance(job, Product) else "grouped_mm", workspace)
-    product = product._replace(a=copies.readable("a", product.a, k_major=True), b=copies.widenable("b", product.b))
-    if isinstance(job, Product):
-        kernel, launches = dense.prepare(product, settings, workspace)
+        copies = Copies("matmul", workspace)
+        job = job._replace(a=copies.readable("a", a, k_major=True), b=copies.widenable("b", b))
+        kernel, launches = dense.prepare(job, settings, workspace)
     else:
-        kernel, launches = gathered.prepare(job._replace(product=product), settings)
+        copies = Copies("grouped_mm", workspace)
+        product = job.product._replace(a=copies.gatherable("a", a), b=copies.widenable("b", b))
+        kernel, launches = gathered.prepare(job.with_product(product), settings)
     return copies.before(kernel, *launches)
 
 
@@ -59,4 +62,4 @@ def prepare_row_scales(job: Product | GroupedProduct, settings: Settings, worksp
     product = Product(product.a.in_blocks_of_128, weights, product.out, product.epilogue._replace(scale=scale))
     if isinstance(job, Product):
         return dense.prepare(product, settings, workspace)
-    return grouped.prepare(job._replace(product=product), settings, workspace)
+    return grouped.prepare(job.with_product(product), settings, workspace)

@@ -4,6 +4,7 @@ Those are the products whose weights are widened, and the gated ones, which acti
 """
 
 import math
+from itertools import islice
 from typing import Any
 
 from finegemm.backends.hopper.common import tensor_maps
@@ -50,22 +51,27 @@ def prepare(job: GroupedProduct, settings: Settings) -> Prepared:
     up_map = gating and tensor_maps.encoder(gating.up.data, lines, line=line)
     out_map = tensor_maps.windows_up_to_each_row(out) if variant.tma_dtype else None
 
+    own = job.groups.entries, prologue.gather, out_scales
+    ups = (
+        (*gating.up.layouts, gating.bias, gating.scale, gating.up.zero_points, gating.up.global_scale) if gating else ()
+    )
+
     def parameter(*addresses: int) -> Any:
-        p = type(blank).from_buffer_copy(blank)
-        p.inputs, x_scales, weights, weights_scales, out = addresses[:5]
-        launch.point(p, *addresses[4:9])
-        p.groups.data, p.tokens, p.out_scales.data, *ups = addresses[9:]
-        (p.a_maps if variant.swapped else p.b_maps).whole = weights_map(weights)
-        p.a_scales.at.data, p.b_scales.at.data = (weights_scales, 0) if variant.swapped else (x_scales, weights_scales)
+        p, rest = type(blank).from_buffer_copy(blank), iter(addresses)
+        p.groups.data, p.tokens, p.out_scales.data = islice(rest, len(own))
         if up_map:
-            p.up_map, p.up_scales.at.data, p.up_bias.data, p.up_scale.data = up_map(ups[0]), *ups[1:4]
-            p.up_widening.zero_points.at.data, p.up_widening.global_scale.data = ups[4:]
+            up, p.up_scales.at.data, p.up_bias.data, p.up_scale.data, *others = islice(rest, len(ups))
+            p.up_map, p.up_widening.zero_points.at.data, p.up_widening.global_scale.data = up_map(up), *others
+        p.inputs, x_scales, weights, weights_scales, out, *others = rest
+        launch.point(p, out, *others)
+        (p.a_maps if variant.swapped else p.b_maps).whole = weights_map(weights)
+        p.a_scales.at.data, p.b_scales.at.data = (
+            (weights_scales, x_scales) if variant.swapped else (x_scales, weights_scales)
+        )
         if out_map:
             p.out_map = out_map(out)
         p.counter = grouped.counter_for(index)
         return p
 
-    layouts = *launch.layouts(job.product), job.groups.entries, prologue.gather, out_scales
-    if gating:
-        layouts += *gating.up.layouts, gating.bias, gating.scale, gating.up.zero_points, gating.up.global_scale
+    layouts = *own, *ups, *launch.layouts(job.product)
     return Prepared(config.name, [Launch(launch.start(config, index, settings.overlap, parameter).bind, layouts)])

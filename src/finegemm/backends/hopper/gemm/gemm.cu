@@ -27,7 +27,7 @@ DEVICE void consume_tiles(const Params& p, const Ring& ring, int warp) {
   Mainloop mainloop{{ring, warp}};
   Epilogue epilogue(p, ring, warp);
   Accumulator total = {};  // left undefined, it makes NVRTC before 12.9 serialise the wgmmas
-  const int scales_columns = SCALED && early(scales_of(p).exist());
+  const int scales_columns = SCALED && !WIDENS && early(scales_of(p).exist());
   const int adds_bias = !RESIDUES && early(biases_of(p).exist() && split_index() == 0);
   Scheduler scheduler(p, ring);
   pdl_wait();

@@ -124,6 +124,6 @@ def prepare(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Pr
     copies = Copies("grouped_mm", workspace)
     a = copies.readable("a", job.product.a, k_major=not job.cuts_k)
     b = copies.readable("b", job.product.b, k_major=False if job.cuts_k else None)
-    job = job._replace(product=job.product._replace(a=a, b=b))
+    job = job.with_product(job.product._replace(a=a, b=b))
     config = config_for(job, problem := grouped_problem_of(job), settings)
     return copies.before(config.name, launch_of(job, problem, config, settings, workspace))

@@ -97,8 +97,10 @@ class Variant(NamedTuple):
     @property
     def mainloop(self) -> str:
         """Its header in mainloop/."""
+        if self.decoder:
+            return "widening_fp8" if self.scaled else "widening_narrow" if self.block_n <= 16 else "widening_wide"
         if not self.scaled:
-            return "unscaled" if not self.decoder else "widening_narrow" if self.block_n <= 16 else "widening_wide"
+            return "unscaled"
         if self.column_scales and not self.swapped:
             return "fp8_outer"
         return "fp8_narrow" if self.block_n <= 128 and self.block_m <= 128 else "fp8_wide"
@@ -128,7 +130,7 @@ class Variant(NamedTuple):
     def scale_bytes(self) -> int:
         """The shared memory for one stage's scales."""
         if self.decoder:
-            return 36 * self.block_m * (1 + (self.decoder == "int4"))
+            return 36 * self.block_m * (1 + (self.decoder == "int4")) + self.scaled * self.block_n * self.block_k // 32
         if self.mainloop == "fp8_outer":
             return 16 * (self.block_m + self.block_n)
         return 4 * (self.block_m + round_up(self.block_n // self.scale_span, 4)) if self.scaled else 0
@@ -227,9 +229,11 @@ class Variant(NamedTuple):
     def register_split(self) -> tuple[int, int]:
         """Registers of a producer and of a consumer thread, where equal counts would leave the consumers too few."""
         if self.decoder:
-            return {8: (40, 232) if self.block_n > 128 else (0, 0), 12: (56, 152), 16: (32, 112)}.get(
-                self.consumer_warps, (0, 0)
-            )
+            return {
+                8: (40, 232) if self.block_n * (1 + self.scaled) > 128 else (0, 0),
+                12: (56, 152),
+                16: (32, 112),
+            }.get(self.consumer_warps, (0, 0))
         if self.prologue == "gather":
             return 56, 224
         if self.block_m == 192:
@@ -252,7 +256,7 @@ class Variant(NamedTuple):
             f"{self.format.name}_{self.block_m}x{self.block_n}" + f"x{self.block_k}" * bool(self.decoder),
             f"teams{self.teams}" * (self.teams > 1),
             "gated" if self.epilogue == "gated" else {"rows": "ragged", "k": "raggedk"}.get(self.grouping, ""),
-            "swapped" if self.swapped and not self.decoder else "colscaled" * self.column_scales,
+            "" if self.decoder else "swapped" if self.swapped else "colscaled" * self.column_scales,
             "gaps" * (self.epilogue == "gaps") + "batchsum" * (self.grouping == "batch"),
             majors * (majors != "kk"),
             f"to_{SHORT_NAMES[self.tma_dtype]}x{self.buffers}" if self.tma_dtype else "sums",
@@ -262,6 +266,8 @@ class Variant(NamedTuple):
 
 def _wgmmas(variant: Variant) -> str:
     wgmma_n = variant.block_n // variant.parts
+    if variant.scaled and variant.decoder:
+        return sources.wgmma_from_registers(wgmma_n, sources.FP8_WGMMA)
     if variant.scaled:
         outer = sources.wgmma("wgmma_outer", wgmma_n, "k8.f32.tf32.tf32", sources.NO_SWIZZLE)
         return sources.wgmma("wgmma", wgmma_n, sources.FP8_WGMMA) + outer * (variant.mainloop == "fp8_outer")
@@ -327,6 +333,7 @@ def program(variant: Variant) -> Program:
             "ELEMENT": sources.code_of("Element", weights.element),
             "SCALE_TYPE": type_code(weights.scale_types[0]),  # only those of e2m1 are fixed
             "BATCH_K": variant.batch_k,
+            "EARLY_SCALES": 16 if variant.block_n <= 128 and variant.consumer_warps <= 8 else 4,
             "TEAM_SUMS_AT": variant.scales_at - variant.team_sums_bytes,
         }
         extra += "#define WIDENS_WEIGHTS\n"

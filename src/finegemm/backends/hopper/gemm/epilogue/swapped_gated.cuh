@@ -1,5 +1,6 @@
 // The epilogue of the MoE layer's first product where the weights are widened. A lane's first row has gate values and
 // its second the up values, so a warp has 8 columns of the result. Its rows are padded to whole vectors.
+// A tile has no whole scale block of them, so the result is BF16 if the tokens are FP8.
 #pragma once
 #include "gemm/epilogue/activation.cuh"
 
@@ -22,7 +23,7 @@ struct SwappedGated {
         clamp_to_limit(p.activation, total[i + j], total[i + j + 2]);
         results[j] = activate(p.activation, total[i + j], total[i + j + 2]);
       }
-      const u32 pair = transpose_matrix(pack_pair(results[0], results[1], OPERAND_TYPE));
+      const u32 pair = transpose_matrix(pack_pair(results[0], results[1], SCALED ? BFLOAT16 : OPERAND_TYPE));
       if (2 * i + lane / 4 < tile.extent) *reinterpret_cast<u32*>(at) = pair;
     }
   }

@@ -2,12 +2,13 @@
 //
 // A checkpoint's rows of scales start at any address, so a slot gets the two aligned vectors that hold the row's scales
 // for the K step, and its reader skips what comes before them. Whatever lies past the row's end arrives as zeros.
+// The scales of FP8 tokens follow, in one run for each scale block.
 #pragma once
 #include "gemm/pipeline.cuh"
 
 constexpr bool HAS_ZERO_POINTS = ELEMENT == UINT4;
 constexpr int SLOTS_BYTES = BLOCK_M * 36;
-static_assert(SLOTS_BYTES * (1 + HAS_ZERO_POINTS) <= SCALE_BYTES);
+static_assert(SLOTS_BYTES * (1 + HAS_ZERO_POINTS) + SCALED * B_BOXES * BLOCK_N * 4 <= SCALE_BYTES);
 
 // The gaps spare the readers of eight rows bank conflicts.
 DEVICE u32 slot_of(int row) { return row * 32 + row / 4 * 16; }
@@ -39,7 +40,17 @@ DEVICE int bytes_before(const GemmParams& p, int k, bool zero_points) {
   return k >> p.widening.k_shift << (zero_points ? 0 : p.widening.size_shift);
 }
 
-// Dense products have two of these warps, which take turns with the rows. Grouped ones have only the first.
+DEVICE u32 token_slot(const Ring& ring, int block, int token) { return ring.scales() + SLOTS_BYTES + (block * BLOCK_N + token) * 4; }
+
+// For K step k, of the tile's token that is that row of its operand. Blocks past the end repeat the last one.
+DEVICE void copy_token_scales(const GemmParams& p, const Ring& ring, const Tile& tile, int token, int row, int k) {
+  const char* const first = element(p.b_scales.at, tile.batch, row >> p.b_scales.row_shift, 0);
+  UNROLL for (int i = 0; i < B_BOXES; ++i)
+    copy_float(token_slot(ring, i, token), first + min(k * B_BOXES + i, (p.widening.groups - 1) >> 2) * p.b_scales.at.column_stride);
+}
+
+// Dense products have two of these warps, which take turns with the rows and the tokens. Grouped ones have only the
+// first, for the rows.
 template <bool IS_FIRST> struct ScaleProducer {
   static constexpr int LANES = RAGGED_ROWS ? 32 : 64, ROWS = BLOCK_M / LANES;
   const Params& p;
@@ -62,6 +73,9 @@ template <bool IS_FIRST> struct ScaleProducer {
         ring.wait_until_empty();
         copy(ring.scales() + slot_of(own), rows[0], k, false);
         if (HAS_ZERO_POINTS && p.widening.zero_points.at.data) copy(ring.scales() + SLOTS_BYTES + slot_of(own), rows[HAS_ZERO_POINTS], k, true);
+        if (SCALED && !RAGGED_ROWS)
+          UNROLL for (int i = 0; i < BLOCK_N; i += LANES)
+            if (own + i < BLOCK_N) copy_token_scales(p, ring, tile, own + i, min(tile.column + own + i, p.b_scales.last_row), k);
         arrive_after_copies(ring.full());
       }
     });

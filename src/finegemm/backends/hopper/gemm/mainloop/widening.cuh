@@ -1,4 +1,4 @@
-// What the two mainloops share that widen the weights to the tokens' 16-bit type. The weights are A, since the tensor
+// What the mainloops share that widen the weights to the tokens' type. The weights are A, since the tensor
 // cores take only that from registers, and they are read in the checkpoint's layout.
 //
 // A tile of few rows has too few warps to hide their latencies. Then TEAMS sets of warps split each K step.

@@ -105,6 +105,30 @@ _GROUPED_WIDENING_TILES = [
     (192, 96, 1, 128, 64),
     (192, 160, 1, 128, 64),
 ]
+# Likewise for MXFP4 with FP8 tokens.
+_FP8_TILES = [
+    (64, 8, 4, 128),
+    (64, 16, 4, 128),
+    (192, 16, 1, 256),
+    (64, 32, 4, 128),
+    (192, 32, 1, 256),
+    (64, 64, 2, 128),
+    (192, 64, 1, 256),
+    (192, 96, 1, 128),
+    (64, 128, 2, 128),
+    (128, 128, 1, 128),
+    (128, 128, 1, 256),
+    (128, 160, 1, 128),
+]
+_GROUPED_FP8_TILES = [
+    (128, 8, 2, 256),
+    (192, 16, 1, 256),
+    (192, 32, 1, 256),
+    (192, 48, 1, 256),
+    (192, 80, 1, 256),
+    (192, 96, 1, 128),
+    (128, 160, 1, 128),
+]
 
 
 def _widening(decoder: str, format: Format, tiles: list[Any], **fields: Any) -> list[Variant]:
@@ -114,13 +138,14 @@ def _widening(decoder: str, format: Format, tiles: list[Any], **fields: Any) -> 
 
 @functools.cache
 def widening(decoder: str, format: Format) -> list[Variant]:
-    return _widening(decoder, format, _WIDENING_TILES)
+    return _widening(decoder, format, _FP8_TILES if format.is_scaled else _WIDENING_TILES)
 
 
 @functools.cache
 def grouped_widening(decoder: str, format: Format, epilogue: StoreFusion) -> list[Variant]:
     """From the narrowest to the widest."""
-    return _widening(decoder, format, _GROUPED_WIDENING_TILES, grouping="rows", prologue="gather", epilogue=epilogue)
+    tiles = _GROUPED_FP8_TILES if format.is_scaled else _GROUPED_WIDENING_TILES
+    return _widening(decoder, format, tiles, grouping="rows", prologue="gather", epilogue=epilogue)
 
 
 _SWITCH, _HALVES = (False, True), (BF16, FP16)
@@ -142,6 +167,6 @@ def grouped_variants() -> list[Variant]:
 
 
 def widening_variants(decoders: Iterable[str] = DECODERS) -> list[Variant]:
-    kinds = itertools.product(decoders, _HALVES)
+    kinds = [(name, format) for name in decoders for format in (*_HALVES, *[FP8_BY_ROW] * (name == "mxfp4"))]
     families = ((*widening(*kind), *grouped_widening(*kind, ""), *grouped_widening(*kind, "gated")) for kind in kinds)
     return list(itertools.chain(*families))

@@ -78,7 +78,7 @@ def _cheapest(problem: Problem, device: Device, batch_invariant: bool, num_sms: 
 
 def widens_first(problem: Problem, device: Device, settings: Settings) -> bool:
     """Whether it is faster to widen the weights into a workspace. That may round them in another way."""
-    if settings.batch_invariant or problem.m <= 256:
+    if settings.batch_invariant or problem.m <= 256 or problem.format.is_scaled:
         return False
     plain = problem._replace(decoder="", longest_step=0)
     direct, multiplying = (cost.estimate(x, best_config(x, device, settings), device) for x in (problem, plain))

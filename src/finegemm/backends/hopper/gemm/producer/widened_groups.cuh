@@ -23,7 +23,7 @@ struct WeightLoad {
   }
 };
 
-// A warp copies just the group's tokens by cp.async, into TMA's 128-byte swizzle. They may be gathered.
+// A warp copies just the group's tokens by cp.async, into TMA's 128-byte swizzle, and any scales. They may be gathered.
 struct TokenLoad {
   static constexpr int VECTORS = 8 * B_BOXES, AT_ONCE = 32 / VECTORS, HELD = (BLOCK_N + 31) / 32;
   const GatedParams& p;
@@ -55,6 +55,9 @@ struct TokenLoad {
           ROLLED for (int token = 32 * i; token < min(32 * i + 32, tile.extent); token += AT_ONCE)
             copy_bytes(place(ring, token), in_row(bytes ? from : from - 16 * vector, rows[i], token), bytes);
       }
+      if (SCALED)
+        UNROLL for (int i = 0; i < HELD; ++i)
+          if (32 * i + lane < min(tile.extent, BLOCK_N)) copy_token_scales(p, ring, tile, 32 * i + lane, rows[i], k);
       arrive_after_copies(ring.full());
     }
   }
