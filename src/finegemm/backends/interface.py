@@ -73,15 +73,9 @@ def meeting(a: Format, b: Format) -> str:
         return "widening" if b.is_scaled else ""
     if a.is_block_fp8 and b.is_block_fp8:
         return ""
-    if not (a.is_block_fp8 or a.is_rowwise_fp8):
+    if not a.is_plain_fp8:
         return "mixed formats"
-    return (
-        "row scales"
-        if b.is_block_fp8 or b.is_rowwise_fp8
-        else "widening to fp8"
-        if b.name == "mxfp4"
-        else "mixed formats"
-    )
+    return "row scales" if b.is_plain_fp8 else "widening to fp8" if b.name == "mxfp4" else "mixed formats"
 
 
 class Product(NamedTuple):

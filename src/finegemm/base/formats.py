@@ -47,6 +47,11 @@ class Format(NamedTuple):
         return self.name == "fp8" and WHOLE in self.block
 
     @property
+    def is_plain_fp8(self) -> bool:
+        """Either of those. FP8 tensor cores take it as it is."""
+        return self.is_block_fp8 or self.is_rowwise_fp8
+
+    @property
     def mT(self) -> "Format":  # noqa: N802
         return self.in_blocks((self.block[1], self.block[0]))
 

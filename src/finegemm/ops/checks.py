@@ -103,7 +103,7 @@ def running_format(requested: Format | None, *operands: Shaped) -> Format | None
     power_of_two = False
     for format in [x.format for x in operands if isinstance(x, Operand)]:
         power_of_two = power_of_two or format.power_of_two
-        if format.is_block_fp8 or format.is_rowwise_fp8:
+        if format.is_plain_fp8:
             requested = formats.fp8(SQUARE_BLOCK if format.is_block_fp8 else (WHOLE, 1))
     return requested._replace(power_of_two=True) if requested is not None and power_of_two else requested
 

@@ -47,7 +47,8 @@ def moe(
 ) -> Tensor:
     """A Mixture-of-Experts layer: each token's weighted sum of down(activation(gate(x), up(x))) over its experts.
 
-    Float operands, and the activation, are quantised on the way where `matmul` would quantise them.
+    Float operands are quantised on the way where `matmul` would quantise them. So is the activation, unless the
+    weights are in a format that is widened.
 
     Args:
         x: [T, H], float or Quantized.
@@ -98,11 +99,11 @@ def _plan(plan: Plan, result: Result, *arguments: Any) -> Any:
     if format:
         weights = [w if w.scales else into_workspace(plan, w.data, format.mT, row_major=True) for w in weights]
     left = x.format if x.scales or not format else format.of_left_operand
-    is_fp8 = any(w.format.is_block_fp8 or w.format.is_rowwise_fp8 for w in weights)
+    is_fp8 = any(w.format.is_plain_fp8 for w in weights)
     widens_x = not is_fp8 and meeting(left, weights[-1].format) == "mixed formats"
     if left != x.format and (widens_x or x.data.dtype == torch.float64):  # back ends quantise the other types
         x = into_workspace(plan, x.data, left)
-    if widens_x:  # FP8 tensor cores cannot take these weights, so the activation keeps 16 bits too
+    if widens_x:  # FP8 tensor cores cannot take these weights
         dtype = float_type(*(w.data for w in weights if not w.scales))
         x, format = widened(plan, x.matrices, dtype).viewed(Layout.select, 0), None
 
@@ -172,7 +173,10 @@ def _composed(activation: Activation, settings: dict[str, Any], result: Result, 
     inner = reference.activate(gates, ups, *activation)
     if not isinstance(inner, Tensor) or inner.shape != gates.shape:
         raise ValueError(f"activation gave no tensor in the shape of its arguments, {tuple(gates.shape)}")
-    inner = inner.to(torch.float32 if format else float_type(x, gate, up, down))
+    if format and isinstance(down, Quantized) and not down._format.is_plain_fp8:  # these weights take 16 bits
+        inner, named = inner.bfloat16(), named | {"fp8": False}
+    else:
+        inner = inner.to(torch.float32 if format else float_type(x, gate, up, down))
     results = grouped_mm(inner, down.mT, bias=biases[2], **named)[slot_of_row.argsort()]
 
     total = torch.zeros(result.shape, dtype=torch.float32, device=ids.device)

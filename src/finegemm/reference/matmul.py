@@ -30,8 +30,7 @@ def exact_values(x: Tensor | Quantized) -> Tensor:
 
 
 def is_fp8(x: Tensor | Quantized) -> bool:
-    """Whether FP8 tensor cores take it as it is."""
-    return isinstance(x, Quantized) and (x._format.is_block_fp8 or x._format.is_rowwise_fp8)
+    return isinstance(x, Quantized) and x._format.is_plain_fp8
 
 
 def may_sum_in_fp8(a: Tensor | Quantized, b: Tensor | Quantized) -> bool:

@@ -26,7 +26,7 @@ from support import (
 import finegemm as fg
 from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.device import SHARED_BYTES
-from finegemm.backends.hopper.gemm import dense, launch
+from finegemm.backends.hopper.gemm import dense, launch, rewritten
 from finegemm.backends.hopper.gemm.planning import families, grouped_planner, planner
 from finegemm.backends.hopper.gemm.planning.config import Problem
 from finegemm.backends.hopper.gemm.variants import DECODERS
@@ -94,6 +94,31 @@ def test_many_rows_widen_the_weights_first_unless_that_could_change_bits(m, batc
     assert driver.launches[0].kernel.startswith(first)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("scale", [None, 0, 100, 150, 255])
+def test_rewritten_weights_are_right_whatever_one_group_holds(hopper, monkeypatch, scale):
+    """In three runs of columns, of which only the second has that group."""
+    forget_plans(monkeypatch)
+    monkeypatch.setattr(planner, "widens_first", lambda *_: True)
+    monkeypatch.setattr(rewritten, "AT_ONCE", 256 * K)
+    x, w, bias = (
+        operand((333, K), (1, 128), hopper),
+        weights("mxfp4", (600, K), hopper),
+        torch.randn(600, device=hopper),
+    )
+    w.scales[7, 3:9], w.data[7, 48:144], x.data.view(torch.uint8)[:9, :-32], bias[300] = 0, 0, 0, 0
+    if scale is not None:
+        w.scales[300, -1] = scale
+    with fg.monitor() as report:
+        out = fg.matmul(x, w.mT, bias=bias, out=blank((333, 600), FP32, hopper))
+    assert report.rows[0].kernel.endswith("after rewriting")
+    assert_surroundings_untouched(out)
+    if scale == 255:
+        assert torch.equal(out.isnan(), (torch.arange(600, device=hopper) == 300).expand(333, -1))
+    else:
+        assert_right(out, x, w.mT, bias)
+
+
 @pytest.mark.parametrize(("kind", "kernel"), [("mxfp4", "gemm_mxfp4_fp8_"), ("nvfp4", "gemm_nvfp4_bf16_")])
 def test_fp8_tokens_keep_fp8_tensor_cores_where_the_weights_fit(kind, kernel):
     x, pair, down, ids, factors = experts(kind, 9, 2, 4, 256, 256, "cpu")
@@ -102,7 +127,7 @@ def test_fp8_tokens_keep_fp8_tensor_cores_where_the_weights_fit(kind, kernel):
         fg.grouped_mm(x, down.mT, offs=ends_of([4, 5, 0, 0], "cpu"), fp8=True)
         fg.moe(x, pair, down, ids, factors, fp8=True)
     products = [launch.kernel for launch in driver.launches if launch.kernel.startswith("gemm")]
-    assert [name[: len(kernel)] for name in products] == [kernel] * 4
+    assert [name[: len(kernel)] for name in products] == [kernel] * 3 + [f"gemm_{kind}_bf16_"[: len(kernel)]]
 
 
 @each(variant for variant in VARIANTS if not variant.is_grouped)
@@ -134,9 +159,14 @@ def test_a_dense_variant_runs_in_every_kind_of_launch(hopper, variant):
 @pytest.mark.memcheck
 def test_a_grouped_variant_and_its_gated_twin_run(hopper, monkeypatch, variant):
     forget_plans(monkeypatch)
-    monkeypatch.setattr(
-        grouped_planner, "widening_variant", lambda problem, *_: variant._replace(epilogue=problem.epilogue)
-    )
+    usual = grouped_planner.widening_variant
+
+    def forced(problem, *others):
+        return (
+            variant._replace(epilogue=problem.epilogue) if problem.format == variant.format else usual(problem, *others)
+        )
+
+    monkeypatch.setattr(grouped_planner, "widening_variant", forced)
     kind, sizes = kind_for(variant), [1, 0, 2 * variant.block_n + 5, variant.block_n]
     gate, up = (weights(kind, (4, 320, K), hopper, K**-0.5) for _ in range(2))
     x, groups = tokens_for(variant, (sum(sizes) + 3, K), hopper), {"offs": ends_of(sizes, hopper)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from finegemm.backends.hopper.common import device
-from finegemm.backends.hopper.gemm import slabs, variants
+from finegemm.backends.hopper.gemm import rewritten, slabs, variants
 from finegemm.backends.hopper.gemm.planning.families import (
     BATCH_SUMS,
     GAPPED,
@@ -29,6 +29,7 @@ def every_program(formats: Iterable[str] = SCALED) -> list[Program]:
         *map(variants.program, gemms),
         *dequantizer.every_program(),
         slabs.program(),
+        rewritten.program(),
         *map(logits.program, logits.VARIANTS),
         *map(prenorm.program, prenorm.BLOCK_NS),
         *map(quantizer.program, quantizer.QUANTIZERS),

@@ -53,7 +53,7 @@ def best_config(
         problem, (rows, columns) = choice[0], choice[1].cluster_tile
         reads = (m * ceil_div(n, columns) + n * ceil_div(m, rows)) / (m + n)
         reading = (m + n) * k_steps * LINE_BYTES / gpu.bytes_per_us * (1 + REREADING * reads)
-        adding = planner.SECOND_LAUNCH_US + 4 * problem.batch * m * n / SLAB_BYTES_PER_US
+        adding = planner.LAUNCH_US + 4 * problem.batch * m * n / SLAB_BYTES_PER_US
         return max(cost.estimate(*choice, gpu), reading) + (0 if direct and problem.batch == 1 else adding)
 
     undivided = candidates(m, n, k_steps, gpu, settings, divides=False) if direct else ()

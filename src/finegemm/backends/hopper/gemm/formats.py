@@ -4,7 +4,7 @@ import torch
 
 from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.detours import Copies
-from finegemm.backends.hopper.gemm import dense, gathered, grouped
+from finegemm.backends.hopper.gemm import dense, grouped, rewritten
 from finegemm.backends.hopper.gemm.planning import planner
 from finegemm.backends.interface import GroupedProduct, Product
 from finegemm.backends.launches import Declined, Prepared, Workspace
@@ -27,17 +27,17 @@ def prepare_widening(job: Product | GroupedProduct, settings: Settings, workspac
         return UNEVEN_GROUPS
     if not has_usual_scales(a):
         return OTHER_SCALES
+    copies = Copies("matmul" if isinstance(job, Product) else "grouped_mm", workspace)
     if isinstance(job, Product):
         problem = dense.problem_of(job)._replace(a_k_major=True, b_k_major=True)
-        if planner.widens_first(problem, device.describe(job.out.device.index), settings):
+        widens_first = planner.widens_first(problem, device.describe(job.out.device.index), settings)
+        if widens_first and not a.scales:
             return Declined("few rows", is_slow=False)
-        copies = Copies("matmul", workspace)
-        job = job._replace(a=copies.readable("a", a, k_major=True), b=copies.widenable("b", b))
-        kernel, launches = dense.prepare(job, settings, workspace)
+    product = job.product._replace(a=copies.readable("a", a, k_major=True), b=copies.widenable("b", b))
+    if isinstance(job, Product):
+        kernel, launches = (rewritten if widens_first else dense).prepare(product, settings, workspace)
     else:
-        copies = Copies("grouped_mm", workspace)
-        product = job.product._replace(a=copies.gatherable("a", a), b=copies.widenable("b", b))
-        kernel, launches = gathered.prepare(job.with_product(product), settings)
+        kernel, launches = grouped.prepare(job.with_product(product), settings, workspace)
     return copies.before(kernel, *launches)
 
 

@@ -18,6 +18,7 @@ from finegemm.backends.hopper.gemm.variants import COUNTERS
 from finegemm.backends.interface import GroupedProduct
 from finegemm.backends.launches import Launch, Prepared, Workspace
 from finegemm.base.integers import ceil_div
+from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
 from finegemm.jit.driver import current_queue
 from finegemm.jit.structs import TensorMap
@@ -40,13 +41,16 @@ def counter_for(device: int) -> int:
     return counter if counter < COUNTERS else -1
 
 
-def template(struct: Any, job: GroupedProduct, problem: Problem, config: Config, settings: Settings) -> Any:
+def template(job: GroupedProduct, problem: Problem, config: Config, settings: Settings) -> Any:
     """A GroupedParams, or a struct derived from it, without addresses."""
-    p = launch.template(struct, job.product, problem, config, settings, streams=False)
+    p = launch.template(
+        getattr(structs(), config.variant.parameter), job.product, problem, config, settings, streams=False
+    )
     p.groups, rows = sources.groups(job.groups), config.result_tile[0]
     p.streaming_rows = (
         min(MASKED_STREAMING_ROWS, rows) if job.groups.form == "counts" else rows * (not job.groups.is_padded)
     )
+    p.streaming_rows *= launch.streams_whole_lines(config.variant, job.product.b.data)
     p.down, p.across = ceil_div(problem.m, rows), grouped_planner.tiles_across(config, problem)
     p.raster, p.cluster_rows = launch.raster(problem, config), divisor(rows)
     p.raster.cluster_columns = config.result_tile[1] // (1 + (problem.epilogue == "gated"))
@@ -69,33 +73,39 @@ def _operand_maps(job: GroupedProduct, config: Config, blank: Any) -> Callable[[
 
         return fill_whole
 
-    fill_b = tensor_maps.maps(b, blank.b.box_lines, variant.b_k_major)
     fill_a = tensor_maps.maps(a, blank.a.box_lines, k_major=True) if job.cuts_k else None
-    heights = 0 if job.cuts_k else ceil_div(min(blank.a.box_lines, a.shape[1]), 16)
-    a_heights = [tensor_maps.encoder(a, 16 * (i + 1)) for i in range(heights)]
+    fill_b = tensor_maps.maps(b, blank.b.box_lines, variant.b_k_major)
+    whole = variant.producer != "grouped" and tensor_maps.encoder(b, blank.raster.cluster_columns, line=variant.a_line)
+    lines, step = (blank.b if variant.swapped else blank.a).box_lines, variant.height_step
+    heights = 0 if job.cuts_k or variant.prologue else ceil_div(min(lines, a.shape[1]), step)
+    row_heights = [tensor_maps.encoder(a, min(step * (i + 1), lines)) for i in range(heights)]
 
     def fill(p: Any, a: int, b: int) -> None:
-        fill_b(p.b_maps, b)
+        if whole:
+            (p.a_maps if variant.swapped else p.b_maps).whole = whole(b)
+        else:
+            fill_b(p.b_maps, b)
         if fill_a:
             fill_a(p.a_maps, a)
-        p.heights, p.a_heights[:heights] = heights, [encode(a) for encode in a_heights]
+        p.heights, p.row_heights[:heights] = heights, [encode(a) for encode in row_heights]
 
     return fill
 
 
-def launch_of(
-    job: GroupedProduct, problem: Problem, config: Config, settings: Settings, workspace: Workspace
-) -> Launch:
-    blank, result = template(structs().GroupedParams, job, problem, config, settings), job.product.out
+def parameters(
+    blank: Any, job: GroupedProduct, config: Config, workspace: Workspace
+) -> tuple[Callable[..., Any], tuple[Layout | None, ...]]:
+    """A function that gives the template with its addresses, and the layouts whose addresses it takes."""
+    variant, result = config.variant, job.product.out
     fill_maps, out_map = _operand_maps(job, config, blank), None
-    if config.variant.tma_dtype:
+    if variant.tma_dtype:
         out_map = tensor_maps.encoder(result, 16) if job.cuts_k else tensor_maps.windows_up_to_each_row(result)
 
-    def parameter(a: int, a_scales: int, b: int, b_scales: int, out: int, *others: int) -> Any:
+    def parameter(entries: int, room: int, a: int, a_scales: int, b: int, b_scales: int, out: int, *others: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
-        launch.point(p, out, *others[:-2])
-        p.a_scales.at.data, p.b_scales.at.data, p.groups.data, p.group_maps = a_scales, b_scales, *others[-2:]
-        p.counter = counter_for(result.device.index)
+        launch.point(p, out, *others)
+        p.a_scales.at.data, p.b_scales.at.data = (b_scales, a_scales) if variant.swapped else (a_scales, b_scales)
+        p.groups.data, p.group_maps, p.counter = entries, room, counter_for(result.device.index)
         fill_maps(p, a, b)
         if out_map:
             p.out_map = out_map(out)
@@ -103,8 +113,14 @@ def launch_of(
 
     maps = 2 * config.clusters * config.multicast_ctas * (config.stages + 1)  # see producer/flat.cuh
     room = workspace.rows((maps, ctypes.sizeof(TensorMap)), torch.uint8) if job.flat else None
-    layouts = *launch.layouts(job.product), job.groups.entries, room
-    return Launch(launch.start(config, result.device.index, settings.overlap, parameter).bind, layouts)
+    return parameter, (job.groups.entries, room, *launch.layouts(job.product))
+
+
+def launch_of(
+    job: GroupedProduct, problem: Problem, config: Config, settings: Settings, workspace: Workspace
+) -> Launch:
+    parameter, layouts = parameters(template(job, problem, config, settings), job, config, workspace)
+    return Launch(launch.start(config, job.product.out.device.index, settings.overlap, parameter).bind, layouts)
 
 
 def grouped_problem_of(job: GroupedProduct) -> Problem:

@@ -102,7 +102,7 @@ struct GroupedParams : GemmParams {
   int clears;        // 1: what belongs to no group, or to an empty one, is stored too
   int counter;       // which of the dynamic scheduler's counters this launch has to itself; -1: none
   int heights;
-  TensorMap a_heights[8];  // the first `heights` have boxes of 16, 32, ... lines
+  TensorMap row_heights[8];  // of the operand whose rows are cut: the first `heights`, with ever taller boxes
 };
 
 // See epilogue/activation.cuh. The polynomial's coefficients are times -log2(e).
@@ -110,12 +110,10 @@ struct Activation {
   float limit, linear, cubic, up_offset;
 };
 
-// A grouped product whose row r is row tokens[r] of `inputs`, or row r without `tokens`. If it is gated, as the MoE
-// layer's first is, the usual weights are the gate's.
+// The MoE layer's first product. The usual weights are the gate's. If it gathers, row r is row tokens[r] of `inputs`.
 struct GatedParams : GroupedParams {
   char* inputs;
   char* tokens;
-  i64 input_batch_stride;
   u32 input_stride;
   u32 line_bytes;  // always 128: see offset_by()
   u32 row_bytes;

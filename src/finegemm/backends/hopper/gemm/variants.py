@@ -85,14 +85,19 @@ class Variant(NamedTuple):
     def parameter(self) -> str:
         """The name of the kernel's parameter struct."""
         usual = "GroupedParams" if self.is_grouped else "GemmParams"
-        return "ResidueGemmParams" if self.epilogue == "residues" else "GatedParams" if self.prologue else usual
+        return {"residues": "ResidueGemmParams", "gated": "GatedParams"}.get(self.epilogue, usual)
 
     @property
     def producer(self) -> str:
         """Its header in producer/."""
-        if self.prologue == "gather":
-            return "widened_groups" if self.decoder else "gated"
-        return "grouped" if self.is_grouped else "dense"
+        if not self.is_grouped:
+            return "dense"
+        return "widened_groups" if self.decoder else "gated" if self.prologue == "gather" else "grouped"
+
+    @property
+    def height_step(self) -> int:
+        """A group's rows are loaded in boxes of up to eight heights, which differ by so many lines."""
+        return round_up(self.block_n, 64) // 8 if self.swapped else 16
 
     @property
     def mainloop(self) -> str:
@@ -333,7 +338,7 @@ def program(variant: Variant) -> Program:
             "ELEMENT": sources.code_of("Element", weights.element),
             "SCALE_TYPE": type_code(weights.scale_types[0]),  # only those of e2m1 are fixed
             "BATCH_K": variant.batch_k,
-            "EARLY_SCALES": 16 if variant.block_n <= 128 and variant.consumer_warps <= 8 else 4,
+            "HEIGHT_STEP": variant.height_step,
             "TEAM_SUMS_AT": variant.scales_at - variant.team_sums_bytes,
         }
         extra += "#define WIDENS_WEIGHTS\n"

@@ -1,6 +1,6 @@
 """A Mixture-of-Experts layer in a few kernels: sort, quantise, gather with gate, up and activation, down, combine.
 
-A row is a slot, sorted by expert. With weights that are widened to FP8, the activation is quantised by one more.
+A row is a slot, sorted by expert. Kernels that widen their weights have no time to gather, so one more does that.
 """
 
 from functools import partial
@@ -8,11 +8,11 @@ from functools import partial
 import torch
 
 from finegemm.backends.hopper.common.detours import Copies
-from finegemm.backends.hopper.gemm import formats, gathered, grouped
+from finegemm.backends.hopper.gemm import formats, gated, grouped
 from finegemm.backends.hopper.moe import routing
 from finegemm.backends.hopper.quantize import quantizer
 from finegemm.backends.interface import Epilogue, Gating, GroupedProduct, Groups, Moe, Product, Prologue, Quantization
-from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
+from finegemm.backends.launches import Declined, Prepared, Workspace
 from finegemm.base.formats import BF16, ROW_BLOCK, Format, fp8
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
@@ -39,11 +39,6 @@ def _widens(job: Moe) -> bool:
     return "widening" in job.kind
 
 
-def _quantizing(x: Layout, to: Operand, settings: Settings, workspace: Workspace, beside: bool) -> list[Launch]:
-    assert to.scales
-    return [*quantizer.prepare(Quantization(x, to.data, to.scales, to.format), settings, workspace, beside).launches]
-
-
 def _obstacle(job: Moe) -> Declined | None:
     kinds = {(w.format.as_read, w.scales and w.scales.dtype) for w in (job.gate, job.up)}
     if job.format and not _widens(job):
@@ -64,31 +59,33 @@ def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | De
     launches = [routing.sorting(job, ends, token_of_row, row_of_slot, settings)]
     if job.format and not job.x.scales:
         x = _unpadded(_operand(workspace, tokens, hidden, job.format), hidden)
-        launches += _quantizing(job.x.data, x, settings, workspace, beside=True)
+        assert x.scales
+        first = Quantization(job.x.data, x.data, x.scales, job.format)
+        launches += quantizer.prepare(first, settings, workspace, runs_beside=True).launches
     else:
         x = copies.gatherable("x", job.x)
-    widens = _widens(job)
+    # A tile has only 128 values of a row, so FP8 rows cannot have one scale for all.
+    widens, format = _widens(job), fp8(ROW_BLOCK, job.format.power_of_two) if job.format else job.x.format
+    x, prologue = x.in_blocks_of_128, Prologue(gather=token_of_row)
+    if widens:
+        unsorted, x, prologue = x, _unpadded(_operand(workspace, rows, hidden, format), hidden), Prologue()
+        launches.append(routing.permuting(job, unsorted, x, row_of_slot, settings))
+        format = BF16 if job.format else format  # the second product is no faster in FP8
     readable = copies.widenable if widens else partial(copies.readable, k_major=True)
     (gate, gate_scale), (up, up_scale), (down, down_scale) = (
         formats.without_row_scales(readable(name, getattr(job, name))) for name in ("gate", "up", "down")
     )
 
-    # A tile has only 128 values of a row, so the activation cannot have one scale for all.
-    format = fp8(ROW_BLOCK, job.format.power_of_two) if job.format else job.x.format
     activated, groups = _operand(workspace, rows, inner, format), Groups(ends, "ends", rows, experts)
     results = _matrix(workspace, rows, hidden, torch.bfloat16 if job.format else format.dtype)
-    stored = _operand(workspace, rows, inner, BF16) if widens and job.format else activated
-    gating, requantized = Gating(job.activation, up, job.biases[1], up_scale), stored.scales and (format, stored.scales)
+    gating = Gating(job.activation, up, job.biases[1], up_scale)
+    requantized = activated.scales and (format, activated.scales)
     epilogue = Epilogue(job.biases[0], activation=gating, quantize=requantized, scale=gate_scale)
-    inward = Product(x.in_blocks_of_128, gate, stored.data, epilogue, Prologue(gather=token_of_row))
+    inward = Product(x, gate, activated.data, epilogue, prologue)
     outward = Product(_unpadded(activated, inner), down, results, Epilogue(job.biases[2], scale=down_scale))
-    inward_job, outward_job = (GroupedProduct(product, groups, cuts_k=False) for product in (inward, outward))
     products = [
-        gathered.prepare(inward_job, settings),
-        gathered.prepare(outward_job, settings) if widens else grouped.prepare(outward_job, settings, workspace),
+        module.prepare(GroupedProduct(product, groups, cuts_k=False), settings, workspace)
+        for module, product in ((gated, inward), (grouped, outward))
     ]
-    launches += products[0].launches
-    if stored is not activated:
-        launches += _quantizing(_unpadded(stored, inner).data, outward.a, settings, workspace, beside=False)
-    launches += *products[1].launches, routing.combining(job, results, row_of_slot, settings)
+    launches += *products[0].launches, *products[1].launches, routing.combining(job, results, row_of_slot, settings)
     return copies.before(", ".join(product.kernel for product in products), *launches)

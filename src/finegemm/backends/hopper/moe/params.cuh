@@ -11,6 +11,13 @@ struct SortParams {
   int is_int64, experts, slots, triggers_pdl;
 };
 
+struct PermuteParams {
+  Matrices x, x_scales, out, out_scales;
+  char* row_of_slot;
+  Divisor ctas_per_token;
+  int top_k, vectors, scale_blocks, row_shift, triggers_pdl;
+};
+
 struct CombineParams {
   Matrices results, weights, out;
   char* row_of_slot;

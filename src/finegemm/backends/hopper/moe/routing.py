@@ -12,12 +12,13 @@ from finegemm.backends.interface import Moe
 from finegemm.backends.launches import Launch
 from finegemm.base.groups import MOST_GROUPS
 from finegemm.base.integers import ceil_div
-from finegemm.base.layout import Layout
+from finegemm.base.layout import ALIGNMENT, Layout
+from finegemm.base.operand import Operand
 from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
 from finegemm.jit.driver import Geometry, Launcher
 
-COMBINE_THREADS = 128
+THREADS = 128  # of the kernels that have a vector of a token in each
 
 
 @functools.cache
@@ -27,13 +28,18 @@ def sort_program() -> Program:
 
 
 @functools.cache
+def permute_program() -> Program:
+    return sources.program("moe_permute", "moe/permute.cu", "PermuteParams", {"THREADS": THREADS})
+
+
+@functools.cache
 def combine_program(dtype: torch.dtype) -> Program:
-    constants = {"THREADS": COMBINE_THREADS, "RESULT_TYPE": type_code(dtype)}
+    constants = {"THREADS": THREADS, "RESULT_TYPE": type_code(dtype)}
     return sources.program(f"moe_combine_{SHORT_NAMES[dtype]}", "moe/combine.cu", "CombineParams", constants)
 
 
 def every_program() -> list[Program]:
-    return [sort_program(), *map(combine_program, (torch.bfloat16, torch.float16))]
+    return [sort_program(), permute_program(), *map(combine_program, (torch.bfloat16, torch.float16))]
 
 
 def sorting(job: Moe, ends: Layout, token_of_row: Layout, row_of_slot: Layout, settings: Settings) -> Launch:
@@ -58,9 +64,32 @@ def sorting(job: Moe, ends: Layout, token_of_row: Layout, row_of_slot: Layout, s
     return Launch(launcher.bind, (job.ids, ends, token_of_row, row_of_slot))
 
 
+def permuting(job: Moe, x: Operand, out: Operand, row_of_slot: Layout, settings: Settings) -> Launch:
+    """The rows of both operands are whole vectors."""
+    (_, tokens, columns), layouts = x.shape, (*x.layouts, *out.layouts)
+    vectors = ceil_div(columns * x.data.dtype.itemsize, ALIGNMENT)
+    blank = structs().PermuteParams(
+        *map(matrices, layouts),
+        ctas_per_token=divisor(ctas_per_token := ceil_div(vectors, THREADS)),
+        top_k=job.ids.shape[2],
+        vectors=vectors,
+        scale_blocks=x.scales.shape[2] if x.scales else 0,
+        row_shift=x.format.block[0].bit_length() - 1,
+        triggers_pdl=settings.pdl_trigger,
+    )
+
+    def parameter(*addresses: int) -> Any:
+        p = type(blank).from_buffer_copy(blank)
+        p.x.data, p.x_scales.data, p.out.data, p.out_scales.data, p.row_of_slot = addresses
+        return p
+
+    geometry = Geometry((tokens * ctas_per_token, 1, 1), THREADS, pdl=settings.overlap)
+    return Launch(Launcher(permute_program(), job.out.device.index, geometry, parameter).bind, (*layouts, row_of_slot))
+
+
 def combining(job: Moe, results: Layout, row_of_slot: Layout, settings: Settings) -> Launch:
     _, tokens, columns = job.out.shape
-    ctas_per_token = ceil_div(columns, 8 * COMBINE_THREADS)
+    ctas_per_token = ceil_div(columns, 8 * THREADS)
     blank = structs().CombineParams(
         results=matrices(results),
         weights=matrices(job.weights),
@@ -79,6 +108,6 @@ def combining(job: Moe, results: Layout, row_of_slot: Layout, settings: Settings
         p.results.data, p.row_of_slot, p.weights.data, p.out.data = addresses
         return p
 
-    geometry = Geometry((tokens * ctas_per_token, 1, 1), COMBINE_THREADS, pdl=settings.overlap)
+    geometry = Geometry((tokens * ctas_per_token, 1, 1), THREADS, pdl=settings.overlap)
     launcher = Launcher(combine_program(results.dtype), job.out.device.index, geometry, parameter)
     return Launch(launcher.bind, (results, row_of_slot, job.weights, job.out))

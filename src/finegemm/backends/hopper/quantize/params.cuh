@@ -26,3 +26,10 @@ struct DequantizeParams {
   Divisor ctas_per_batch, ctas_per_row, runs_per_scale;
   int rows, row_bytes, row_shift, scale_type, triggers_pdl;
 };
+
+struct Mxfp4ToFp8Params {
+  Matrices data, scales, out;
+  char* units;  // the result's scales
+  char* ends;   // for each CTA: 0, or `end` if its rows are not exact
+  int rows, groups, end, triggers_pdl;
+};

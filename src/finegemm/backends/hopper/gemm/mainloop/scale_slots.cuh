@@ -42,17 +42,17 @@ DEVICE int bytes_before(const GemmParams& p, int k, bool zero_points) {
 
 DEVICE u32 token_slot(const Ring& ring, int block, int token) { return ring.scales() + SLOTS_BYTES + (block * BLOCK_N + token) * 4; }
 
-// For K step k, of the tile's token that is that row of its operand. Blocks past the end repeat the last one.
-DEVICE void copy_token_scales(const GemmParams& p, const Ring& ring, const Tile& tile, int token, int row, int k) {
-  const char* const first = element(p.b_scales.at, tile.batch, row >> p.b_scales.row_shift, 0);
+// For K step k. Tokens and blocks past the end repeat the last one.
+DEVICE void copy_token_scales(const GemmParams& p, const Ring& ring, const Tile& tile, int token, int k) {
+  const Scales& scales = p.b_scales;
+  const char* const first = element(scales.at, tile.batch, min(tile.column + token, scales.last_row) >> scales.row_shift, 0);
   UNROLL for (int i = 0; i < B_BOXES; ++i)
-    copy_float(token_slot(ring, i, token), first + min(k * B_BOXES + i, (p.widening.groups - 1) >> 2) * p.b_scales.at.column_stride);
+    copy_float(token_slot(ring, i, token), first + min(k * B_BOXES + i, (p.widening.groups - 1) >> 2) * scales.at.column_stride);
 }
 
-// Dense products have two of these warps, which take turns with the rows and the tokens. Grouped ones have only the
-// first, for the rows.
+// Two of these warps take turns with the rows and the tokens.
 template <bool IS_FIRST> struct ScaleProducer {
-  static constexpr int LANES = RAGGED_ROWS ? 32 : 64, ROWS = BLOCK_M / LANES;
+  static constexpr int LANES = 64, ROWS = BLOCK_M / LANES;
   const Params& p;
 
   DEVICE ScaleProducer(const Params& p) : p(p) {}
@@ -73,9 +73,9 @@ template <bool IS_FIRST> struct ScaleProducer {
         ring.wait_until_empty();
         copy(ring.scales() + slot_of(own), rows[0], k, false);
         if (HAS_ZERO_POINTS && p.widening.zero_points.at.data) copy(ring.scales() + SLOTS_BYTES + slot_of(own), rows[HAS_ZERO_POINTS], k, true);
-        if (SCALED && !RAGGED_ROWS)
+        if (SCALED)
           UNROLL for (int i = 0; i < BLOCK_N; i += LANES)
-            if (own + i < BLOCK_N) copy_token_scales(p, ring, tile, own + i, min(tile.column + own + i, p.b_scales.last_row), k);
+            if (own + i < BLOCK_N) copy_token_scales(p, ring, tile, own + i, k);
         arrive_after_copies(ring.full());
       }
     });

@@ -114,10 +114,8 @@ _FP8_TILES = [
     (192, 32, 1, 256),
     (64, 64, 2, 128),
     (192, 64, 1, 256),
-    (192, 96, 1, 128),
     (64, 128, 2, 128),
     (128, 128, 1, 128),
-    (128, 128, 1, 256),
     (128, 160, 1, 128),
 ]
 _GROUPED_FP8_TILES = [
@@ -125,9 +123,8 @@ _GROUPED_FP8_TILES = [
     (192, 16, 1, 256),
     (192, 32, 1, 256),
     (192, 48, 1, 256),
-    (192, 80, 1, 256),
-    (192, 96, 1, 128),
-    (128, 160, 1, 128),
+    (128, 96, 1, 128),
+    (128, 152, 1, 128),
 ]
 
 
@@ -145,7 +142,7 @@ def widening(decoder: str, format: Format) -> list[Variant]:
 def grouped_widening(decoder: str, format: Format, epilogue: StoreFusion) -> list[Variant]:
     """From the narrowest to the widest."""
     tiles = _GROUPED_FP8_TILES if format.is_scaled else _GROUPED_WIDENING_TILES
-    return _widening(decoder, format, tiles, grouping="rows", prologue="gather", epilogue=epilogue)
+    return _widening(decoder, format, tiles, grouping="rows", epilogue=epilogue)
 
 
 _SWITCH, _HALVES = (False, True), (BF16, FP16)

@@ -14,7 +14,7 @@ from finegemm.base.options import Settings
 
 FEWEST_STAGES = 3
 COPYING = 0.8  # of the memory's peak rate
-SECOND_LAUNCH_US = 2.0  # an estimate; the host takes longer for it
+LAUNCH_US = 2.0  # of a further kernel. An estimate; the host takes longer for it
 
 
 def can_widen(variant: Variant, problem: Problem, batch_invariant: bool) -> bool:
@@ -78,12 +78,13 @@ def _cheapest(problem: Problem, device: Device, batch_invariant: bool, num_sms: 
 
 def widens_first(problem: Problem, device: Device, settings: Settings) -> bool:
     """Whether it is faster to widen the weights into a workspace. That may round them in another way."""
-    if settings.batch_invariant or problem.m <= 256 or problem.format.is_scaled:
+    in_fp8 = problem.format.is_scaled  # as rewritten.py does, which may write the result twice
+    if settings.batch_invariant or problem.m <= 256 or (in_fp8 and (problem.accumulate or problem.batch > 1)):
         return False
-    plain = problem._replace(decoder="", longest_step=0)
+    plain = problem._replace(format=families.FP8 if in_fp8 else problem.format, decoder="", longest_step=0)
     direct, multiplying = (cost.estimate(x, best_config(x, device, settings), device) for x in (problem, plain))
-    traffic = problem.batch * problem.n * problem.k * (2 + SCALED[problem.decoder].bits / 8)
-    return multiplying + SECOND_LAUNCH_US + traffic / (COPYING * device.bytes_per_us) < direct
+    traffic = problem.batch * problem.n * problem.k * (problem.format.bits + SCALED[problem.decoder].bits) / 8
+    return multiplying + LAUNCH_US * (1 + in_fp8) + traffic / (COPYING * device.bytes_per_us) < direct
 
 
 def best_config(problem: Problem, device: Device, settings: Settings) -> Config:

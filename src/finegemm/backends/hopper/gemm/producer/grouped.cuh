@@ -15,7 +15,7 @@ struct RaggedLoad {
   DEVICE void issue(int k, const Ring& ring, u64 policy) const {
     barrier_arrive_expecting(ring.full(), sixteens * 16 * 128);
     const Box box{k * BLOCK_K, tile.row + 16 * first, tile.batch * p.a.batched};
-    if (own > 0) load_box(ring.tiles() + first * 16 * 128, p.a_heights[own - 1], box, ring, policy, p.a.multicast);
+    if (own > 0) load_box(ring.tiles() + first * 16 * 128, p.row_heights[own - 1], box, ring, policy, p.a.multicast);
   }
 };
 
@@ -27,7 +27,7 @@ template <class LoadOfA> struct BothOperands {
 
   DEVICE static void prefetch_maps(const GroupedParams& p) {
     if (lane_index() == 0 && p.b.rows >= p.b.box_lines) prefetch_map(p.b_maps.whole);
-    if (RAGGED_ROWS && lane_index() < p.heights) prefetch_map(p.a_heights[lane_index()]);
+    if (RAGGED_ROWS && lane_index() < p.heights) prefetch_map(p.row_heights[lane_index()]);
   }
 
   DEVICE void issue(int k, const Ring& ring, u64 weights_policy) const {
