@@ -1,7 +1,7 @@
 """As cost.py, for products whose weights are widened, with overlapped launches.
 
 Decoding and multiplying share the warps' issue slots and registers, so their times add up. The unit of work is what
-one 16-bit wgmma takes: 64 rows of the weights by 16 values of K.
+one 16-bit wgmma takes: 64 rows of the weights by 16 values of K. It takes about as long in FP8 as in the wide mainloop.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,6 @@ class Demands(NamedTuple):
     k_steps: float  # of a tile
     units: float  # of a K step
     narrow: float  # 1 for that mainloop
-    fp8: float  # likewise
     nvfp4: float
     int4: float
     eight_bits: float
@@ -42,13 +41,11 @@ class Rates(NamedTuple):
     first_byte: float  # of the first K step, which nothing hides
     narrow_unit: float
     wide_unit: float
-    fp8_unit: float
     nvfp4_unit: float
     int4_unit: float
     eight_bit_unit: float
     narrow_token: float  # for each unit
     wide_token: float
-    fp8_token: float
     latency_unit: float  # which more warps hide
     throttling: float  # factor: a busy device lowers its clock
     k_step_row: float
@@ -68,13 +65,11 @@ RATES = Rates(
     first_byte=1.07e-06,
     narrow_unit=0.00341,
     wide_unit=0.0144,
-    fp8_unit=0.006,
     nvfp4_unit=0.000562,
     int4_unit=0.00068,
     eight_bit_unit=0.0188,
     narrow_token=0.000516,
     wide_token=0.000174,
-    fp8_token=0.00013,
     latency_unit=0.0392,
     throttling=0.141,
     k_step_row=1.5e-05,
@@ -100,7 +95,6 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         k_steps=ceil_div(config.k_steps(problem), config.splits),
         units=variant.block_m * variant.block_k / (64 * 16),
         narrow=variant.mainloop == "widening_narrow",
-        fp8=variant.scaled,
         nvfp4=problem.decoder == "nvfp4",
         int4=problem.decoder == "int4",
         eight_bits=bits == 8,
@@ -123,8 +117,7 @@ def microseconds(d: Demands, r: Rates) -> float:
     """Plain arithmetic only, so that the fit can pass whole arrays."""
     narrow, wide = r.narrow_unit + d.block_n * r.narrow_token, r.wide_unit + d.block_n * r.wide_token
     format = d.nvfp4 * r.nvfp4_unit + d.int4 * r.int4_unit + d.eight_bits * r.eight_bit_unit
-    mainloop = d.narrow * narrow + d.fp8 * (r.fp8_unit + d.block_n * r.fp8_token) + (1 - d.narrow - d.fp8) * wide
-    unit = mainloop + format + r.latency_unit / d.warps
+    unit = d.narrow * narrow + (1 - d.narrow) * wide + format + r.latency_unit / d.warps
     k_step = d.units * unit * (1 + d.busy * r.throttling) + d.block_m * r.k_step_row + d.busy * d.loaded * r.load_byte
     pipeline = d.tiles * (d.k_steps * k_step + r.tile + d.stored * r.element)
     running = (pipeline**r.sharpness + (d.memory_us * r.memory) ** r.sharpness) ** (1 / r.sharpness)
