@@ -95,6 +95,7 @@ _WIDENING_TILES = [
     (64, 128, 2, 64, 64),
     (128, 128, 1, 128, 64),
     (192, 128, 1, 128, 64),
+    (192, 128, 1, 64, 64),  # leaves room to split K
     (128, 256, 1, 64, 64),
 ]
 _GROUPED_WIDENING_TILES = [
@@ -115,6 +116,7 @@ _FP8_TILES = [
     (64, 64, 2, 128),
     (192, 64, 1, 256),
     (64, 128, 2, 128),
+    (128, 96, 1, 128),
     (128, 128, 1, 128),
     (128, 160, 1, 128),
 ]
@@ -130,7 +132,8 @@ _GROUPED_FP8_TILES = [
 
 def _widening(decoder: str, format: Format, tiles: list[Any], **fields: Any) -> list[Variant]:
     base, has_bytes = Variant(format, 0, 0, swapped=True, decoder=decoder, **fields), SCALED[decoder].bits == 8
-    return [base._replace(block_m=m, block_n=n, teams=teams, team_k=ks[has_bytes]) for m, n, teams, *ks in tiles]
+    found = (base._replace(block_m=m, block_n=n, teams=teams, team_k=ks[has_bytes]) for m, n, teams, *ks in tiles)
+    return list(dict.fromkeys(found))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from finegemm.base.options import Settings
 # take its rows 128 at a time, and at these mean sizes many groups end just past a multiple of that.
 AWKWARD_ROWS = range(208, 768)
 USUAL_COUNT = 48  # groups with counts serve decoding, and are seldom near their room
+DECODING_TOKENS = 64  # decoding a weight takes about as long as multiplying it by so many
 
 
 def tiles_across(config: Config, problem: Problem) -> int:
@@ -41,18 +42,24 @@ def _multicast_operand(variant: Variant, problem: Problem, groups: Groups) -> st
     return "a" if variant.prologue != "gather" and problem.n > variant.block_n else ""
 
 
-def widening_variant(problem: Problem, groups: Groups, batch_invariant: bool) -> Variant:
-    """The narrowest that holds most groups whole, if the rows were dealt at random."""
+def widening_variant(problem: Problem, groups: Groups, sms: int, batch_invariant: bool) -> Variant:
+    """The quickest that holds most groups whole, if the rows were dealt at random."""
     mean = problem.m / groups.number
     rows = min(problem.m, USUAL_COUNT if groups.form == "counts" else mean + 2 * mean**0.5 + 2)
+    busy = groups.number if groups.form == "counts" else min(groups.number, problem.m)
+
+    def duration(variant: Variant) -> int:
+        waves = ceil_div(busy * tiles_across(Config(variant), problem), sms)
+        return waves * variant.block_m * (DECODING_TOKENS + variant.block_n)
+
     family = families.grouped_widening(problem.decoder, problem.format, problem.epilogue)
     fitting = [variant for variant in family if can_widen(variant, problem, batch_invariant)]
-    return next((variant for variant in fitting if variant.block_n >= rows), fitting[-1])
+    return min((variant for variant in fitting if variant.block_n >= rows), key=duration, default=fitting[-1])
 
 
 def best_config(grouping: Grouping, problem: Problem, groups: Groups, device: Device, settings: Settings) -> Config:
     if problem.decoder:
-        variant = widening_variant(problem, groups, settings.batch_invariant)
+        variant = widening_variant(problem, groups, settings.num_sms or device.sms, settings.batch_invariant)
         return config_of(variant, "", problem, groups, device, settings.num_sms)
     tma_dtype = problem.out_dtype if problem.tma_store else None
     variant = families.grouped_variant(grouping, problem.format, tma_dtype, problem.b_k_major, problem.epilogue)
