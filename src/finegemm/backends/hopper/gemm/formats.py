@@ -21,23 +21,24 @@ def has_even_groups(weights: Operand) -> bool:
     return weights.format.block[1].bit_count() == 1
 
 
+def _widens_first(job: Product, settings: Settings) -> bool:
+    problem = dense.problem_of(job)._replace(a_k_major=True, b_k_major=True)
+    return planner.widens_first(problem, device.describe(job.out.device.index), settings)
+
+
 def prepare_widening(job: Product | GroupedProduct, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    a, b = job.product.a.in_blocks_of_128, job.product.b
+    a, b, is_dense = job.product.a.in_blocks_of_128, job.product.b, isinstance(job, Product)
     if not has_even_groups(b):
         return UNEVEN_GROUPS
     if not has_usual_scales(a):
         return OTHER_SCALES
-    copies = Copies("matmul" if isinstance(job, Product) else "grouped_mm", workspace)
-    if isinstance(job, Product):
-        problem = dense.problem_of(job)._replace(a_k_major=True, b_k_major=True)
-        widens_first = planner.widens_first(problem, device.describe(job.out.device.index), settings)
-        if widens_first and not a.scales:
-            return Declined("few rows", is_slow=False)
+    widens_first = is_dense and _widens_first(job.product, settings)
+    if widens_first and not a.scales:
+        return Declined("few rows", is_slow=False)
+    copies = Copies("matmul" if is_dense else "grouped_mm", workspace)
     product = job.product._replace(a=copies.readable("a", a, k_major=True), b=copies.widenable("b", b))
-    if isinstance(job, Product):
-        kernel, launches = (rewritten if widens_first else dense).prepare(product, settings, workspace)
-    else:
-        kernel, launches = grouped.prepare(job.with_product(product), settings, workspace)
+    prepare = (rewritten if widens_first else dense if is_dense else grouped).prepare
+    kernel, launches = prepare(job.with_product(product), settings, workspace)
     return copies.before(kernel, *launches)
 
 
