@@ -160,3 +160,17 @@ def test_the_stream_and_the_benchmarks_peers():
     if torch.cuda.get_device_capability() >= (8, 9):
         x = x.to(torch.float8_e4m3fn)
         assert (private.scaled_mm(x, x.mT, one, one, out_dtype=torch.float32) == 16).all()
+
+
+def test_a_wrapper_has_the_layout_and_sees_what_an_operator_writes():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, arguments=(), keywords=None):
+            seen.append(private.tree_map_only(cls, id, private.written_arguments(operator, arguments, keywords or {})))
+            return x
+
+    seen, meta = [], torch.empty(4, 6, dtype=torch.float16, device="meta")[1:].mT
+    x = private.wrapper_like(Wrapper, meta, torch.device("cpu"))
+    assert (x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_cpu) == ((6, 3), (1, 6), 6, torch.float16, True)
+    x.add(1), x.add_(1), torch.neg(torch.ones(6, 3), out=x)
+    assert seen == [[], [id(x)], [id(x)]]

@@ -78,7 +78,7 @@ def test_says_what_it_skips_and_why():
     assert reasons.keys() == words.keys()
     assert all(word in reasons[name] for name, word in words.items())
     assert model.first is model.again
-    assert model.first.weight.dtype == model.experts[0].weight.dtype == FP8
+    assert model.state_dict()["first.weight"].dtype == model.state_dict()["experts.0.weight"].dtype == FP8
 
 
 def test_layers_whose_weight_is_read_from_outside_stay():

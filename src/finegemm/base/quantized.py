@@ -121,6 +121,7 @@ class Quantized:
         for name, given, owner in ("zero_points", zero_points, "int4"), ("global_scale", global_scale, "nvfp4"):
             if given is not None and format != owner:
                 raise ValueError(f"{name} is given, but only {owner} has that, and format is {format!r}")
+        data = getattr(data, "codes", data)  # a frozen layer's weight shows values, over its data
         if found.element == "e2m1" and data.dtype == torch.float4_e2m1fn_x2:
             data = data.view(torch.uint8)
         check_parts(data, scales, found)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _C: Any = torch._C
 
@@ -46,6 +47,18 @@ def storage_id(tensor: Tensor) -> int:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Autograd's, which has no memory."""
     return tensor._is_zerotensor()
+
+
+def wrapper_like(kind: type[Tensor], meta: Tensor, device: torch.device) -> Any:
+    """A tensor of that subclass with no memory, which leaves each operator to its `__torch_dispatch__`."""
+    layout = meta.shape, meta.stride(), meta.storage_offset()
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=meta.dtype, device=device)
+
+
+def written_arguments(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+    formal = operator._schema.arguments
+    given = dict(zip((x.name for x in formal), arguments, strict=False)) | keywords
+    return [given.get(x.name) for x in formal if x.alias_info and x.alias_info.is_write]
 
 
 def run_once_when_compiled(function: Callable[[], None]) -> Callable[[], None]:

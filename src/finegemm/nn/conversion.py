@@ -14,10 +14,10 @@ from torch.nn import Module
 
 from finegemm.base.formats import Format
 from finegemm.nn.experts import Experts
-from finegemm.nn.fused import FUSED, FUSED_BIASES, activation_of, fused_weights, layout_of
+from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, activation_of, is_llama4, layout_of, unfused
 from finegemm.nn.layer import Layer
 from finegemm.nn.linear import Linear
-from finegemm.nn.weight import format_for_layers, title
+from finegemm.nn.weight import Weight, format_for_layers, title
 from finegemm.ops.checks import RESULT_TYPES
 
 Skip = str | Iterable[str] | Callable[[str, Module], bool]
@@ -28,10 +28,12 @@ _SETUP = re.compile("init|reset|resize|tie|prune")  # in a method's name
 
 def is_conv1d(module: Module) -> bool:
     """GPT-2's linear layer, whose weight is transposed."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith(("transformers.", "finegemm."))
 
 
 def is_experts(module: Module) -> bool:
+    if isinstance(module, Layer):
+        return isinstance(module, Experts)
     return any(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in (*FUSED, "up_proj"))
 
 
@@ -96,17 +98,22 @@ def _experts_like(module: Any, trainable: bool, format: Format) -> Experts:
     activation = ("swiglu", module.swiglu_limit) if isinstance(module, Experts) else activation_of(module)
     assert activation
     (transposed, interleaved), down = layout_of(module), module.down_proj
-    biases = {name: getattr(module, name).detach() for name in FUSED_BIASES if hasattr(module, name)}
+    has_bias = hasattr(module, FUSED_BIASES[0])
     count, hidden, inner = (down.mT if transposed else down).shape
-    options: dict[str, Any] = {"activation": activation[0], "swiglu_limit": activation[1], "bias": bool(biases)}
+    options: dict[str, Any] = {"activation": activation[0], "swiglu_limit": activation[1], "bias": has_bias}
     options |= {"trainable": trainable, "format": format.name, "block": format.public_block}
     layer = Experts(count, hidden, inner, "meta", down.dtype, **options)
     layer._format, layer.transposed, layer.interleaved = format, transposed, interleaved
+    layer._takes_copies = is_llama4(module)
     if trainable:
         layer.gate_up_proj, layer.down_proj = module.gate_up_proj, down
-    else:
-        layer.to_empty(device=down.device).take_weights(fused_weights(module))
-        layer.load_state_dict(biases, strict=False)
+        return layer
+    for key in FUSED + FUSED_BIASES * has_bias:
+        for name, x in unfused(key, getattr(module, key).detach(), transposed, interleaved).items():
+            if name in BIASES:
+                setattr(layer, name, torch.nn.Parameter(x.contiguous(), requires_grad=False))
+            else:
+                layer.adopt(name, Weight(x))
     return layer
 
 
@@ -116,7 +123,11 @@ def replacement(module: Any, trainable: bool, format: Format) -> Layer:
         format = module._format  # with its power_of_two
     if is_experts(module):
         return _experts_like(module, trainable, format).train(module.training)
-    return Linear.of(module.weight, module.bias, trainable, _is_transposed(module), format).train(module.training)
+    if _is_transposed(module):
+        from finegemm.nn.conv1d import Conv1D  # here, because it imports transformers
+
+        return Conv1D.of(module.weight, module.bias, trainable, format).train(module.training)
+    return Linear.of(module.weight, module.bias, trainable, format).train(module.training)
 
 
 def _asked_to_skip(skip: Skip, names: list[str]) -> Callable[[str, Module], bool]:

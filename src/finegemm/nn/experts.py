@@ -8,11 +8,12 @@ from torch import Tensor
 
 from finegemm import reference
 from finegemm.base.formats import fp8
-from finegemm.base.groups import sorted_by_group
+from finegemm.base.groups import sorted_by_group, spans
 from finegemm.base.operand import outlines
-from finegemm.base.tracing import check_memory
-from finegemm.nn.fused import BIASES, FUSED, PROJECTIONS, fused_weights, single_matrices, split
+from finegemm.base.tracing import check_memory, is_wrapper
+from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, PROJECTIONS, unfused
 from finegemm.nn.layer import Layer
+from finegemm.nn.state import entries_of
 from finegemm.nn.weight import Weight, format_for_layers
 from finegemm.ops import moe, training
 from finegemm.ops.checks import FLOATS, check_shape, check_sizes, check_traceable
@@ -36,7 +37,8 @@ class Experts(Layer):
     gate_up_proj: Tensor
     down_proj: Tensor
     _MATRICES = PROJECTIONS
-    transposed = interleaved = False  # of the fused experts that it replaced, whose states it takes
+    interleaved = False  # like `transposed`, of the fused experts that it replaced, whose states it takes
+    _takes_copies = False  # as Llama 4's
 
     def __init__(
         self,
@@ -53,10 +55,9 @@ class Experts(Layer):
         format: str = "fp8",
         block: tuple[int | None, int | None] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(trainable, format_for_layers(format, block, trainable), dtype or torch.get_default_dtype())
         check_swiglu_limit(swiglu_limit)
         check_activation(activation)
-        self._format = format_for_layers(format, block, trainable)
         if trainable and (bias or activation != "swiglu"):
             found = "bias is True" if bias else f"activation is {activation!r}"
             raise ValueError(f"{found}, but training needs SwiGLU without biases; pass trainable=False")
@@ -64,17 +65,15 @@ class Experts(Layer):
             if misfit := self._format.misfit((1, size)):
                 raise ValueError(f"{name} is {size}, but {misfit}")
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.trainable, self.swiglu_limit, self.activation, self.has_bias = trainable, swiglu_limit, activation, bias
-        inward, outward = (num_experts, intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
+        self.swiglu_limit, self.activation, self.has_bias = swiglu_limit, activation, bias
+        one = torch.empty((), device=device, dtype=dtype)
         if trainable:
-            for name, shape in zip(FUSED, ((num_experts, 2 * intermediate_size, hidden_size), outward), strict=True):
-                self.register_parameter(name, torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+            self.gate_up_proj = torch.nn.Parameter(one.new_empty(num_experts, 2 * intermediate_size, hidden_size))
+            self.down_proj = torch.nn.Parameter(one.new_empty(self._shape("down_proj")))
         else:
-            one = torch.empty((), device=device, dtype=dtype)
-            for name, bias_name, shape in zip(PROJECTIONS, BIASES, (inward, inward, outward), strict=True):
-                self._add_buffers(name, one.expand(shape))
-                if bias:
-                    self.register_parameter(bias_name, torch.nn.Parameter(one.new_empty(shape[:2]), False))
+            self._hold({name: Weight.blank(one.expand(self._shape(name)), self._format) for name in PROJECTIONS})
+        for name, bias_name in zip(PROJECTIONS, BIASES, strict=True) if bias else ():
+            self.register_parameter(bias_name, torch.nn.Parameter(one.new_empty(self._shape(name)[:2]), False))
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -93,42 +92,53 @@ class Experts(Layer):
             return
         for bias in self.parameters(recurse=False):
             torch.nn.init.zeros_(bias)
-        for target in () if self.down_proj.is_meta else self.weights().values():
+        for target in () if self._is_meta else self.weights().values():
             target.draw(max(target.shape[1], 1) ** -0.5)
 
+    def _shape(self, name: str) -> tuple[int, ...]:
+        sides = self.intermediate_size, self.hidden_size
+        return self.num_experts, *(sides[::-1] if name == "down_proj" else sides)
+
+    def _masters(self) -> dict[str, Tensor]:
+        return {name: x for key in FUSED for name, x in unfused(key, getattr(self, key), False, False).items()}
+
     def weights(self) -> dict[str, Weight]:
-        if self.trainable:
-            return fused_weights(self)
-        stacks = {name: self._held(name) for name in PROJECTIONS}
+        stacks = super().weights()
         return {f"{i}.{name}.weight": x.select(i) for i in range(self.num_experts) for name, x in stacks.items()}
 
     def _biases(self) -> tuple[Any, ...]:
-        return (self.gate_proj_bias, self.up_proj_bias, self.down_proj_bias) if self.has_bias else (None, None, None)
+        if not self.has_bias:
+            return None, None, None
+        own = self._parameters
+        return own["gate_proj_bias"], own["up_proj_bias"], own["down_proj_bias"]
+
+    def _writes_single_matrices(self, prefix: str) -> bool:
+        """Inside a model, its keys must be the paths of attributes, as other libraries assume. Shards stay stacks."""
+        is_whole = not (self.is_open or self._shardings or any(map(is_wrapper, self.parameters(recurse=False))))
+        return is_whole and not prefix
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if type(self.down_proj) not in (Tensor, torch.nn.Parameter):  # FSDP's shards cannot be cut by expert
+        if not self._writes_single_matrices(prefix):
             return super()._save_to_state_dict(destination, prefix, keep_vars)
-        self._save_weights(destination, prefix, keep_vars)
+        for key, weight in self.weights().items():
+            destination.update({key + end: x if keep_vars else x.detach() for end, x in entries_of(weight).items()})
         for name, biases in zip(PROJECTIONS, self._biases(), strict=True) if self.has_bias else ():
-            destination.update({f"{prefix}{i}.{name}.bias": bias for i, bias in enumerate(biases.detach())})
+            destination.update({f"{i}.{name}.bias": bias for i, bias in enumerate(biases.detach())})
 
-    def _in_published_form(self, state: dict[str, Tensor], prefix: str) -> None:
-        """But biases as its parameters, for torch to load."""
-        for name in FUSED:
-            fused = state.get(prefix + name)
-            if fused is not None and fused.ndim == 3 and fused.dtype in FLOATS:
-                fused = state.pop(prefix + name).mT if self.transposed else state.pop(prefix + name)
-                places = single_matrices(name, fused.shape, self.interleaved)
-                state.update({prefix + key: fused[index] for key, index in places})
-        if not self.has_bias:
-            return
-        if (fused := state.get(key := f"{prefix}{FUSED[0]}_bias")) is not None and fused.ndim == 2:
-            gate, up = split(state.pop(key).shape[1], self.interleaved)
-            state.update({prefix + BIASES[0]: fused[:, gate], prefix + BIASES[1]: fused[:, up]})
-        for name, bias_name in zip(PROJECTIONS, BIASES, strict=True):
+    def _in_own_form(self, state: dict[str, Tensor], prefix: str) -> None:
+        for key in (*FUSED, *FUSED_BIASES[: self.has_bias]):
+            fused = state.get(prefix + key)
+            if fused is not None and fused.ndim == 2 + (key in FUSED) and fused.dtype in FLOATS:
+                parts = unfused(key, state.pop(prefix + key), self.transposed, self.interleaved)
+                state.update({prefix + name: x for name, x in parts.items()})
+        for name, bias_name in zip(PROJECTIONS, BIASES, strict=True) if self.has_bias else ():
             keys = [f"{prefix}{i}.{name}.bias" for i in range(self.num_experts)]
             if all(key in state for key in keys) and len({state[key].shape for key in keys}) == 1:
                 state[prefix + bias_name] = torch.stack([state.pop(key) for key in keys])
+
+    def _targets(self, keys: list[str], prefix: str) -> dict[str, Weight]:
+        are_single = any(key[:1].isdigit() for key in keys) if keys else self._writes_single_matrices(prefix)
+        return self.weights() if are_single else super().weights()
 
     def forward(
         self,
@@ -141,22 +151,31 @@ class Experts(Layer):
         """For x [T, hidden_size]: as `finegemm.moe`; or with `offs`, each row through its expert, as `grouped_mm`."""
         dtype = self._result_type(x)
         if offs is not None or x.shape[1:] != (self.hidden_size,):  # else `moe` checks the rest
-            check_shape("x", x, (None, self.hidden_size), "the weights", self.down_proj)
-        if offs is not None and expert_ids is None and expert_weights is None:
-            check_sizes(offs, None, "x", x)
-            check_shape("offs", offs, (self.num_experts,), "the weights", self.down_proj)
-            return self._sorted(x, offs, dtype)
+            check_shape("x", x, (None, self.hidden_size), "the weights", self._data)
+        if expert_ids is None and expert_weights is None:
+            if offs is not None:
+                check_sizes(offs, None, "x", x)
+                check_shape("offs", offs, (self.num_experts,), "the weights", self._data)
+                return self._sorted(x, offs, dtype)
+            if self._takes_copies:  # those of a token that is not routed to the expert are zero, as is their result
+                owners = torch.arange(self.num_experts, device=x.device).repeat_interleave(len(x) // self.num_experts)
+                expert_ids, expert_weights = torch.where(x.any(1), owners, -1)[:, None], x.new_ones(len(x), 1)
         if offs is not None or expert_ids is None or expert_weights is None:
             raise ValueError("expected expert_ids and expert_weights, or else offs for rows that are sorted by expert")
-        if not self.trainable:
+        if not (self.trainable or self._is_permuted):
             gate, up, down = map(self._quantized, PROJECTIONS)
             x, biases = self._operand(x, dtype), self._biases()
             arguments = x, expert_ids, expert_weights, None, gate, up, down, None, *biases, None
             return moe.operation(arguments, (dtype, None, self.activation, self.swiglu_limit), {})
 
-        values = x, expert_ids, expert_weights, self.gate_up_proj, None, None, self.down_proj, *[None] * 5
-        check_moe(*outlines(*values), dtype, fp8(), "swiglu", self.swiglu_limit)
-        check_traceable(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=values[3], down=values[6])
+        if self.trainable:
+            matrices: tuple[Any, ...] = self.gate_up_proj, None, None, self.down_proj
+            check_traceable(gate_up=matrices[0], down=matrices[3])
+        else:
+            matrices = None, *map(self._quantized, PROJECTIONS)
+        values = self._operand(x, dtype), expert_ids, expert_weights, *matrices, *[None] * 5
+        check_moe(*outlines(*values), dtype, fp8() if self.trainable else None, self.activation, self.swiglu_limit)
+        check_traceable(x=x, expert_ids=expert_ids, expert_weights=expert_weights)
         check_memory(x=x, expert_ids=expert_ids, expert_weights=expert_weights)
         slot_of_row, ends = sorted_by_group(expert_ids.flatten(), self.num_experts)
         row_of_slot = slot_of_row.argsort()
@@ -169,11 +188,17 @@ class Experts(Layer):
         if self.trainable:
             weights = self.gate_up_proj, self.down_proj
             return training.experts(x, *weights, offs, self.swiglu_limit, dtype, self.keeps_weights)
-        x, biases = self._operand(x, dtype), self._biases()
-        gate, up, down = (self._quantized(name, transposed=True) for name in PROJECTIONS)
-        gates, ups = (grouped_mm(x, w, offs=offs, bias=b).float() for w, b in ((gate, biases[0]), (up, biases[1])))
+        x, biases = self._operand(x, dtype), dict(zip(PROJECTIONS, self._biases(), strict=True))
+
+        def product(rows: Tensor, name: str, out_dtype: torch.dtype | None = None) -> Tensor:
+            if self._is_permuted:  # each expert has its own order
+                owners = spans(offs, len(rows)).group_of_rows().clamp(max=self.num_experts - 1)
+                rows = rows.gather(1, self._tensors[name + "_permutation"][owners].long())
+            return grouped_mm(rows, self._quantized(name, True), offs=offs, bias=biases[name], out_dtype=out_dtype)
+
+        gates, ups = product(x, "gate_proj").float(), product(x, "up_proj").float()
         inner = self._operand(reference.activate(gates, ups, self.activation, self.swiglu_limit), x.dtype)
-        return grouped_mm(inner, down, offs=offs, bias=biases[2], out_dtype=dtype)
+        return product(inner, "down_proj", dtype)
 
     def extra_repr(self) -> str:
         options = "" if self.activation == "swiglu" else f", activation={self.activation!r}"

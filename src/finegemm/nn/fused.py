@@ -18,9 +18,14 @@ FUSED = "gate_up_proj", "down_proj"  # the parameters, [experts, 2 * intermediat
 FUSED_BIASES = "gate_up_proj_bias", "down_proj_bias"
 
 
+def is_llama4(experts: Any) -> bool:
+    """Llama 4's experts take no routing: each gets a copy of every token, times its weight for that token."""
+    return type(experts).__name__ == "Llama4TextExperts" and type(experts).__module__.startswith("transformers.")
+
+
 def layout_of(experts: Any) -> tuple[bool, bool]:
     """Whether their matrices are transposed, and whether the gate's and the up rows are interleaved."""
-    return getattr(experts, "is_transposed", False), not getattr(experts, "is_concatenated", True)
+    return getattr(experts, "is_transposed", is_llama4(experts)), not getattr(experts, "is_concatenated", True)
 
 
 def split(rows: int, interleaved: bool) -> tuple[slice, slice]:
@@ -30,6 +35,15 @@ def split(rows: int, interleaved: bool) -> tuple[slice, slice]:
 
 def joined(gate: Tensor, up: Tensor, interleaved: bool) -> Tensor:
     return torch.stack((gate, up), 1 + interleaved).flatten(1, 2)
+
+
+def unfused(key: str, x: Tensor, transposed: bool, interleaved: bool) -> dict[str, Tensor]:
+    """Views of a tensor of FUSED or FUSED_BIASES, by the names of PROJECTIONS or BIASES."""
+    x = x.mT if transposed and key in FUSED else x
+    if key in PROJECTIONS + BIASES:
+        return {key: x}
+    names = PROJECTIONS if key in FUSED else BIASES
+    return {name: x[:, rows] for name, rows in zip(names, split(x.shape[1], interleaved), strict=False)}
 
 
 def single_matrices(
@@ -57,12 +71,15 @@ def activation_of(experts: Any) -> Activation | None:
     transformers gives `_apply_gate` and `is_transposed` to the experts that are nothing but two products around it.
     """
     names = {name for name, _ in experts.named_parameters()}
-    if names not in ({*FUSED}, {*FUSED, *FUSED_BIASES}) or not hasattr(experts, "is_transposed"):
+    if names not in ({*FUSED}, {*FUSED, *FUSED_BIASES}) or not (
+        hasattr(experts, "is_transposed") or is_llama4(experts)
+    ):
         return None
     sizes = torch.logspace(-2, 6, 17, dtype=torch.float64, device="cpu")
     gate, up = torch.cartesian_prod(*[torch.cat((-sizes, sizes))] * 2).mT[:, None]
     try:
-        found = experts._apply_gate(joined(gate, up, layout_of(experts)[1])).double().view_as(gate)
+        both = joined(gate, up, layout_of(experts)[1])
+        found = (up * experts.act_fn(gate) if is_llama4(experts) else experts._apply_gate(both)).double().view_as(gate)
     except Exception:  # a gate that needs its own sizes or devices raises all kinds
         return None
     limits = [getattr(experts, name, None) for name in ("limit", "swiglu_limit")]
