@@ -1,1 +1,1 @@
-"""Checkpoints in safetensors, as transformers lays them out."""
+"""Checkpoints in safetensors: their files, their quantization_config and their packings. It knows no model."""

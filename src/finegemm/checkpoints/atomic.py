@@ -62,7 +62,7 @@ def _switch_in_turn(folder: Path, stage: Path, names: list[str]) -> None:
 
 
 def _switch(folder: Path, stage: Path, is_ours: Callable[[str], bool]) -> None:
-    names = sorted({path.name for path in (*folder.iterdir(), *(stage / "new").iterdir()) if is_ours(path.name)})
+    names = sorted({*filter(is_ours, os.listdir(folder)), *os.listdir(stage / "new")})
     for name in names:
         if (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder, so the checkpoint's file cannot take its place")
@@ -81,7 +81,7 @@ def _switch(folder: Path, stage: Path, is_ours: Callable[[str], bool]) -> None:
 
 @contextmanager
 def replacing(folder: Path, is_ours: Callable[[str], bool]) -> Iterator[Path]:
-    """Gives an empty folder to fill. Its files then replace all those in `folder` whose names are ours."""
+    """Gives an empty folder to fill. Its files then replace their namesakes in `folder`, and all whose names are ours."""
     folder = folder.expanduser().resolve()
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; expected a folder")

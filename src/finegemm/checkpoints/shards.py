@@ -1,38 +1,46 @@
-"""What a checkpoint's safetensors files hold, known from their headers before any tensor is read."""
+"""A checkpoint's safetensors files. What they hold is known from their headers, before any tensor is read."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+import json
+import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from finegemm.checkpoints.folder import Folder, need, parsed
+from finegemm.base.optional import need
+from finegemm.checkpoints.folder import Folder, parsed
 
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 LONGEST_HEADER = 100_000_000  # as the format has it
-_BYTES_PER_OPENING = 8 << 20
 _TYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "C64": torch.complex64,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
 }  # fmt: skip
 
 
 class Entry(NamedTuple):
-    """A tensor in a file, or a part of it."""
+    """A tensor in a file."""
 
     file: Path
     name: str
-    outline: Tensor  # on the meta device
-    part: Any = ...
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int
+    end: int
 
     def __str__(self) -> str:
         return f"{self.file}: {self.name}"
 
+    def read(self) -> Tensor:
+        """A view of the file, with a mapping of its own: what was read leaves the memory together with the tensor."""
+        raw = torch.from_file(str(self.file), False, self.end, dtype=torch.uint8, device="cpu")[self.start :]
+        return (raw.clone() if self.start % self.dtype.itemsize else raw).view(self.dtype).view(self.shape)
 
-def _entries_in(file: Path) -> dict[str, Entry]:
+
+def entries_in(file: Path) -> dict[str, Entry]:
     size = file.stat().st_size
     with file.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
@@ -43,32 +51,46 @@ def _entries_in(file: Path) -> dict[str, Entry]:
     entries = {}
     for name, fields in header.items():
         try:
-            end = 8 + length + fields["data_offsets"][1]
-            outline = torch.empty(fields["shape"], dtype=_TYPES[fields["dtype"]], device="meta")
-        except (KeyError, IndexError, TypeError, RuntimeError):
-            raise ValueError(f"{file}: {name} has an unsupported type or a damaged description: {fields}") from None
+            start, end = (8 + length + offset for offset in fields["data_offsets"])
+            entry = Entry(file, name, _TYPES[fields["dtype"]], tuple(fields["shape"]), start, end)
+            is_sound = start >= 8 + length and end - start == math.prod(entry.shape) * entry.dtype.itemsize
+        except (KeyError, TypeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            raise ValueError(f"{file}: {name} has an unsupported type or a damaged description: {fields}")
         if end > size:
             raise ValueError(f"{file} is cut short: {name} ends at byte {end}, but the file has {size}")
-        entries[name] = Entry(file, name, outline)
+        entries[name] = entry
     return entries
 
 
-def entries_of(folder: Folder) -> dict[str, Entry]:
+def file_names(variant: str | None = None) -> tuple[str, str]:
+    """Of the single file and of the index."""
+    infix = f".{variant}" if variant else ""
+    return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+
+
+def entries_of(folder: Folder, variant: str | None = None) -> dict[str, Entry]:
     """As transformers does, it prefers a single file to an index."""
-    if file := folder.find(SINGLE_FILE):
-        return _entries_in(file)
-    if (index := folder.json(INDEX)) is None:
-        raise FileNotFoundError(f"{folder.source} has neither {SINGLE_FILE} nor {INDEX}; pickled weights are not read")
-    places = index.get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
-        raise ValueError(f"{folder.source}: {INDEX} has no weight_map from tensors to files")
+    single, index = file_names(variant)
+    if file := folder.find(single):
+        return entries_in(file)
+    if not folder.find(index):
+        raise FileNotFoundError(f"{folder.source} has neither {single} nor {index}; pickled weights are not read")
+    return entries_by_index(folder, index)
+
+
+def entries_by_index(folder: Folder, index: str) -> dict[str, Entry]:
+    places = (folder.json(index) or {}).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(isinstance(shard, str) for shard in places.values()):
+        raise ValueError(f"{folder.source}: {index} has no weight_map from tensors to files")
     shards, entries = {}, {}
     for name, shard in places.items():
         if shard not in shards:
             if (file := folder.find(shard)) is None:
                 raise FileNotFoundError(f"{folder.source}: {shard} is missing, and with it {name}")
             try:
-                shards[shard] = _entries_in(file)
+                shards[shard] = entries_in(file)
             except ValueError as error:
                 raise ValueError(f"{error} (the index has {name} in it)") from None
         if name not in shards[shard]:
@@ -77,19 +99,39 @@ def entries_of(folder: Folder) -> dict[str, Entry]:
     return entries
 
 
-def read(entries: Iterable[Entry]) -> Iterator[Tensor]:
-    """What was read of a file stays in memory until it is closed, so it is opened anew every few megabytes."""
-    safetensors, bytes_read = need("safetensors"), 0
+def write(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int, variant: str | None = None) -> None:
+    """It holds one shard's tensors at a time."""
+    single, index = file_names(variant)
+    shards: list[list[str]] = []
+    waiting: dict[str, Tensor] = {}
+    total = size = 0
 
-    def opening_of(entry: Entry) -> tuple[Path, int]:
-        nonlocal bytes_read
-        bytes_read += entry.outline.nbytes
-        return entry.file, bytes_read // _BYTES_PER_OPENING
-
-    for (file, _), in_file in itertools.groupby(entries, opening_of):
+    def flush() -> None:
         try:
-            with safetensors.safe_open(file, "pt") as tensors:
-                for _, name, _, part in in_file:
-                    yield tensors.get_tensor(name) if part is ... else tensors.get_slice(name)[part]
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from None
+            need("safetensors.torch").save_file(waiting, folder / f"{len(shards)}.shard", {"format": "pt"})
+        except (OSError, need("safetensors").SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise OSError(f"shard {len(shards) + 1} of {single} cannot be written ({cause})") from error
+        shards.append(list(waiting))
+        waiting.clear()
+
+    storages: set[int] = set()
+    for name, tensor in tensors:
+        if waiting and size + tensor.nbytes > shard_bytes:
+            flush()
+            size, storages = 0, set()
+        tensor = tensor.detach().cpu().contiguous()
+        is_part = tensor.untyped_storage().nbytes() != tensor.nbytes or tensor.data_ptr() in storages
+        waiting[name] = tensor.clone() if is_part else tensor  # safetensors refuses tensors that share memory
+        storages.add(tensor.data_ptr())
+        total, size = total + tensor.nbytes, size + tensor.nbytes
+    flush()
+
+    count, stem = len(shards), single.removesuffix(".safetensors")
+    files = [f"{stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)] if count > 1 else [single]
+    for i, file in enumerate(files):
+        (folder / f"{i}.shard").rename(folder / file)
+    if count > 1:
+        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        text = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2, sort_keys=True)
+        (folder / index).write_text(text + "\n", encoding="utf-8")

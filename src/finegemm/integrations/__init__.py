@@ -1,0 +1,1 @@
+"""What plugs finegemm into other libraries, by their own extension points."""

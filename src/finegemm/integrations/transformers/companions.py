@@ -1,0 +1,122 @@
+"""What a saved checkpoint takes along from the one that the model came from: tensors that the model has no use for, such
+as a multi-token-prediction layer's, and the tokenizer."""
+
+import re
+import shutil
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from finegemm.checkpoints import shards
+from finegemm.checkpoints.folder import Folder, commit_of
+from finegemm.checkpoints.packings import NEEDLESS, Stored, stored_in
+from finegemm.checkpoints.scheme import scheme_of
+from finegemm.integrations.transformers.routing import Group, groups_of
+
+_RECORD = "_finegemm_source"  # a plain dict, since pickles of the model hold it
+_TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+_EXTRA_LAYERS = re.compile("(nextn|mtp).*layers|num_mtp_modules")  # in a config's keys
+
+
+def _worth_keeping(groups: Mapping[str, Group], unused: list[Stored]) -> list[str]:
+    """Not those beside a matrix that the model uses, which may be saved in another form."""
+    used = {source.name.removesuffix(".weight") for group in groups.values() for source in group.sources}
+    return [x.name for x in unused if x.name.rpartition(".")[0] not in used and not NEEDLESS.search(x.name)]
+
+
+def remember(model: Any, file: Path, groups: Mapping[str, Group], unused: list[Stored]) -> None:
+    """Of a model that was just loaded, and one of its files."""
+    is_local = Path(model.name_or_path).is_dir()
+    origin = {"source": str(file.parent)} if is_local else {"source": model.name_or_path, "revision": commit_of(file)}
+    vars(model)[_RECORD] = {"origin": origin, "folder": str(file.parent), "unused": _worth_keeping(groups, unused)}
+
+
+def _layers(config: dict[str, Any]) -> Any:
+    return (config.get("text_config") or config).get("num_hidden_layers")
+
+
+def _unused_in(folder: Folder, model: Any, state: Mapping[str, Any], names: list[str] | None) -> list[Stored]:
+    """None of them, if the model is now another one: with another head, or fewer layers."""
+    config = folder.json("config.json") or {}
+    if type(model).__name__ not in (config.get("architectures") or ()) or _layers(config) not in (
+        None,
+        _layers(model.config.to_dict()),
+    ):
+        return []
+    section = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    section = section or (folder.path and folder.json("hf_quant_config.json"))
+    stored = stored_in(shards.entries_of(folder), scheme_of(section, config) if section else None)
+    if names is None:
+        groups, unused = groups_of(stored, model, state, get_model_conversion_mapping(model))
+        names = _worth_keeping(groups, unused) if 2 * len(unused) < len(stored) else []  # else its keys were mapped
+    return [stored[name] for name in names]
+
+
+def unused_tensors(model: Any, state: Mapping[str, Any], config: Any) -> list[Stored]:
+    """If they are out of reach, it warns, and makes the config say so. `state` has the float model's keys."""
+    record = vars(model).get(_RECORD)
+    if (record and not record["unused"]) or not model.name_or_path:
+        return []
+    try:
+        folder = Folder(record["folder"]) if record else Folder(model.name_or_path, local_files_only=True)
+        return _unused_in(folder, model, state, record and record["unused"])
+    except (OSError, ValueError, KeyError) as error:
+        claims = [(x, key) for x in (config, config.get_text_config()) for key in vars(x) if _EXTRA_LAYERS.search(key)]
+        claims = [(x, key) for x, key in claims if type(getattr(x, key)) is int and getattr(x, key)]
+        for holder, key in claims:
+            setattr(holder, key, 0)
+        if record or claims:
+            what = f"{record['unused'][0]} and the like" if record else "the multi-token-prediction layers"
+            _warn(f"{what}, which the model does not hold, are left out, since its source is out of reach ({error})")
+        return []
+
+
+def _warn(text: str) -> None:
+    warnings.warn(f"finegemm: {text}", stacklevel=2)
+
+
+def _tokenizer(folder: Folder) -> Any:
+    if not any(map(folder.find, _TOKENIZER_FILES)):
+        return None
+    return transformers.AutoTokenizer.from_pretrained(
+        folder.path or folder.source, trust_remote_code=False, **folder.options
+    )
+
+
+def bring_tokenizer(model: Any, new: Path, folder: Path) -> None:
+    """Into `new`, together with any processor's settings, unless `folder` has them already."""
+    origin = vars(model).get(_RECORD, {}).get("origin") or {"source": model.name_or_path}
+    try:
+        source = Folder(**origin)
+        source.find("config.json")
+    except (OSError, ValueError):  # the model was made otherwise, or its folder is gone
+        return
+    if source.path and source.path.resolve() == folder.resolve():
+        return
+    try:
+        for name in _PROCESSOR_FILES:
+            if not (folder / name).exists() and (file := source.find(name)):
+                shutil.copyfile(file, new / name)
+        if (tokenizer := _tokenizer(source)) is None:
+            return
+        if (present := _tokenizer(Folder(folder))) is not None:
+            if not tokenizer.get_vocab().items() <= present.get_vocab().items():
+                _warn(f"{folder} keeps its own tokenizer, which is not that of {source.source}")
+            return
+    except Exception as error:  # transformers' tokenizers raise all kinds
+        _warn(f"the tokenizer of {source.source} did not come along: {' '.join(str(error).split())}")
+        return
+    tokenizer.save_pretrained(new)
+    for templates in [path for path in new.iterdir() if path.is_dir()]:  # only files can change in one step
+        shutil.copytree(templates, folder / templates.name, dirs_exist_ok=True)
+        shutil.rmtree(templates)
