@@ -1,16 +1,20 @@
 """`convert`."""
 
 import copy
+import io
+import warnings
 
 import pytest
 import torch
-from models import CONFIGS, OTHER_EXPERTS, assert_similar, logits, small_model
+from models import CONFIGS, OTHER_EXPERTS, assert_similar, logits, small_model, transformers
 from support import BF16, FP8, FP32, compiled
 from torch import nn
+from torch.nn.utils import prune
 
 import finegemm as fg
 from finegemm import reference
 
+pytestmark = pytest.mark.filterwarnings("ignore:finegemm. .* stayed as they were", "ignore:.* is being trained")
 TIED, ROUTER = "its weight is tied to another module's", "it is a router"
 
 
@@ -58,18 +62,20 @@ def test_says_what_it_skips_and_why():
         pass
 
     shared = nn.Linear(8, 8)
-    parts = {"first": shared, "again": shared, "own": Scaled(8, 8), "hooked": nn.Linear(8, 8), "gate": nn.Linear(8, 2)}
+    parts = {"first": shared, "again": shared, "own": Scaled(8, 8), "patched": nn.Linear(8, 8), "gate": nn.Linear(8, 2)}
     parts |= {
         "experts": nn.ModuleList([nn.Linear(8, 8)]),
+        "pruned": prune.identity(nn.Linear(8, 8), "weight"),
         "wide": nn.Linear(8, 8).double(),
         "attention": nn.MultiheadAttention(8, 1),
     }
     model = nn.ModuleDict(parts | {"gelu": small_model("qwen3_moe", hidden_act="gelu").model.layers[0].mlp.experts})
-    model.hooked.register_forward_hook(lambda *arguments: None)
+    model.patched.forward = torch.relu
     reasons = fg.nn.skipped(fg.convert(model))
     words = {
         "own": "Scaled",
-        "hooked": "hooks",
+        "patched": "`forward` was replaced",
+        "pruned": "also holds weight_orig",
         "gate": ROUTER,
         "wide": "float64",
         "attention.out_proj": "parent",
@@ -89,7 +95,7 @@ def test_layers_whose_weight_is_read_from_outside_stay():
             nn.init.zeros_(self.called.weight)
 
         def forward(self, x):
-            return self.called(x.to(self.called.weight.device)) @ self.read.weight.float()
+            return self.called(x.to(self.called.weight.device, self.called.weight.dtype)) @ self.read.weight.float()
 
     assert fg.nn.skipped(fg.convert(Reader())) == {"read": "its parent reads the weight itself"}
     assert len(fg.nn.skipped(fg.convert(nn.TransformerEncoderLayer(8, 1)))) == 3
@@ -180,19 +186,79 @@ def test_experts_are_known_by_what_their_gate_does():
 
 
 def test_layers_that_do_not_fit_the_format_stay_for_another():
-    class Sized(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = nn.Linear(128, 8)
-
-        def forward(self, x):
-            return self.inner(x.view(-1, self.inner.weight.shape[1]))
-
-    model = nn.Sequential(nn.Linear(128, 96), nn.Linear(96, 128), fg.nn.Experts(2, 128, 160), Sized())
+    model = nn.Sequential(nn.Linear(128, 96), nn.Linear(96, 128), fg.nn.Experts(2, 128, 160))
     assert fg.nn.skipped(fg.convert(model, format="int4")) == {
         "1": "its K is 96, but int4 in blocks of (1, 128) needs a multiple of 128 columns",
         "2": "its K is 160, but int4 in blocks of (1, 128) needs a multiple of 128 columns",
-        "3.inner": "its parent reads the weight itself",
     }
     fg.convert(model, format="mxfp8", skip="0")
-    assert [layer.format for layer in (*model[:3], model[3].inner)] == ["int4", "mxfp8", "mxfp8", "mxfp8"]
+    assert [layer.format for layer in model] == ["int4", "mxfp8", "mxfp8"]
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_llama_4_experts_multiply_only_the_tokens_that_are_routed_to_them(device, format):
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2}
+    plain = transformers.models.llama4.modeling_llama4.Llama4TextMoe(transformers.Llama4TextConfig(**sizes))
+    for weight in plain.to(device).requires_grad_(False).experts.parameters():
+        weight.normal_(std=0.1)
+    block, x = fg.convert(copy.deepcopy(plain), skip="shared_expert", format=format), torch.randn(9, 256, device=device)
+    assert isinstance(block.experts, fg.nn.Experts)
+    plain.experts.is_transposed = True  # for round_weights
+    round_weights(plain.experts, format, (128, 128) if format == "fp8" else None)
+    (found, _), (expected, _) = block(x), plain(x)
+    torch.testing.assert_close(found, expected, rtol=0, atol=expected.abs().max() / (12 if format == "fp8" else 100))
+    assert_similar(compiled(block, device)(x)[0], found, 0.03)
+    block.experts.held("down_proj").scales[0] = 255 if format == "mxfp4" else torch.nan
+    assert torch.equal(block(x)[0].isnan().any(1), plain.router(x)[0][:, 0] > 0)
+
+
+def test_hooks_go_with_the_layer():
+    model, x, seen = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8, requires_grad=True), []
+    expected = fg.convert(copy.deepcopy(model))(2 * x)
+    handles = (
+        model[0].register_forward_pre_hook(lambda _, given, keywords: ((2 * given[0],), keywords), with_kwargs=True),
+        model[0].register_forward_hook(lambda module, _, y: seen.append(type(module)) or -y),
+        model[0].register_full_backward_hook(lambda *_: seen.append("backward")),
+    )
+    (found := fg.convert(model)(x)).sum().backward()
+    assert torch.equal(found, -expected)
+    assert seen == [fg.nn.Linear, "backward"]
+    for handle in handles:
+        handle.remove()
+    assert torch.equal(model(2 * x), expected)
+
+
+def test_a_task_head_stays_for_peft_to_train():
+    config = small_model("qwen3", num_hidden_layers=1).config
+    assert fg.nn.skipped(fg.convert(transformers.Qwen3ForSequenceClassification(config))).keys() == {"score"}
+
+
+def test_warns_if_much_stays_and_says_why():
+    def model(**changes):
+        return small_model("qwen3_moe", num_hidden_layers=1, vocab_size=4000, tie_word_embeddings=True, **changes)
+
+    with pytest.warns(UserWarning, match=r"53% of .*\n  53% in 1 such as model.layers.0.mlp.experts: .* activation"):
+        fg.convert(model(hidden_act="relu"))
+    with pytest.warns(UserWarning, match="90% in 1 such as 0: it is a Conv2d"):
+        fg.convert(nn.Sequential(nn.Conv2d(8, 8, 3), nn.Linear(8, 8)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        warnings.simplefilter("ignore", fg.SlowPathWarning)
+        fg.convert(model()), fg.convert(model(hidden_act="relu"), skip="experts")
+
+
+@pytest.mark.parametrize("calls_train", [False, True])
+def test_warns_once_when_frozen_layers_are_to_be_trained(calls_train, recwarn):
+    def count():
+        return sum("1 of its layers are frozen" in str(x.message) for x in recwarn)
+
+    warnings.simplefilter("always")
+    frozen, master = (
+        fg.convert(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), training) for training in (False, True)
+    )
+    frozen(torch.ones(8)), master.train()(torch.ones(8)).sum().backward()
+    torch.save(frozen, io.BytesIO())
+    assert count() == 0
+    for _ in range(2):
+        frozen.train() if calls_train else frozen(torch.ones(8)).sum().backward()
+    assert count() == 1

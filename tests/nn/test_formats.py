@@ -267,3 +267,57 @@ def test_refusals():
     ):
         with pytest.raises(ValueError, match=message):
             make()
+
+
+def with_desc_act(sides):
+    """A state as GPTQ's groups make it, and its values."""
+    (rows, columns), shifts = sides, torch.arange(0, 32, 4)
+    codes, groups = torch.randint(16, sides), torch.randperm(columns).int() // 32
+    scales = (0.01 + torch.rand(rows, columns // 32) / 50).to(BF16)
+    words = (codes.view(rows, -1, 8) << shifts).sum(2).int()
+    return {"weight_packed": words, "weight_scale": scales, "weight_g_idx": groups}, (codes - 8) * scales[
+        :, groups
+    ].float()
+
+
+def test_desc_act_permutes_the_input(device):
+    (state, values), layer = with_desc_act((96, 256)), linear("int4", (1, 32), device, bias=False)
+    layer.load_state_dict(state)
+    again, x = linear("int4", (1, 32), device, bias=False), torch.eye(256, dtype=BF16, device=device)
+    again.load_state_dict(layer.state_dict())
+    for found in layer(x).mT, again(x).mT, compiled(call, device)(layer, x).mT, layer.weight:
+        assert torch.equal(found.cpu(), values.to(BF16))
+    weight, groups = layer.held("weight").g_idx()
+    assert torch.equal(groups.cpu(), state["weight_g_idx"])
+    assert torch.equal(weight.data.cpu().view(torch.int32), state["weight_packed"])
+    again.load_state_dict({"weight": values})
+    assert "weight_permutation" not in again.state_dict()
+
+
+def test_desc_act_gives_each_expert_its_own_order(device):
+    sides = dict(zip(PROJECTIONS, ((128, 256), (128, 256), (256, 128)), strict=True))
+    made = {(i, name): with_desc_act(sides[name]) for i in range(2) for name in PROJECTIONS}
+    layer, x = experts("int4", (1, 32), device), operand((9, 256), BF16, device)
+    layer.load_state_dict(
+        {f"{i}.{name}.{key}": x for (i, name), (state, _) in made.items() for key, x in state.items()}
+    )
+    stacks = [torch.stack([made[i, name][1] for i in range(2)]).to(device) for name in PROJECTIONS]
+    ids = torch.arange(18, device=device).view(9, 2) % 3
+    expected = reference.moe(x, *stacks, ids, ids + 0.5).exact
+    torch.testing.assert_close(call(layer, x).double(), expected, rtol=2**-6, atol=expected.abs().max() / 100)
+
+
+@pytest.mark.parametrize("make", [linear, lambda *given: experts(*given, **OAI)], ids=["linear", "experts"])
+@pytest.mark.parametrize(("format", "block"), [("fp8", None), *KINDS.values()], ids=["fp8", *KINDS])
+def test_a_loader_fills_an_open_layer_tensor_by_tensor(device, make, format, block):
+    source, x = torch.nn.Sequential(make(format, block, device)), operand((3, 256), BF16, device)
+    layer, state = make(format, block, "meta"), source.state_dict()
+    layer.open()
+    assert {key[2:] for key in state} == {key for key, _ in layer.named_parameters()}
+    for key, value in state.items():
+        assert (getattr(layer, key[2:]).shape, getattr(layer, key[2:]).dtype) == (value.shape, value.dtype)
+        setattr(layer, key[2:], torch.nn.Parameter(value, False))
+    assert same_bits(call(layer, x), call(source[0], x))
+    layer.close()
+    assert same_bits(call(layer, x), call(source[0], x))
+    assert all(name.endswith("bias") for name, _ in layer.named_parameters())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from finegemm import reference
 from finegemm.backends.interface import Activation
+from finegemm.nn.sharding import Sharding, is_dtensor
 from finegemm.nn.weight import Weight
 from finegemm.ops.grouped_checks import ACTIVATIONS
 
@@ -44,6 +45,17 @@ def unfused(key: str, x: Tensor, transposed: bool, interleaved: bool) -> dict[st
         return {key: x}
     names = PROJECTIONS if key in FUSED else BIASES
     return {name: x[:, rows] for name, rows in zip(names, split(x.shape[1], interleaved), strict=False)}
+
+
+def unfused_shardings(experts: Any) -> dict[str, Sharding]:
+    """By the names of PROJECTIONS."""
+    found: dict[str, Sharding] = {}
+    transposed, interleaved = layout_of(experts)
+    for key in FUSED:
+        if is_dtensor(x := getattr(experts, key)):
+            for name, part in unfused(key, torch.empty(x.shape, device="meta"), transposed, interleaved).items():
+                found[name] = Sharding.of(x, tuple(part.shape)).with_axes((0, 2, 1) if transposed else (0, 1, 2))
+    return found
 
 
 def single_matrices(

@@ -1,6 +1,6 @@
 """What the layers share: weights that are either float masters, or quantised with scales."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -39,8 +39,9 @@ class Layer(Module):
     is_open = False
     _format: Format  # of the weights for inference
     _dtype: torch.dtype  # of a frozen weight's values
-    _is_permuted = False
+    _is_permuted = _is_walked = False
     _hf_quantized_needs_local_tp = False  # transformers' tensor parallelism then passes plain tensors
+    _watch: Callable[[bool], None] | None = None  # see advice.py
     _MATRICES: tuple[str, ...]  # the keys of a frozen layer's tensors add a suffix to these
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
@@ -58,7 +59,7 @@ class Layer(Module):
 
     def __getstate__(self) -> dict[str, Any]:
         self._restore_codes()
-        return super().__getstate__() | {"_format": self._format.text}
+        return super().__getstate__() | {"_format": self._format.text, "_watch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         power_of_two, bias = state.pop("power_of_two", False), state["_parameters"].get("bias")
@@ -180,7 +181,16 @@ class Layer(Module):
         """Holds those very tensors as one of its matrices or stacks. Float values are quantised."""
         if fault := weight._replace(format=self._format).misfit(self._shape(name)):
             raise ValueError(f"{name} {fault}")
-        weight = Weight.of(weight.data, self._format) if weight.scales is None else weight
+        self._replace(name, Weight.of(weight.data, self._format) if weight.scales is None else weight)
+
+    def freeze(self, name: str, values: Tensor, sharding: Sharding | None) -> None:
+        """Holds those float values as one of its matrices or stacks; or this rank's shard of them."""
+        if sharding is None:
+            return self.adopt(name, Weight(values))
+        self._shard(name, sharding)
+        self._replace(name, self._take({name: values.detach()}, "", name, sharding.shape))  # type: ignore[arg-type]
+
+    def _replace(self, name: str, weight: Weight) -> None:
         weights = Layer.weights(self) | {name: weight._replace(format=self._format)}
         self._hold(weights, [x for x in weights.values() if not x.data.is_meta] or [weights[name]])
 
@@ -212,8 +222,19 @@ class Layer(Module):
     # What other libraries see.
 
     def _shows_values(self, name: str) -> bool:
-        """While a loader or accelerate's new hook fills an open layer, they see the entry itself."""
-        return name in self._MATRICES and not self.trainable and (not self.is_open or "_hf_hook" in self.__dict__)
+        """Whoever fills an open layer sees the entry itself: a loader, or accelerate as it walks the parameters."""
+        if name not in self._MATRICES or self.trainable:
+            return False
+        return not self.is_open or ("_hf_hook" in self.__dict__ and not self._is_walked)
+
+    def named_parameters(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Parameter]]:
+        """Offloading casts an entry to the type of its attribute before each transfer, which would cost more."""
+        for item in super().named_parameters(*arguments, **keywords):
+            try:
+                vars(self)["_is_walked"] = True
+                yield item
+            finally:
+                vars(self)["_is_walked"] = False
 
     def _values(self, name: str) -> Tensor:
         weight = self.held(name)
@@ -251,6 +272,11 @@ class Layer(Module):
             getattr(self, name).data = value
         else:
             self._tensors[name + data_suffix(self._format)] = value
+
+    def train(self, mode: bool = True) -> Any:
+        if self._watch:
+            self._watch(mode)
+        return super().train(mode)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         if requires_grad and not self.trainable:
@@ -305,10 +331,10 @@ class Layer(Module):
             return
         for name in self._MATRICES:
             if is_dtensor(data := entries[name + data_suffix(self._format)]):
-                self.shard(name, Sharding.of(data, (*data.shape[:-2], *self._shape(name)[-2:])))
+                self._shard(name, Sharding.of(data, (*data.shape[:-2], *self._shape(name)[-2:])))
         self._hold(Layer.weights(self))
 
-    def shard(self, name: str, sharding: Sharding) -> None:
+    def _shard(self, name: str, sharding: Sharding) -> None:
         """From now on it takes only this rank's part of that matrix."""
         self._shardings[name], self._hf_quantized_needs_local_tp = sharding, True
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from finegemm.base.formats import E4M3, Format
 from finegemm.base.quantized import from_parts
 from finegemm.nn.layer import Layer
+from finegemm.nn.sharding import Sharding, is_dtensor
 from finegemm.nn.weight import Weight, format_for_layers
 from finegemm.ops import matmul, training
 from finegemm.ops.checks import FLOATS
@@ -39,7 +40,8 @@ class Dense(Layer):
         if trainable:
             self.weight = weight
         else:
-            self._hold({"weight": Weight.of(rows, format)})
+            self._hold({"weight": Weight.blank(torch.empty(rows.shape, device="meta"), format)})
+            self.freeze("weight", rows, Sharding.of(rows, tuple(rows.shape)) if is_dtensor(rows) else None)
             bias = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", bias)  # type: ignore[arg-type]
 

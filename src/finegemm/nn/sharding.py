@@ -35,6 +35,11 @@ class Sharding(NamedTuple):
     def of(cls, x: Any, shape: tuple[int, ...]) -> "Sharding":
         return cls(x.device_mesh, tuple(x.placements), shape)
 
+    def with_axes(self, axes: tuple[int, ...]) -> "Sharding":
+        """What cut axis i cuts axes[i], and in plain ranges: gate and up, which shared an axis, are now apart."""
+        placements = (_library().Shard(axes[x.dim]) if hasattr(x, "dim") else x for x in self.placements)
+        return self._replace(placements=tuple(placements))
+
     def _axis(self, placement: Any) -> int | None:
         """That it cuts: -1 for K, -2 for N, -3 for experts."""
         return placement.dim % len(self.shape) - len(self.shape) if hasattr(placement, "dim") else None

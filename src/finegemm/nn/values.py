@@ -84,7 +84,7 @@ class Values(Tensor):
                 return [first._view(lambda x, i=i: func(x, *rest, **kwargs)[i]) for i in range(len(found))]  # type: ignore[misc]
             # accelerate moves `weight`, and stores the result as the layer's data.
             device = kwargs.get("device") if func is aten._to_copy.default else None
-            if device not in (None, torch.device("meta")) and kwargs.get("dtype") in (None, first.dtype):
+            if device is not None and kwargs.get("dtype") in (None, first.dtype):
                 codes = first.codes.to(device, copy=True)
                 moved = first.weight.map(lambda x: x.to(device, copy=True))
                 return Values(moved, codes, first.whole.dtype, None, first.path)

@@ -1,0 +1,292 @@
+"""Converted and loaded models in peft, Trainer, sentence-transformers, accelerate and torch.distributed.checkpoint."""
+
+import copy
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from models import assert_similar, logits, small_model, transformers
+from support import BF16, FP32
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+
+import finegemm as fg
+
+accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
+
+FORMATS = {name: {"format": name} for name in ("fp8", "mxfp8", "mxfp4", "nvfp4", "int4", "int8")}
+FORMATS["fp8-tensor"] = {"block": (None, None)}
+EVERY_FORMAT = pytest.mark.parametrize("format", FORMATS)
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+TOKENS = torch.arange(24).view(2, 12) * 7
+
+
+@functools.cache
+def _original(kind, dtype):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        return small_model(kind, dtype, num_hidden_layers=1, tie_word_embeddings=False)
+
+
+def original(kind="qwen3", dtype=BF16):
+    return copy.deepcopy(_original(kind, dtype)).to(DEVICE)
+
+
+@pytest.fixture(params=["converted", "loaded"])
+def quantised(request, tmp_path):
+    def make(format, kind="qwen3", dtype=BF16, **keywords):
+        model = fg.convert(original(kind, dtype), **FORMATS[format], **keywords)
+        if request.param == "converted":
+            return model
+        model.save_pretrained(tmp_path / "base")
+        return fg.load(tmp_path / "base", device=DEVICE, **keywords)
+
+    return make
+
+
+def layers_of(model):
+    return {name: x for name, x in model.named_modules() if isinstance(x, fg.nn.Linear | fg.nn.Experts)}
+
+
+@torch.no_grad()
+def in_floats(model, kind="qwen3", dtype=BF16):
+    """transformers' own model, with the values that the dense layers of this one hold."""
+    plain = original(kind, dtype)
+    for name, layer in layers_of(model).items():
+        plain.get_submodule(name).weight.copy_(layer.weight)
+    return plain
+
+
+def tolerance(format):
+    return 0.08 if format.startswith("fp8") else 0.02  # with activations in FP8, or in BF16
+
+
+def lora(targets="all-linear", **options):
+    """Its adapters change the model from the start."""
+    torch.manual_seed(2)
+    return peft.LoraConfig(**{"r": 4, "lora_alpha": 1, "target_modules": targets, "init_lora_weights": False} | options)
+
+
+def gradients(model):
+    model(TOKENS.to(DEVICE), labels=TOKENS.to(DEVICE)).loss.backward()
+    return {name: x.grad for name, x in model.named_parameters() if x.requires_grad}
+
+
+@EVERY_FORMAT
+def test_lora_learns_as_on_the_float_model_and_its_adapter_loads(quantised, format, tmp_path):
+    base = quantised(format)
+    plain, before = peft.get_peft_model(in_floats(base), lora()), logits(base)
+    model = peft.get_peft_model(copy.deepcopy(base), lora())
+    assert_similar(logits(model), logits(plain), tolerance(format))
+    assert (logits(model) - before).norm() > 0.2 * before.norm()
+    found, expected = gradients(model.train()), gradients(plain)
+    assert found.keys() == expected.keys()
+    assert len(found) == 14
+    for name, gradient in found.items():
+        assert gradient.dtype == FP32
+        assert_similar(gradient, expected[name], 3 * tolerance(format))
+    model.eval().save_pretrained(tmp_path / "adapter")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "adapter")), logits(model))
+    base.load_adapter(str(tmp_path / "adapter"))
+    assert_similar(logits(base), logits(model), tolerance(format))
+
+
+@pytest.mark.parametrize(
+    ("format", "kind", "options", "safe"),
+    [
+        *((format, "qwen3", {}, False) for format in FORMATS),
+        ("nvfp4", "qwen3", {}, True),
+        ("int8", "qwen3", {"use_dora": True}, False),
+        ("fp8", "gpt2", {"fan_in_fan_out": True}, False),
+        ("int4", "gpt2", {"fan_in_fan_out": True}, True),
+    ],
+)
+def test_merging_quantises_the_merged_floats_with_a_warning(format, kind, options, safe):
+    base = fg.convert(original(kind), **FORMATS[format])
+    plain, model = (peft.get_peft_model(x, lora(**options)) for x in (in_floats(base, kind), base))
+    with pytest.warns(UserWarning, match="as by merging an adapter"):
+        merged = model.merge_and_unload(safe_merge=safe)
+    expected = fg.convert(plain.merge_and_unload(safe_merge=safe), **FORMATS[format], skip="lm_head")
+    for name, layer in layers_of(expected).items():
+        assert torch.equal(merged.get_submodule(name).weight, layer.weight)
+
+
+def test_merging_into_a_trainable_conv1d_keeps_its_orientation():
+    models = [peft.get_peft_model(x, lora()) for x in (original("gpt2"), fg.convert(original("gpt2"), True))]
+    torch.testing.assert_close(*(model.merge_and_unload().state_dict() for model in models), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_convert_leaves_adapters_alone(format, kind):
+    options = {"modules_to_save": ["lm_head"], "fan_in_fan_out": kind == "gpt2"}
+    first = fg.convert(peft.get_peft_model(original(kind), lora(**options)), **FORMATS[format])
+    second = peft.get_peft_model(fg.convert(original(kind), **FORMATS[format], skip="lm_head"), lora(**options))
+    assert layers_of(first).keys() == layers_of(second).keys()
+    assert all(name.endswith(".base_layer") for name in layers_of(first))
+    assert torch.equal(logits(first.eval()), logits(second.eval()))
+    assert gradients(first).keys() == gradients(second).keys()
+
+
+def test_adapters_on_experts_need_float_experts():
+    def adapted(model):
+        return peft.get_peft_model(model, lora(["q_proj"], target_parameters=["experts.down_proj"]))
+
+    expected = logits(adapted(original("qwen3_moe")))
+    with pytest.warns(UserWarning, match="an adapter adds to its parameters"):
+        late = fg.convert(adapted(original("qwen3_moe")))
+    for model in late, *(adapted(fg.convert(original("qwen3_moe"), *how)) for how in ([True], [False, "experts"])):
+        assert_similar(logits(model), expected)
+    with pytest.warns(UserWarning, match=r"targets parameters such as .*experts.down_proj, but those are quantised"):
+        adapted(fg.convert(original("qwen3_moe"))).eval()
+
+
+def test_a_frozen_layer_that_peft_is_to_train_gets_a_warning():
+    model = peft.get_peft_model(fg.convert(original()), lora(modules_to_save=["lm_head"]))
+    with pytest.warns(UserWarning, match="peft is to train lm_head, but it is frozen"):
+        model.train()
+
+
+def train(model, folder, steps, resume=False):
+    """The loss of each step."""
+    options = {"max_steps": steps, "logging_steps": 1, "save_steps": 2, "learning_rate": 3e-3, "report_to": []}
+    options |= {"lr_scheduler_type": "constant", "disable_tqdm": True, "dataloader_pin_memory": False}
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, **options), train_dataset=data)
+    trainer.train(resume_from_checkpoint=resume)
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])
+def test_trainer_trains_and_resumes_lora(quantised, format, tmp_path):
+    def adapted():
+        model = peft.prepare_model_for_kbit_training(quantised(format))
+        model.gradient_checkpointing_enable()
+        return peft.get_peft_model(model, lora(init_lora_weights=True, lora_alpha=16))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "finegemm: .*(frozen|adapter)")
+        losses = train(adapted(), tmp_path / "run", 3)
+    assert losses[2] < losses[0] - 0.5
+    (tmp_path / "run" / "checkpoint-3").rename(tmp_path / "later")
+    assert train(adapted(), tmp_path / "run", 3, resume=True) == pytest.approx(losses, rel=1e-3)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_trainer_trains_saves_and_resumes_the_model_itself(training, tmp_path):
+    model = fg.convert(original("qwen3_moe", FP32), training)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        losses = train(model, tmp_path / "run", 3)
+    assert sum("layers are frozen" in str(x.message) for x in caught) == (not training)
+    assert losses[2] < losses[0] - training
+    saved = fg.load(tmp_path / "run" / "checkpoint-3", device=DEVICE, training=training)
+    assert torch.equal(logits(saved.eval()), logits(model.eval()))
+    (tmp_path / "run" / "checkpoint-3").rename(tmp_path / "later")
+    resumed = fg.convert(original("qwen3_moe", FP32), training)
+    assert train(resumed, tmp_path / "run", 3, resume=True) == pytest.approx(losses, rel=1e-3)
+
+
+@EVERY_FORMAT
+def test_sentence_transformers_saves_a_model_that_it_reads_back(format, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    sizes = {"vocab_size": 8, "hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
+    transformers.BertModel(
+        transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    ).save_pretrained(tmp_path)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
+    model = fg.convert(library.SentenceTransformer(str(tmp_path)), **FORMATS[format])
+    assert len(layers_of(model)) == 7
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    # It calls `forward` itself, which skips the hook by which compressed-tensors would decompress the model.
+    plainly = (
+        {} if format == "fp8" else {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+    )
+    ours, theirs = (
+        library.SentenceTransformer(str(tmp_path / "saved"), model_kwargs=keywords)
+        for keywords in ({"quantization_config": fg.QuantizationConfig()}, plainly)
+    )
+    expected, *found = (x.encode(["a b c", "c a"], convert_to_tensor=True) for x in (model, ours, theirs))
+    assert torch.equal(found[0], expected)
+    assert_similar(found[1], expected, tolerance(format))
+
+
+@EVERY_FORMAT
+def test_resizing_the_embeddings_keeps_the_values_of_the_head(quantised, format):
+    model = quantised(format)
+    values, before = model.lm_head.weight.clone(), logits(model)
+    model.resize_token_embeddings(260, mean_resizing=format == "fp8")
+    assert torch.equal(model.lm_head.weight[:256], values)
+    assert logits(model).shape[-1] == 260
+    assert_similar(logits(model)[..., :256], before, tolerance(format))
+
+
+def offloaded(model, how, folder):
+    if how == "cpu":
+        return accelerate.cpu_offload(model, DEVICE)
+    if how == "disk":
+        return accelerate.disk_offload(model, folder, DEVICE, offload_buffers=True)
+    places = {name: DEVICE.index or 0 if DEVICE.type == "cuda" else "cpu" for name, _ in model.model.named_children()}
+    places = {f"model.{name}": place for name, place in places.items()} | {"lm_head": places["norm"]}
+    places["lm_head" if how == "head" else "model.layers"] = "disk"
+    return accelerate.dispatch_model(model, places, offload_dir=folder)
+
+
+def in_memory(model):
+    return [name for name, x in model.state_dict().items() if ".layers." in name and not x.is_meta]
+
+
+@torch.no_grad()
+def offloaded_logits(model):
+    return model(TOKENS.to(DEVICE)).logits
+
+
+@EVERY_FORMAT
+@pytest.mark.parametrize(("how", "kind"), [("cpu", "gpt_oss"), ("disk", "gpt2"), ("layers", "qwen3_moe")])
+def test_offloading_changes_no_bit(format, how, kind, tmp_path):
+    model = fg.convert(original(kind), **FORMATS[format])
+    expected, state = logits(model), copy.deepcopy(model.state_dict())
+    offloaded(model, how, tmp_path)
+    for _ in range(2):
+        assert torch.equal(offloaded_logits(model), expected)
+        assert all(x.is_meta for layer in list(layers_of(model).values())[:-1] for x in layer.state_dict().values())
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert not any(layer.is_open for layer in layers_of(model).values())
+    assert {key: x.dtype for key, x in model.state_dict().items()} == {key: x.dtype for key, x in state.items()}
+    assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("how", ["cpu", "layers", "head"])
+@pytest.mark.parametrize(("format", "training"), [("fp8", False), ("int4", False), ("fp8", True)])
+def test_convert_takes_layers_with_accelerates_hooks(format, training, how, tmp_path):
+    expected = fg.convert(original("qwen3_moe"), training, **FORMATS[format])
+    model = fg.convert(offloaded(original("qwen3_moe"), how, tmp_path), training, **FORMATS[format])
+    assert layers_of(model).keys() == layers_of(expected).keys()
+    assert torch.equal(offloaded_logits(model), logits(expected))
+    assert bool(in_memory(model)) == (how == "head")
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])
+def test_adapters_load_and_merge_on_an_offloaded_model(format, tmp_path):
+    whole = peft.get_peft_model(fg.convert(original(), **FORMATS[format]), lora())
+    model = peft.get_peft_model(fg.convert(original(), **FORMATS[format]), lora())
+    accelerate.cpu_offload(model, DEVICE)
+    assert torch.equal(offloaded_logits(model), logits(whole))
+    with pytest.warns(UserWarning, match="as by merging"):
+        model, whole = model.merge_and_unload(), whole.merge_and_unload()
+    assert torch.equal(offloaded_logits(model), logits(whole))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(("format", "training"), [*((format, False) for format in FORMATS), ("fp8", True)])
+def test_a_distributed_checkpoint_restores_every_bit(format, training, tmp_path):
+    model, other = (fg.convert(original("qwen3_moe"), training, **FORMATS[format]) for _ in range(2))
+    dcp.save(get_model_state_dict(model), checkpoint_id=tmp_path)
+    for full in False, True:
+        for layer in layers_of(other).values():
+            layer.reset_parameters()
+        dcp.load(state := get_model_state_dict(other), checkpoint_id=tmp_path)
+        set_model_state_dict(other, state, options=StateDictOptions(full_state_dict=full))
+        assert torch.equal(logits(other), logits(model))
