@@ -81,7 +81,7 @@ def _switch(folder: Path, stage: Path, is_ours: Callable[[str], bool]) -> None:
 
 @contextmanager
 def replacing(folder: Path, is_ours: Callable[[str], bool]) -> Iterator[Path]:
-    """Gives an empty folder to fill. Its files then replace their namesakes in `folder`, and all whose names are ours."""
+    """Gives an empty folder to fill. Its files then replace their namesakes in `folder`, and all that are ours."""
     folder = folder.expanduser().resolve()
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; expected a folder")

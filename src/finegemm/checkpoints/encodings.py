@@ -66,7 +66,11 @@ class Fp8(Encoding):
         return {key: data, key.removesuffix("weight") + "scale" if self.is_v4 else key + SCALE_SUFFIX: scales}
 
     def section(self, layers: Sequence[Outline], floats: Sequence[str]) -> dict[str, Any]:
-        found = {"quant_method": self.format.name, "activation_scheme": "dynamic", "modules_to_not_convert": floats}
+        found: dict[str, Any] = {
+            "quant_method": self.format.name,
+            "activation_scheme": "dynamic",
+            "modules_to_not_convert": floats,
+        }
         found |= {"fmt": "e4m3", "weight_block_size": list(self.format.block)}
         found |= {"scale_fmt": "ue8m0"} if all(layer.format.power_of_two for layer in layers) else {}
         return found | ({"expert_dtype": "fp4"} if any(layer.format.name == "mxfp4" for layer in layers) else {})
@@ -118,9 +122,9 @@ class CompressedTensors(Encoding):
             }
         return {key + suffix: x for suffix, x in found.items()}
 
-    def _group(self, format: Format, targets: Iterable[str]) -> dict[str, Any]:
+    def _group(self, format: Format, targets: Iterable[str], is_ragged: bool) -> dict[str, Any]:
         (rows, columns), is_float = format.block, format.name in self._PACKINGS
-        weights = {"num_bits": format.bits, "type": "float" if is_float else "int", "dynamic": False}
+        weights: dict[str, Any] = {"num_bits": format.bits, "type": "float" if is_float else "int", "dynamic": False}
         weights["symmetric"] = not format.zero_points
         if columns == WHOLE:
             weights["strategy"] = "tensor" if rows == WHOLE else "channel"
@@ -131,7 +135,7 @@ class CompressedTensors(Encoding):
         if format.name in ("mxfp8", "mxfp4", "nvfp4"):
             weights["scale_dtype"] = "torch.float8_e4m3fn" if format.global_scale else "torch.uint8"
         inputs = None
-        if format.is_block_fp8 or format.is_rowwise_fp8:
+        if format.is_rowwise_fp8 or (format.is_block_fp8 and not is_ragged):  # it has no partial groups of inputs
             inputs = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
             inputs |= {"strategy": "group", "group_size": 128} if format.is_block_fp8 else {"strategy": "token"}
         packing = f"{self._PACKINGS.get(format.name, 'pack')}-quantized"
@@ -142,7 +146,10 @@ class CompressedTensors(Encoding):
         for format, _, kind, names in layers:
             patterns = names if kind == "linear" else [rf"re:{re.escape(name)}\.\d+\.\w+$" for name in names]
             targets.setdefault(format.as_read, []).extend(patterns)
-        groups = [self._group(format, names if len(targets) > 1 else ["Linear"]) for format, names in targets.items()]
+        ragged = {layer.format.as_read for layer in layers if layer.shapes[0][-1] % 128}
+        groups = [
+            self._group(x, names if len(targets) > 1 else ["Linear"], x in ragged) for x, names in targets.items()
+        ]
         packings = {group["format"] for group in groups}
         return {
             "quant_method": "compressed-tensors",

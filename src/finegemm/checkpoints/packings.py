@@ -286,7 +286,8 @@ def stored_in(entries: dict[str, Entry], scheme: Scheme | None) -> dict[str, Sto
         parts = {"data": entry}
         for role, suffixes in _SUFFIXES.items():
             keys = [name + x for x in suffixes] + [module + x for x in _SIBLINGS.get(role, ()) if module]
-            parts |= {role: entries[x] for x in reversed(keys) if x in entries}
+            if part := next((entries[x] for x in keys if x in entries), None):
+                parts[role] = part
         if "scales" in parts and scheme:
             found[name] = _identified(name, parts, scheme)
             taken |= {part.name for part in parts.values()}

@@ -4,11 +4,11 @@ It gives the formats that the checkpoint's matrices may have. Which matrix has w
 targets and exclusions are not read: they name modules as one version of one library does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from finegemm.base.formats import Format, format_of
-from finegemm.nn.weight import format_for_layers, title
+from finegemm.nn.weight import format_for_layers
 
 
 class Kind(NamedTuple):
@@ -22,14 +22,15 @@ class Scheme(NamedTuple):
     kinds: tuple[Kind, ...]
     has_kv_cache: bool = False  # a quantised one
 
-    def differences(self) -> list[str]:
-        """What the checkpoint asks for, and our layers do otherwise."""
+    def differences(self, names: Iterable[str] = ()) -> list[str]:
+        """What the checkpoint asks for, also by the names of its tensors, and our layers do otherwise."""
         found = [
-            f"activations in {kind.activations} for {title(kind.format)}, where finegemm uses {own or '16 bits'}"
+            f"activations in {kind.activations}, where finegemm uses {own or '16 bits'}"
             for kind in self.kinds
             if kind.activations not in (None, own := activations_for(kind.format))
         ]
-        return [*dict.fromkeys(found), *["a quantised KV cache, where finegemm keeps floats"] * self.has_kv_cache]
+        has_kv_cache = self.has_kv_cache or any(name.endswith((".k_scale", ".kv_scale")) for name in names)
+        return [*dict.fromkeys(found), *["a quantised KV cache, where finegemm keeps floats"] * has_kv_cache]
 
 
 def _activations(number: str, span: str | int, is_dynamic: Any = True) -> str:
@@ -53,7 +54,10 @@ class _Section:
     def __init__(self, content: Any, path: str) -> None:
         if not isinstance(content, dict):
             raise ValueError(f"{path} is {content!r}; expected an object")
-        self.content, self.path, self.get = content, path, content.get
+        self.content, self.path = content, path
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.content.get(key, default)
 
     def child(self, key: str) -> "_Section":
         return _Section(self.get(key), f"{self.path}.{key}")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from finegemm.base.optional import need
-from finegemm.nn.conversion import Skip
+from finegemm.nn.obstacles import Skip
 from finegemm.ops.checks import RESULT_TYPES, check_switch
 
 
@@ -24,8 +24,8 @@ def load(
 ) -> Any:
     """A transformers model whose linear layers and experts are finegemm's.
 
-    It calls `from_pretrained` of the checkpoint's architecture with a `QuantizationConfig`. Unlike that, it runs no code
-    that a checkpoint names, and refuses one that lacks a tensor.
+    It calls `from_pretrained` of the checkpoint's architecture with a `QuantizationConfig`. Unlike that, it runs no
+    code that a checkpoint names, and refuses one that lacks a tensor.
 
     Args:
         source: a folder, or a model's name on the Hugging Face hub.
@@ -44,6 +44,13 @@ def load(
     config = quantizer.QuantizationConfig(format, block, skip=skip, training=training)
     with opening.progress_bars(progress):
         return opening.from_pretrained(source, config, device, dtype=dtype, **keywords)
+
+
+def came_quantized(model: Any) -> bool:
+    """Whether a model from `load` had quantised matrices in its checkpoint."""
+    from finegemm.integrations.transformers import companions
+
+    return vars(model)[companions.RECORD]["is_quantized"]
 
 
 def save(model: Any, folder: str | os.PathLike[str], *, progress: bool = True) -> None:

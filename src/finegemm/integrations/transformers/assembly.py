@@ -21,7 +21,7 @@ def _format_of(matrix: Matrix) -> Format | None:
     if 1 < (height := format.block[0]) < WHOLE:
         starts = [x.rows.start if isinstance(x.rows, range) and x.rows.step == 1 else 1 for x in matrix]
         return None if any(edge % height for edge in (*starts, *(len(x.rows) for x in matrix[:-1]))) else format
-    if len({(piece.source.name, piece.index) for piece in matrix}) == 1:
+    if len({(piece.source.name, piece.place) for piece in matrix}) == 1:
         return format
     if any(source.has_order for source in sources):
         return None
@@ -53,7 +53,8 @@ def _rows(weight: Weight, rows: range | Tensor, format: Format) -> Weight:
 
 def _below(weights: list[Weight]) -> Weight:
     parts = {name: [getattr(x, name) for x in weights] for name in ("data", "scales", "zero_points")}
-    return weights[0]._replace(**{name: torch.cat(x) for name, x in parts.items() if x[0] is not None})
+    joined: dict[str, Any] = {name: torch.cat(x) for name, x in parts.items() if x[0] is not None}
+    return weights[0]._replace(**joined)
 
 
 def assembled(outline: Weight, matrices: Sequence[Matrix], dtype: torch.dtype, device: Any) -> Weight:

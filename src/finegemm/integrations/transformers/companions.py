@@ -1,10 +1,9 @@
-"""What a saved checkpoint takes along from the one that the model came from: tensors that the model has no use for, such
-as a multi-token-prediction layer's, and the tokenizer."""
+"""What a saved checkpoint takes along from the model's source: the tensors that it does not use, and the tokenizer."""
 
 import re
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,10 @@ from finegemm.checkpoints import shards
 from finegemm.checkpoints.folder import Folder, commit_of
 from finegemm.checkpoints.packings import NEEDLESS, Stored, stored_in
 from finegemm.checkpoints.scheme import scheme_of
+from finegemm.integrations.transformers.matching import Matching
 from finegemm.integrations.transformers.routing import Group, groups_of
 
-_RECORD = "_finegemm_source"  # a plain dict, since pickles of the model hold it
+RECORD = "_finegemm_source"  # a plain dict, since pickles of the model hold it
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -28,24 +28,29 @@ _PROCESSOR_FILES = (
 _EXTRA_LAYERS = re.compile("(nextn|mtp).*layers|num_mtp_modules")  # in a config's keys
 
 
-def _worth_keeping(groups: Mapping[str, Group], unused: list[Stored]) -> list[str]:
+def _worth_keeping(groups: Iterable[Group], unused: list[Stored]) -> list[str]:
     """Not those beside a matrix that the model uses, which may be saved in another form."""
-    used = {source.name.removesuffix(".weight") for group in groups.values() for source in group.sources}
+    used = {source.name.removesuffix(".weight") for group in groups for source in group.sources}
     return [x.name for x in unused if x.name.rpartition(".")[0] not in used and not NEEDLESS.search(x.name)]
 
 
-def remember(model: Any, file: Path, groups: Mapping[str, Group], unused: list[Stored]) -> None:
+def remember(model: Any, file: Path, matching: Matching) -> None:
     """Of a model that was just loaded, and one of its files."""
     is_local = Path(model.name_or_path).is_dir()
     origin = {"source": str(file.parent)} if is_local else {"source": model.name_or_path, "revision": commit_of(file)}
-    vars(model)[_RECORD] = {"origin": origin, "folder": str(file.parent), "unused": _worth_keeping(groups, unused)}
+    vars(model)[RECORD] = {
+        "origin": origin,
+        "folder": str(file.parent),
+        "unused": _worth_keeping(matching.results, matching.unused),
+        "is_quantized": any(group.is_quantized for group in matching.results),
+    }
 
 
 def _layers(config: dict[str, Any]) -> Any:
     return (config.get("text_config") or config).get("num_hidden_layers")
 
 
-def _unused_in(folder: Folder, model: Any, state: Mapping[str, Any], names: list[str] | None) -> list[Stored]:
+def _unused_in(folder: Folder, model: Any, state: dict[str, Any], names: list[str] | None) -> list[Stored]:
     """None of them, if the model is now another one: with another head, or fewer layers."""
     config = folder.json("config.json") or {}
     if type(model).__name__ not in (config.get("architectures") or ()) or _layers(config) not in (
@@ -58,13 +63,14 @@ def _unused_in(folder: Folder, model: Any, state: Mapping[str, Any], names: list
     stored = stored_in(shards.entries_of(folder), scheme_of(section, config) if section else None)
     if names is None:
         groups, unused = groups_of(stored, model, state, get_model_conversion_mapping(model))
-        names = _worth_keeping(groups, unused) if 2 * len(unused) < len(stored) else []  # else its keys were mapped
+        has_key_mapping = 2 * len(unused) > len(stored)
+        names = [] if has_key_mapping else _worth_keeping(groups.values(), unused)
     return [stored[name] for name in names]
 
 
-def unused_tensors(model: Any, state: Mapping[str, Any], config: Any) -> list[Stored]:
+def unused_tensors(model: Any, state: dict[str, Any], config: Any) -> list[Stored]:
     """If they are out of reach, it warns, and makes the config say so. `state` has the float model's keys."""
-    record = vars(model).get(_RECORD)
+    record = vars(model).get(RECORD)
     if (record and not record["unused"]) or not model.name_or_path:
         return []
     try:
@@ -95,7 +101,7 @@ def _tokenizer(folder: Folder) -> Any:
 
 def bring_tokenizer(model: Any, new: Path, folder: Path) -> None:
     """Into `new`, together with any processor's settings, unless `folder` has them already."""
-    origin = vars(model).get(_RECORD, {}).get("origin") or {"source": model.name_or_path}
+    origin = vars(model).get(RECORD, {}).get("origin") or {"source": model.name_or_path}
     try:
         source = Folder(**origin)
         source.find("config.json")

@@ -54,6 +54,12 @@ class Naming:
                 groups.setdefault(name, []).append(key)
         return names, list(groups.values())
 
+    def of_modules(self, names: list[str]) -> dict[str, str]:
+        """The published names of those that are only renamed, and as a whole, so that their scales follow."""
+        keys = self.sorted(f"{name}.{last}" for name in names for last in ("weight", "other"))[0]
+        found = {name: keys.get(f"{name}.weight", "").removesuffix(".weight") for name in names}
+        return {name: x for name, x in found.items() if keys.get(f"{name}.other") == f"{x}.other"}
+
     def without_converters_of_weights(self) -> "Naming":
         """Under compressed-tensors, transformers takes whatever these would read for quantised."""
         spared = [x for x in _converters(self.transforms) if all(".weight" in y[-8:] for y in x.source_patterns)]

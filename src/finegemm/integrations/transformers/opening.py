@@ -1,10 +1,13 @@
 """What `load` adds to `from_pretrained`: it finds the class, keeps code from running, and refuses what is missing."""
 
+import json
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ from finegemm.checkpoints.folder import HUB_OPTIONS, Folder
 from finegemm.integrations.transformers.quantizer import QuantizationConfig
 
 # transformers would fetch and run, or unpickle, what these entries of a config name.
-_NAMING_CODE = re.compile("auto_map|custom_pipelines|transformers_weights|.*_implementation.*")
+_NAMING_CODE = re.compile("auto_map|configuration_files|custom_pipelines|transformers_weights|.*_implementation.*")
 
 
 @contextmanager
@@ -67,8 +70,11 @@ def _class_and_keywords(folder: Folder, keywords: dict[str, Any]) -> tuple[Any, 
         model_class = _class_of(content)
         if "config" not in keywords:
             own = {key: keywords.pop(key) for key in ("dtype", "attn_implementation") if key in keywords}
-            make = model_class.config_class.from_dict
-            config, keywords = make(_without_code(content), return_unused_kwargs=True, **keywords)
+            with tempfile.TemporaryDirectory() as place:  # transformers decodes only what it reads from a file
+                Path(place, "config.json").write_text(json.dumps(_without_code(content)), encoding="utf-8")
+                config, keywords = model_class.config_class.from_pretrained(
+                    place, return_unused_kwargs=True, **keywords
+                )
             keywords |= own | {"config": config}
     if "generation_config" not in keywords and (content := folder.json("generation_config.json")):
         with _blaming(folder.source, "generation_config.json"):

@@ -23,7 +23,8 @@ from transformers.core_model_loading import (
 )
 from transformers.distributed.sharding_utils import DtensorShardOperation
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -31,12 +32,13 @@ from finegemm.base.formats import Format
 from finegemm.checkpoints import packings, shards
 from finegemm.checkpoints.folder import Folder, commit_of
 from finegemm.checkpoints.scheme import Scheme, scheme_of
-from finegemm.integrations.transformers import companions, saving
+from finegemm.integrations.transformers import companions, form
 from finegemm.integrations.transformers.loading import Loading
+from finegemm.integrations.transformers.matching import Matching
 from finegemm.integrations.transformers.routing import SingleExperts
-from finegemm.nn.conversion import Skip
 from finegemm.nn.experts import Experts
 from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, PROJECTIONS
+from finegemm.nn.obstacles import Skip
 from finegemm.nn.sharding import is_dtensor
 from finegemm.nn.state import data_suffix
 from finegemm.nn.weight import format_for_layers, title
@@ -140,7 +142,7 @@ class Quantizer(HfQuantizer):
         self.files: list[Path] = []
         self.loading: Loading | None = None
 
-    is_trainable = is_compileable = True  # type: ignore[assignment]
+    is_trainable = is_compileable = True
 
     def is_serializable(self) -> bool:
         return True
@@ -192,21 +194,20 @@ class Quantizer(HfQuantizer):
         scheme = self._scheme(entries)
         stored = packings.stored_in(entries, scheme)
         self.transforms = copy.deepcopy(weight_conversions)  # they remember what they have seen
-        format = self._format_for_floats(stored)
-        self.loading = loading = Loading(self.model, stored, self.transforms, format, config.skip, config.training)
-        for key, source in loading.misfits_by_key.items() if config.is_strict else ():
-            raise ValueError(f"{source} has shape {source.shape}; expected {tuple(loading.state[key].shape)}")
-        if scheme and (differences := scheme.differences()):
-            warnings.warn(
-                f"finegemm: {self.model.name_or_path} asks for {'; and for '.join(differences)}", stacklevel=2
-            )
+        format, matching = self._format_for_floats(stored), Matching(self.model, stored, self.transforms)
+        for key in matching.misfits if config.is_strict else ():
+            matching.refuse_misfit(key)
+        self.loading = loading = Loading(self.model, matching, format, config.skip, config.training)
+        needless = {source.name for source in matching.unused if scheme and packings.NEEDLESS.search(source.name)}
+        if scheme and (differences := "; and for ".join(scheme.differences(needless))):
+            warnings.warn(f"finegemm: {self.model.name_or_path} asks for {differences}", stacklevel=2)
         if not loading.jobs:
             return weight_conversions
         self._extend_parallel_plans(loading)
         self._spare_from_initialisation(loading)
         renamings = [x for x in copy.deepcopy(weight_conversions) if isinstance(x, WeightRenaming)]
         renamed = {name: rename_source_key(name, renamings, [])[0] for name in sorted(entries, key=dot_natural_key)}
-        keys = {renamed[name] for name in loading.taken}
+        keys = {renamed[name] for name in loading.taken | needless}
         return [
             _Handover(keys, next(iter(loading.jobs)), functools.partial(self._results, loading)),
             *weight_conversions,
@@ -233,8 +234,8 @@ class Quantizer(HfQuantizer):
         def initialize_weights() -> None:
             del model.initialize_weights
             for name in loading.layers:
-                model.set_submodule(name, loading.originals[name])
-                for parameter in loading.originals[name].parameters():
+                model.set_submodule(name, loading.matching.candidates[name])
+                for parameter in loading.matching.candidates[name].parameters():
                     vars(parameter)["_is_hf_initialized"] = True
             model.initialize_weights()
             for name, layer in loading.layers.items():
@@ -273,11 +274,11 @@ class Quantizer(HfQuantizer):
         loading.finish()
         for name in "hf_quantizer", "is_quantized", "quantization_method":
             vars(model).pop(name, None)
-        has_other_names = any(isinstance(group, SingleExperts) for group in loading.groups.values())
+        has_other_names = any(isinstance(group, SingleExperts) for group in loading.matching.results)
         model._weight_conversions = None if has_other_names else [x for x in self.transforms if x.was_used()]
-        companions.remember(model, files[0], loading.groups, loading.unused)
+        companions.remember(model, files[0], loading.matching)
         del model.config.quantization_config
-        if section := saving.section_of(model):
+        if section := form.section_of(model):
             model.config.quantization_config = section
         return model.train(self.quantization_config.training)
 

@@ -20,8 +20,8 @@ from torch.nn import Module
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from finegemm.checkpoints.packings import Stored
-from finegemm.nn.conversion import is_conv1d
 from finegemm.nn.fused import FUSED, PROJECTIONS, joined, layout_of
+from finegemm.nn.obstacles import is_conv1d
 
 PROBE_COLUMNS = 4  # with two, interleaving them would not show
 _SINGLE_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
     source: Stored
     transposed: bool
-    index: int | None  # in a stack
+    place: int | None  # in a stack
     rows: range | Tensor
 
 
@@ -54,6 +54,19 @@ class Group:
         self.sources: list[Stored] = []
         self.patterns: list[str] = []
 
+    @property
+    def is_renaming(self) -> bool:
+        return self.converter is None and type(self) is Group
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(source.format for source in self.sources)
+
+    @property
+    def needs_us(self) -> bool:
+        """transformers could not load it."""
+        return self.is_quantized or type(self) is not Group
+
     def convert(self, tensors: Iterable[Tensor], model: Any) -> dict[str, Tensor]:
         """From a tensor for each source."""
         if self.converter is None:
@@ -64,13 +77,13 @@ class Group:
         found = converter.convert(self.target, model=model, config=model.config)
         return {key: x[0] if isinstance(x, list) else x for key, x in found.items()}
 
-    def fault(self) -> str:
-        """The likeliest reason why its tensors do not make the model's."""
+    def fault(self, experts: int) -> str:
+        """The likeliest reason why its tensors do not make the model's, which has at least so many experts."""
         numbered = [re.fullmatch(r"(.*\.)(\d+)(\.\D+)", source.name) for source in self.sources]
-        if len(self.sources) > 1 and all(numbered):
+        if not self.is_renaming and all(numbered):
             kinds = dict.fromkeys((match[1], match[3]) for match in numbered if match)
             names = {source.name for source in self.sources}
-            for number in range(max(int(match[2]) for match in numbered if match) + 1):
+            for number in range(max(experts, *(int(match[2]) + 1 for match in numbered if match))):
                 for name in (f"{start}{number}{end}" for start, end in kinds):
                     if name not in names:
                         return f"{self.sources[0].parts['data'].file.parent}: no safetensors file has {name}"
@@ -98,7 +111,7 @@ class SingleExperts(Group):
 
 
 def groups_of(
-    stored: Mapping[str, Stored], model: Any, state: Mapping[str, Any], transforms: list[Any]
+    stored: Mapping[str, Stored], model: Any, state: dict[str, Any], transforms: list[Any]
 ) -> tuple[dict[str, Group], list[Stored]]:
     """The groups by their targets, and the tensors that the model has no place for. `state` has its float tensors."""
     renamings = [x for x in transforms if isinstance(x, WeightRenaming)]

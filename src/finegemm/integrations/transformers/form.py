@@ -1,0 +1,104 @@
+"""Which of a model's layers stay quantised in its checkpoint, in which encoding, and under which names."""
+
+import re
+import warnings
+from typing import Any
+
+from finegemm.checkpoints import encodings
+from finegemm.checkpoints.encodings import CompressedTensors, Outline
+from finegemm.checkpoints.packings import Stored
+from finegemm.integrations.transformers.naming import Naming, transforms_of
+from finegemm.nn.experts import Experts
+from finegemm.nn.fused import FUSED, FUSED_BIASES, PROJECTIONS, is_llama4
+from finegemm.nn.layer import Layer
+from finegemm.nn.obstacles import is_candidate
+from finegemm.nn.weight import title
+
+
+def float_keys(layer: Layer) -> tuple[str, ...]:
+    """Of the module that it replaced."""
+    if isinstance(layer, Experts):
+        return FUSED + FUSED_BIASES * layer.has_bias
+    return ("weight",) if layer.bias is None else ("weight", "bias")
+
+
+class Form:
+    """With `with_masters`, trainable layers are quantised too. `transforms` replace the model's own."""
+
+    def __init__(self, model: Any, with_masters: bool, transforms: list[Any] | None = None) -> None:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        self.model, self.naming = model, Naming(model, transforms_of(model) if transforms is None else transforms)
+        self.layers = {
+            name: x for name, x in modules.items() if isinstance(x, Layer) and (with_masters or not x.trainable)
+        }
+        candidates = [name for name, module in modules.items() if is_candidate(module)]
+        self.module_names = self.naming.of_modules(candidates)
+        self.matrix_names: dict[str, dict[str, str]] = {}
+        outlines = {name: x for name, layer in self.layers.items() if (x := self._outline(name, layer))}
+        self.encoding = encodings.best(outlines, model.config.model_type.startswith("deepseek_v4"))
+        self.outlines = {name: x for name, x in outlines.items() if self.encoding.takes(x)}
+        self.floats = [x for name in candidates if name not in self.outlines for x in self._names_of(name)]
+        self.unrolled: set[str] = set()
+        if isinstance(self.encoding, CompressedTensors):
+            self.naming = self.naming.without_converters_of_weights()
+            takes_copies = (name for name, x in modules.items() if is_llama4(x) or getattr(x, "_takes_copies", False))
+            self.unrolled = {name for name in takes_copies if name not in self.outlines}
+            self.floats += [rf"re:{re.escape(x)}\..*" for name in sorted(self.unrolled) for x in self._names_of(name)]
+
+    def _names_of(self, name: str) -> list[str]:
+        return list(dict.fromkeys((name, self.module_names.get(name, name))))
+
+    def _outline(self, name: str, layer: Layer) -> Outline | None:
+        """None if transformers reads it only as floats."""
+        published, kind = self.module_names.get(name), "linear"
+        names = {"weight": f"{published}.weight"} if published and not layer.transposed else None
+        if isinstance(layer, Experts) and layer._takes_copies:
+            keys = (f"{i}.{part}.weight" for i in range(layer.num_experts) for part in PROJECTIONS)
+            kind, names = "unrolled", {key: f"{published}.{key}" for key in keys}
+        elif isinstance(layer, Experts) and self.model.config.model_type == "gpt_oss":
+            kind, names = "gpt-oss", {key: f"{published}.{key}" for key in float_keys(layer)}
+        elif isinstance(layer, Experts):
+            kind, names = "experts", self.naming.single_experts(name, layer)
+        if not names or layer._is_permuted:
+            return None
+        self.matrix_names[name] = names
+        return Outline(layer._format, [layer._shape(x) for x in layer._MATRICES], kind, self._names_of(name))  # type: ignore[arg-type]
+
+    def takes_unused(self, source: Stored) -> Outline | None:
+        """A tensor of the model's source that is quantised like one of the layers stays so."""
+        kind: Any = "experts" if re.search(r"experts\.\d+\.", source.name) else "linear"
+        same = (x.format for x in self.outlines.values() if x.format == source.format)
+        if (
+            source.name.endswith(".weight")
+            and len(source.shape) == 2
+            and not source.has_order
+            and (format := next(same, None))
+        ):
+            outline = Outline(format, [source.shape], "linear", [source.name.removesuffix(".weight")])
+            return outline if self.encoding.takes(outline._replace(kind=kind)) else None
+        return None
+
+    def section(self, unused: list[Stored]) -> dict[str, Any] | None:
+        outlines = {x.name: self.takes_unused(x) for x in unused if x.name.endswith(".weight") and len(x.shape) == 2}
+        floats = [name.removesuffix(".weight") for name, outline in outlines.items() if not outline]
+        return self.encoding.section([*self.outlines.values(), *filter(None, outlines.values())], self.floats + floats)
+
+    def warn(self) -> None:
+        if floats := [name for name in self.layers if name not in self.outlines]:
+            _warn(
+                f"{len(floats)} of {len(self.layers)} quantised layers are saved as floats, such as {floats[0]}, since "
+                f"transformers has no way to read it in {title(self.layers[floats[0]]._format)}"
+                + " beside the others"
+                * bool(self.outlines)
+            )
+        if what := self.encoding.misread(list(self.outlines.values())):
+            _warn(f"transformers misreads or refuses compressed-tensors' {what}; open it with finegemm")
+
+
+def _warn(text: str) -> None:
+    warnings.warn(f"finegemm: {text}", stacklevel=2)
+
+
+def section_of(model: Any) -> dict[str, Any] | None:
+    """The quantization_config that `save_pretrained` would write."""
+    return Form(model, with_masters=False).section([])
