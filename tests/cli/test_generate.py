@@ -7,30 +7,17 @@ import sys
 
 import pytest
 import torch
-from models import small_model, transformers
+from commands import invoke
+from models import small_model
 from support import EXAMPLES
-from typer.testing import CliRunner
+from vocabulary import WORDS, with_tokenizer
 
 import finegemm as fg
 from finegemm.base import options
-from finegemm.cli import app
-
-WORDS = [f"w{i}" for i in range(256)]
 
 
 def generate(*arguments, status=0):
-    result = CliRunner().invoke(app, ["generate", *map(str, arguments)])
-    assert result.exit_code == status, (result.output, result.exception)
-    return result.output
-
-
-def with_tokenizer(model, folder):
-    tokenizers = pytest.importorskip("tokenizers")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    model.generation_config.eos_token_id = None
-    model.save_pretrained(folder)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained(folder)
+    return invoke("generate", *arguments, status=status)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "qwen3_moe", "bloom"])

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from finegemm.checkpoints.folder import need
-from finegemm.checkpoints.load import load
+from finegemm.base.optional import need
+from finegemm.cli import models
 from finegemm.cli.console import Backend, Device, fail, running_on
+from finegemm.integrations.transformers.api import load
 
 
 def _peak_bytes(device: torch.device) -> int:
@@ -43,34 +44,32 @@ def _tokens(tokenizer: Any, prompt: str, raw: bool) -> torch.Tensor:
 def generate(
     context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="The text to answer or to continue.")],
-    model: Annotated[str, typer.Option(help="A folder, or a name on the Hugging Face hub.")],
+    model: Annotated[str, typer.Option(help=models.SOURCE)],
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0,
     seed: Annotated[int, typer.Option(help="For a temperature above 0.")] = 0,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, even if the model has a chat template.")
     ] = False,
+    format: models.Format = None,
+    block: models.Block = None,
+    skip: models.Skip = None,
     device: Device = None,
     backend: Backend = None,
 ) -> None:
-    """Stream text from a language model in FP8, and report its speed and memory."""
+    """Stream text from a quantised language model, and report its speed and memory."""
     place = context.with_resource(running_on(device, backend))
-    try:
-        network, transformers = load(model, device=place, dtype=torch.bfloat16), need("transformers")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, config=network.config, trust_remote_code=False)
-    except (ImportError, OSError, ValueError) as error:
-        fail(str(error))
-    if not network.can_generate() or network.config.is_encoder_decoder:
-        fail(f"{model} is a {type(network).__name__}; expected a causal language model")
-    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
-        fail(f"{model} has no tokenizer; save one there with tokenizer.save_pretrained")
+    rounding = models.rounding(format, block, skip)
+    with models.plain_messages():
+        network = load(model, device=place, dtype=torch.bfloat16, **rounding)
+    tokenizer = models.tokenizer_of(network, model)
     tokens = _tokens(tokenizer, prompt, raw).to(place)
-    room = (getattr(network.config, "max_position_embeddings", None) or sys.maxsize) - tokens.shape[1]
+    room = models.positions_of(network) - tokens.shape[1]
     if not tokens.numel() or room < 1:
         fail(f"the prompt has {tokens.shape[1]} tokens; expected at least one, and fewer than the model's positions")
 
     torch.manual_seed(seed)
-    streamer = _Timed(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    streamer = _Timed(need("transformers").TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     padding = network.generation_config.pad_token_id or tokenizer.eos_token_id
     limits = {"max_new_tokens": min(max_tokens, room), "pad_token_id": padding, "num_beams": 1}
@@ -78,6 +77,5 @@ def generate(
 
     start, first, *later = streamer.times
     rate = f", then {len(later) / (later[-1] - first):.1f} tokens/s" if later else ""
-    weights = sum(tensor.nbytes for tensor in (*network.parameters(), *network.buffers()))
-    memory = f"weights {weights / 1e6:.0f} MB, peak memory {_peak_bytes(place) / 1e6:.0f} MB on {place}"
+    memory = f"weights {models.megabytes(network)}, peak memory {_peak_bytes(place) / 1e6:.0f} MB on {place}"
     typer.echo(f"{1 + len(later)} tokens: the first after {first - start:.2f} s{rate}; {memory}", err=True)
