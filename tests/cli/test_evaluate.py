@@ -71,6 +71,7 @@ def test_a_quantised_checkpoint_is_never_its_own_original(original, evaluate, tm
     assert figures(output := evaluate(tmp_path / "nvfp4")) == expected[:1]
     assert "--original" in output
     assert "nvfp4" in evaluate(tmp_path / "nvfp4", "--format", "int8", status=2)
+    assert "name the float model" in evaluate(folder, "--original", tmp_path / "nvfp4", status=2)
 
 
 def test_text_from_windows_gives_the_same(original, evaluate):
@@ -87,6 +88,11 @@ def test_refusals(original, evaluate, tmp_path):
     assert "only 32 positions" in evaluate(folder, "--tokens", 33, status=2)
     other = with_tokenizer(model, tmp_path / "other", words=WORDS[::-1])
     assert "another tokenizer" in evaluate(folder, "--original", other, status=2)
+    broken = copy.deepcopy(model)
+    broken.model.norm.weight.data[0] = torch.nan
+    with_tokenizer(broken, other)
+    assert "the original model gives logits that are NaN" in evaluate(folder, "--original", other, status=1)
+    assert "the quantised model gives logits that are NaN" in evaluate(other, "--original", folder, status=1)
 
 
 @settings(max_examples=25)

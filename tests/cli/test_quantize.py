@@ -90,3 +90,9 @@ def test_bad_places_write_nothing(original, tmp_path):
     assert "file is no folder" in quantize(original[1], tmp_path / "file" / "folder", status=2)
     assert "absent" in quantize(tmp_path / "absent", tmp_path / "folder", status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_refuses_to_write_only_floats(tmp_path):
+    small_model("gpt2", num_hidden_layers=1).save_pretrained(tmp_path / "gpt2")
+    assert "would be saved quantised" in quantize(tmp_path / "gpt2", tmp_path / "folder", status=2)
+    assert not (tmp_path / "folder").exists()

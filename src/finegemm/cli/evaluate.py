@@ -25,7 +25,16 @@ def _read(path: Path) -> str:
         fail(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8")
     if "\0" in text:
         fail(f"{path} has zero bytes, as UTF-16 and binary files do; save it as UTF-8 text")
-    return text
+    return text.rstrip()
+
+
+def _original(source: str, tokenizer: Any, device: torch.device) -> Any:
+    model = load(source, device=device, skip=lambda name, module: True)
+    if came_quantized(model):
+        fail(f"--original is {source}, which is quantised; name the float model")
+    if models.tokenizer_of(model, source).get_vocab() != tokenizer.get_vocab():
+        fail(f"--original is {source}, which has another tokenizer")
+    return model
 
 
 def windows_of(text: str, tokenizer: Any, length: int, count: int) -> Tensor:
@@ -42,9 +51,13 @@ def windows_of(text: str, tokenizer: Any, length: int, count: int) -> Tensor:
     return torch.cat([start.expand(count, -1), rows[torch.arange(count) * len(rows) // count]], dim=1)
 
 
-def predictions(model: Any, window: Tensor) -> Tensor:
+@torch.no_grad()
+def predictions(model: Any, window: Tensor, which: str = "quantised") -> Tensor:
     """The logits for every token but the first."""
-    return model(window[None], use_cache=False).logits[0, :-1]
+    logits = model(window[None], use_cache=False).logits[0, :-1]
+    if not logits.amax(1).isfinite().all():
+        fail(f"the {which} model gives logits that are NaN or infinite", 1)
+    return logits
 
 
 def scores(logits: Tensor, original: Tensor, window: Tensor) -> Tensor:
@@ -56,6 +69,15 @@ def scores(logits: Tensor, original: Tensor, window: Tensor) -> Tensor:
         parts = -q.gather(1, tokens), -p.gather(1, tokens), divergence, q.argmax(1) == p.argmax(1)
         sums.append(torch.stack([part.sum().float() for part in parts]))
     return torch.stack(sums).cpu().double().sum(0) / len(logits)
+
+
+def _compared(model: Any, original: Any, window: Tensor) -> Tensor:
+    """Without an original, the model stands for it."""
+    expected = None if original is None else predictions(original, window, "original")
+    logits = predictions(model, window)
+    if expected is not None and expected.shape != logits.shape:
+        fail(f"the original has {expected.shape[1]} logits for a token, but the model has {logits.shape[1]}")
+    return scores(logits, logits if expected is None else expected, window)
 
 
 def report(by_window: Tensor, is_compared: bool) -> str:
@@ -96,18 +118,11 @@ def evaluate(
             fail(f"--tokens is {tokens}, but {model} has only {positions} positions")
         rows = windows_of(words, tokenizer, tokens, windows).to(place)
         original = original or (None if came_quantized(network) else model)
-        reference = load(original, device=place, skip=lambda name, module: True) if original else None
-        if original and models.tokenizer_of(reference, original).get_vocab() != tokenizer.get_vocab():
-            fail(f"{original} has another tokenizer than {model}, so it is not its original")
+        reference = _original(original, tokenizer, place) if original else None
 
         typer.echo(f"{models.contents(network)}\nWeights: {models.megabytes(network)}")
         typer.echo(f"Text: {len(rows)} window{'s' * (len(rows) > 1)} of {rows.shape[1]} tokens")
-        stderr, by_window = Console(stderr=True), []
-        with torch.no_grad():
-            for row in track(rows, "Evaluating", console=stderr, transient=True, disable=not stderr.is_terminal):
-                logits = predictions(network, row)
-                expected = logits if reference is None else predictions(reference, row)
-                if logits.shape != expected.shape:
-                    fail(f"{original} has {expected.shape[1]} logits for a token, but {model} has {logits.shape[1]}")
-                by_window.append(scores(logits, expected, row))
-    typer.echo(report(torch.stack(by_window), reference is not None))
+        stderr = Console(stderr=True)
+        bar = track(rows, "Evaluating", console=stderr, transient=True, disable=not stderr.is_terminal)
+        by_window = torch.stack([_compared(network, reference, row) for row in bar])
+    typer.echo(report(by_window, reference is not None))

@@ -2,14 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from finegemm.cli import models
 from finegemm.cli.console import Backend, Device, fail, running_on
 from finegemm.integrations.transformers.api import load, save
-from finegemm.nn.layer import Layer
 
 
 def _check_folder(folder: Path, source: Path, overwrite: bool) -> None:
@@ -21,6 +20,15 @@ def _check_folder(folder: Path, source: Path, overwrite: bool) -> None:
         fail(f"{folder} is the model's own folder, and rounding cannot be undone; name another")
     if not overwrite and ((folder / "config.json").exists() or any(folder.glob("*.safetensors"))):
         fail(f"{folder} holds a checkpoint; pass --overwrite to replace it")
+
+
+def _check_layers(network: Any, source: str) -> None:
+    from finegemm.integrations.transformers.form import Form  # it imports transformers
+
+    form = Form(network, with_masters=False)
+    if not form.outlines:
+        form.warn()
+        fail(f"no layer of {source} would be saved quantised, so nothing is written")
 
 
 def quantize(
@@ -41,8 +49,7 @@ def quantize(
         _check_folder(folder, Path(model).expanduser(), overwrite)
         network = load(model, device=place, **rounding)
         typer.echo(models.contents(network))
-        if not any(isinstance(module, Layer) for module in network.modules()):
-            fail(f"no layer of {model} was quantised, so nothing is written")
+        _check_layers(network, model)
         save(network, folder)
         size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     typer.echo(f"Wrote {size / 1e6:.0f} MB to {folder}")
