@@ -228,6 +228,13 @@ def test_hooks_go_with_the_layer():
     assert torch.equal(model(2 * x), expected)
 
 
+def test_falcons_subclass_is_a_plain_linear_layer():
+    sizes = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "bias": True}
+    expected = logits(model := transformers.FalconForCausalLM(transformers.FalconConfig(**sizes)).eval())
+    assert fg.nn.skipped(fg.convert(model, format="int8")) == {"lm_head": TIED}
+    assert_similar(logits(model), expected, 0.02)
+
+
 def test_a_task_head_stays_for_peft_to_train():
     config = small_model("qwen3", num_hidden_layers=1).config
     assert fg.nn.skipped(fg.convert(transformers.Qwen3ForSequenceClassification(config))).keys() == {"score"}
@@ -245,6 +252,7 @@ def test_warns_if_much_stays_and_says_why():
         warnings.simplefilter("error", UserWarning)
         warnings.simplefilter("ignore", fg.SlowPathWarning)
         fg.convert(model()), fg.convert(model(hidden_act="relu"), skip="experts")
+        fg.convert(model(), skip=lambda name, module: True)
 
 
 @pytest.mark.parametrize("calls_train", [False, True])

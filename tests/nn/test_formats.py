@@ -313,10 +313,10 @@ def test_a_loader_fills_an_open_layer_tensor_by_tensor(device, make, format, blo
     source, x = torch.nn.Sequential(make(format, block, device)), operand((3, 256), BF16, device)
     layer, state = make(format, block, "meta"), source.state_dict()
     layer.open()
-    assert {key[2:] for key in state} == {key for key, _ in layer.named_parameters()}
+    assert {key[2:] for key in state} == {key for key, _ in (*layer.named_parameters(), *layer.named_buffers())}
     for key, value in state.items():
         assert (getattr(layer, key[2:]).shape, getattr(layer, key[2:]).dtype) == (value.shape, value.dtype)
-        setattr(layer, key[2:], torch.nn.Parameter(value, False))
+        setattr(layer, key[2:], value if key[2:] in layer._buffers else torch.nn.Parameter(value, False))
     assert same_bits(call(layer, x), call(source[0], x))
     layer.close()
     assert same_bits(call(layer, x), call(source[0], x))

@@ -2,14 +2,18 @@
 
 import copy
 import functools
+import runpy
+import sys
 import warnings
+from itertools import cycle
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from models import assert_similar, logits, small_model, transformers
-from support import BF16, FP32
+from support import BF16, EXAMPLES, FP32
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from vocabulary import with_tokenizer
 
 import finegemm as fg
 
@@ -18,6 +22,8 @@ accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft"
 FORMATS = {name: {"format": name} for name in ("fp8", "mxfp8", "mxfp4", "nvfp4", "int4", "int8")}
 FORMATS["fp8-tensor"] = {"block": (None, None)}
 EVERY_FORMAT = pytest.mark.parametrize("format", FORMATS)
+# Loading gives the same layers as converting, so the formats take turns.
+CONVERTED_OR_LOADED = pytest.mark.parametrize(("format", "is_loaded"), zip(FORMATS, cycle((True, False))))
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOKENS = torch.arange(24).view(2, 12) * 7
 
@@ -33,16 +39,13 @@ def original(kind="qwen3", dtype=BF16):
     return copy.deepcopy(_original(kind, dtype)).to(DEVICE)
 
 
-@pytest.fixture(params=["converted", "loaded"])
-def quantised(request, tmp_path):
-    def make(format, kind="qwen3", dtype=BF16, **keywords):
-        model = fg.convert(original(kind, dtype), **FORMATS[format], **keywords)
-        if request.param == "converted":
-            return model
-        model.save_pretrained(tmp_path / "base")
-        return fg.load(tmp_path / "base", device=DEVICE, **keywords)
-
-    return make
+def quantised(format, folder=None):
+    """Converted; or with a folder, saved there and loaded."""
+    model = fg.convert(original(), **FORMATS[format])
+    if folder is None:
+        return model
+    model.save_pretrained(folder)
+    return fg.load(folder, device=DEVICE)
 
 
 def layers_of(model):
@@ -73,9 +76,9 @@ def gradients(model):
     return {name: x.grad for name, x in model.named_parameters() if x.requires_grad}
 
 
-@EVERY_FORMAT
-def test_lora_learns_as_on_the_float_model_and_its_adapter_loads(quantised, format, tmp_path):
-    base = quantised(format)
+@CONVERTED_OR_LOADED
+def test_lora_learns_as_on_the_float_model_and_its_adapter_loads(format, is_loaded, tmp_path):
+    base = quantised(format, tmp_path if is_loaded else None)
     plain, before = peft.get_peft_model(in_floats(base), lora()), logits(base)
     model = peft.get_peft_model(copy.deepcopy(base), lora())
     assert_similar(logits(model), logits(plain), tolerance(format))
@@ -158,10 +161,10 @@ def train(model, folder, steps, resume=False):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])
-def test_trainer_trains_and_resumes_lora(quantised, format, tmp_path):
+@pytest.mark.parametrize(("format", "is_loaded"), [("fp8", False), ("int4", True)])
+def test_trainer_trains_and_resumes_lora(format, is_loaded, tmp_path):
     def adapted():
-        model = peft.prepare_model_for_kbit_training(quantised(format))
+        model = peft.prepare_model_for_kbit_training(quantised(format, tmp_path / "base" if is_loaded else None))
         model.gradient_checkpointing_enable()
         return peft.get_peft_model(model, lora(init_lora_weights=True, lora_alpha=16))
 
@@ -188,12 +191,23 @@ def test_trainer_trains_saves_and_resumes_the_model_itself(training, tmp_path):
     assert train(resumed, tmp_path / "run", 3, resume=True) == pytest.approx(losses, rel=1e-3)
 
 
+def test_the_lora_example_learns(tmp_path, monkeypatch):
+    with_tokenizer(original(), tmp_path)
+    (tmp_path / "text").write_text("w1 w2 w3 w4 " * 30)
+    arguments = tmp_path, tmp_path / "text", tmp_path / "adapter", "--steps", 4, "--length", 8, "--batch", 1
+    monkeypatch.setattr(sys, "argv", ["lora.py", *map(str, arguments)])
+    found = runpy.run_path(str(EXAMPLES / "lora.py"))
+    assert found["after"] < found["before"] - 0.5
+    assert {layer.format for layer in layers_of(found["model"]).values()} == {"nvfp4"}
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
 @EVERY_FORMAT
 def test_sentence_transformers_saves_a_model_that_it_reads_back(format, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     sizes = {"vocab_size": 8, "hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
-    transformers.BertModel(
-        transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)).to(
+        BF16
     ).save_pretrained(tmp_path)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
@@ -213,9 +227,9 @@ def test_sentence_transformers_saves_a_model_that_it_reads_back(format, tmp_path
     assert_similar(found[1], expected, tolerance(format))
 
 
-@EVERY_FORMAT
-def test_resizing_the_embeddings_keeps_the_values_of_the_head(quantised, format):
-    model = quantised(format)
+@CONVERTED_OR_LOADED
+def test_resizing_the_embeddings_keeps_the_values_of_the_head(format, is_loaded, tmp_path):
+    model = quantised(format, tmp_path if is_loaded else None)
     values, before = model.lm_head.weight.clone(), logits(model)
     model.resize_token_embeddings(260, mean_resizing=format == "fp8")
     assert torch.equal(model.lm_head.weight[:256], values)
@@ -223,19 +237,22 @@ def test_resizing_the_embeddings_keeps_the_values_of_the_head(quantised, format)
     assert_similar(logits(model)[..., :256], before, tolerance(format))
 
 
+def places_of(model, on_disk):
+    names = "lm_head", *(f"model.{name}" for name, _ in model.model.named_children())
+    return dict.fromkeys(names, 0 if DEVICE.type == "cuda" else "cpu") | {on_disk: "disk"}
+
+
 def offloaded(model, how, folder):
     if how == "cpu":
         return accelerate.cpu_offload(model, DEVICE)
     if how == "disk":
         return accelerate.disk_offload(model, folder, DEVICE, offload_buffers=True)
-    places = {name: DEVICE.index or 0 if DEVICE.type == "cuda" else "cpu" for name, _ in model.model.named_children()}
-    places = {f"model.{name}": place for name, place in places.items()} | {"lm_head": places["norm"]}
-    places["lm_head" if how == "head" else "model.layers"] = "disk"
+    places = places_of(model, "lm_head" if how == "head" else "model.layers")
     return accelerate.dispatch_model(model, places, offload_dir=folder)
 
 
 def in_memory(model):
-    return [name for name, x in model.state_dict().items() if ".layers." in name and not x.is_meta]
+    return [name for name, x in model.named_parameters() if ".layers." in name and not x.is_meta]
 
 
 @torch.no_grad()
@@ -243,23 +260,39 @@ def offloaded_logits(model):
     return model(TOKENS.to(DEVICE)).logits
 
 
-@EVERY_FORMAT
-@pytest.mark.parametrize(("how", "kind"), [("cpu", "gpt_oss"), ("disk", "gpt2"), ("layers", "qwen3_moe")])
+@pytest.mark.parametrize(
+    ("format", "how", "kind"),
+    [
+        *((format, "layers", "qwen3_moe") for format in FORMATS),
+        *((format, "disk", "gpt2") for format in ("fp8", "int8", "int4")),
+        *((format, "cpu", "gpt_oss") for format in ("fp8", "mxfp4")),
+    ],
+)
 def test_offloading_changes_no_bit(format, how, kind, tmp_path):
     model = fg.convert(original(kind), **FORMATS[format])
     expected, state = logits(model), copy.deepcopy(model.state_dict())
     offloaded(model, how, tmp_path)
     for _ in range(2):
         assert torch.equal(offloaded_logits(model), expected)
-        assert all(x.is_meta for layer in list(layers_of(model).values())[:-1] for x in layer.state_dict().values())
+        assert all(x.is_meta for layer in list(layers_of(model).values())[:-1] for x in layer.parameters())
+        assert not any(x.numel() > 8 for layer in list(layers_of(model).values())[:-1] for x in layer.buffers())
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
     assert not any(layer.is_open for layer in layers_of(model).values())
     assert {key: x.dtype for key, x in model.state_dict().items()} == {key: x.dtype for key, x in state.items()}
     assert torch.equal(logits(model), expected)
 
 
-@pytest.mark.parametrize("how", ["cpu", "layers", "head"])
-@pytest.mark.parametrize(("format", "training"), [("fp8", False), ("int4", False), ("fp8", True)])
+def test_offloaded_floats_do_not_pass_for_codes():
+    model = fg.convert(original())
+    accelerate.cpu_offload(model, DEVICE, state_dict=model.state_dict() | original().state_dict())
+    with pytest.raises(ValueError, match="as from a float checkpoint"):
+        offloaded_logits(model)
+
+
+@pytest.mark.parametrize(
+    ("format", "training", "how"),
+    [("fp8", False, "cpu"), ("int4", False, "layers"), ("nvfp4", False, "head"), ("fp8", True, "layers")],
+)
 def test_convert_takes_layers_with_accelerates_hooks(format, training, how, tmp_path):
     expected = fg.convert(original("qwen3_moe"), training, **FORMATS[format])
     model = fg.convert(offloaded(original("qwen3_moe"), how, tmp_path), training, **FORMATS[format])
@@ -268,8 +301,21 @@ def test_convert_takes_layers_with_accelerates_hooks(format, training, how, tmp_
     assert bool(in_memory(model)) == (how == "head")
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])
-def test_adapters_load_and_merge_on_an_offloaded_model(format, tmp_path):
+@pytest.mark.parametrize("format", ["nvfp4", "int4"])
+def test_a_model_that_was_loaded_to_the_disk_takes_an_adapter(format, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # peft copies the checkpoint to a relative path
+    original().save_pretrained("base")
+    whole = peft.get_peft_model(quantised(format), lora())
+    whole.save_pretrained("adapter")
+    places = places_of(original(), "model.layers")
+    base = fg.load("base", format=format, device_map=places, offload_folder="disk")
+    places = {f"base_model.model.{name}": place for name, place in places.items()}
+    model = peft.PeftModel.from_pretrained(base, "adapter", device_map=places, offload_folder="disk")
+    assert torch.equal(offloaded_logits(model), logits(whole))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_adapters_merge_on_an_offloaded_model(format):
     whole = peft.get_peft_model(fg.convert(original(), **FORMATS[format]), lora())
     model = peft.get_peft_model(fg.convert(original(), **FORMATS[format]), lora())
     accelerate.cpu_offload(model, DEVICE)

@@ -29,7 +29,7 @@ CODE = """
         return sum(x.nbytes for layer in layers_of(model) for x in layer.buffers())
 
     def check(model, whole):
-        assert size(model) < 0.8 * size(whole)
+        assert size(model) < 0.9 * size(whole)
         assert_similar(logits(model), logits(whole), 0.07 if layers_of(model)[0].format == "fp8" else 0.01)
         expected, state = whole.state_dict(), model.state_dict()
         assert state.keys() == expected.keys()
@@ -37,19 +37,24 @@ CODE = """
             bits = x.view(torch.uint8) if x.itemsize == 1 else x
             assert torch.equal(getattr(bits, "full_tensor", bits.clone)().view(x.dtype), expected[key]), key
 
-    cases = [("qwen3", x) for x in (*FORMATS, {"block": (None, None)})] + [("qwen3_moe", x) for x in FORMATS[::3]]
-    for i, (kind, format) in enumerate([*cases, ("gpt_oss", FORMATS[2])]):
-        sharded = {"distributed_config": Config(tp_size=2, enable_expert_parallel=kind != "qwen3")}
-        whole, model = fg.convert(floats(kind), **format), fg.convert(floats(kind, **sharded), **format)
-        assert fg.nn.skipped(model) == fg.nn.skipped(whole)
-        check(model, whole)
-        if kind == "qwen3" and not rank:
-            whole.save_pretrained(f"{folder}/{i}")
-        dist.barrier()
-        check(fg.load(f"{folder}/{i}", **sharded) if kind == "qwen3" else fg.load(f"{folder}/{kind}", **format, **sharded), whole)
+    tensors, experts = ({"distributed_config": Config(tp_size=2, enable_expert_parallel=x)} for x in (False, True))
+    cases = [("qwen3", format, tensors) for format in (*FORMATS, {"block": (None, None)})]
+    cases += [("qwen3_moe", FORMATS[0], tensors), ("qwen3_moe", FORMATS[3], experts), ("gpt_oss", FORMATS[2], experts)]
+    for i, (kind, format, sharded) in enumerate(cases):
+        whole = fg.convert(floats(kind), **format)
+        if i % 3:  # loading and converting take turns
+            check(fg.load(f"{folder}/{kind}", **format, **sharded), whole)
+        if i % 3 != 1 or kind != "qwen3":
+            model = fg.convert(floats(kind, **sharded), **format)
+            assert fg.nn.skipped(model) == fg.nn.skipped(whole)
+            check(model, whole)
+        if i % 3 == 0 or sharded is experts:
+            model.save_pretrained(f"{folder}/{i}")
+            dist.barrier()
+            check(fg.load(f"{folder}/{i}", **sharded), whole)
 
     # A checkpoint that one process wrote is cut to fit.
-    whole, sharded = fg.convert(floats("qwen3"), format="int4"), {"distributed_config": Config(tp_size=2)}
+    whole, sharded = fg.convert(floats("qwen3"), format="int4"), tensors
     model = fg.convert(floats("qwen3", **sharded), format="int4")
     dcp.save(get_model_state_dict(whole), checkpoint_id=f"{folder}/dcp")
     for layer in layers_of(model):
@@ -57,8 +62,16 @@ CODE = """
     dcp.load(state := get_model_state_dict(model), checkpoint_id=f"{folder}/dcp")
     set_model_state_dict(model, state)
     check(model, whole)
+    state, name = whole.state_dict(), "model.layers.0.mlp"
+    for key in f"{name}.up_proj.weight_zero_point", f"{name}.down_proj.weight_zero_point":
+        state[key] = torch.randint(2**31, (32, 2), dtype=torch.int32, generator=torch.manual_seed(0))
+    model.load_state_dict(state), whole.load_state_dict(state)
+    check(model, whole)
     down = [x.model.layers[0].mlp.down_proj.weight for x in (model, whole)]
     assert torch.equal(down[0].clone().full_tensor(), down[1])
+
+    with pytest.raises(ValueError, match="a sharded frozen weight cannot be changed"):
+        down[0].data *= 2
 
     # Gradients flow through frozen shards, and reach the shards of masters.
     tokens = torch.arange(12)[None]

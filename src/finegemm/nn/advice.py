@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from finegemm.nn.fused import FUSED
 from finegemm.nn.layer import Layer
-from finegemm.nn.obstacles import ADAPTER, ASKED, holds_adapters
+from finegemm.nn.obstacles import ADAPTER, ASKED, holds_adapters, is_experts
 
 MUCH = 0.2  # of the values in a model's matrices
 
 
 def _left_alone(model: Module) -> Iterator[tuple[str, str, int]]:
-    """Each module with float matrices, its reason, and their size. Embeddings and what the user chose do not count."""
+    """Each module with float matrices, its reason, and their size. Embeddings do not count."""
     reasons = vars(model)["_finegemm_skipped"]
     embeddings = (x for x in model.modules() if isinstance(x, torch.nn.Embedding | torch.nn.EmbeddingBag))
     seen = {id(weight) for module in embeddings for weight in module.parameters()}
@@ -24,7 +25,7 @@ def _left_alone(model: Module) -> Iterator[tuple[str, str, int]]:
         matrices = [x for x in module.parameters(recurse=False) if x.ndim > 1 and id(x) not in seen]
         seen.update(map(id, matrices))
         reason = reasons.get(name, f"it is a {type(module).__name__}, which has no layer in finegemm")
-        if matrices and not isinstance(module, Layer) and reason not in (ASKED, ADAPTER):
+        if matrices and not isinstance(module, Layer):
             yield name, reason, sum(x.numel() for x in matrices)
 
 
@@ -35,6 +36,7 @@ def _warn_of_coverage(model: Module) -> None:
     sizes = {reason: sum(size for size, _ in group) for reason, group in groups.items()}
     layers = (x for x in model.modules() if isinstance(x, Layer))
     total = sum(sizes.values()) + sum(prod(x._shape(name)) for x in layers for name in x._MATRICES)
+    sizes = {reason: size for reason, size in sizes.items() if reason not in (ASKED, ADAPTER)}  # the user's choice
     if sum(sizes.values()) > MUCH * total:
         lines = [
             f"\n  {sizes[reason] / total:.0%} in {len(groups[reason])} such as {max(groups[reason])[1]}: {reason}"
@@ -85,7 +87,7 @@ class _Watch:
             yield f"peft is to train {name}, but it is frozen and will not learn. Name it in `skip`"
         configs: dict[str, Any] = getattr(model, "peft_config", {})
         targets = [f".{x}" for config in configs.values() for x in getattr(config, "target_parameters", None) or ()]
-        floats = [f".{name}.{key}" for name, x in frozen.items() for key in (*x._MATRICES, "gate_up_proj")]
+        floats = [f".{name}.{key}" for name, x in frozen.items() for key in (FUSED if is_experts(x) else ["weight"])]
         if missed := [name for name in floats if name.endswith(tuple(targets))]:
             yield (
                 f"the adapter targets parameters such as {missed[0][1:]}, but those are quantised, so that part of it "

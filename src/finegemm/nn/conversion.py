@@ -13,11 +13,10 @@ from finegemm.nn.experts import Experts
 from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, activation_of, is_llama4, layout_of, unfused
 from finegemm.nn.layer import Layer
 from finegemm.nn.linear import Dense, Linear
-from finegemm.nn.obstacles import Skip, is_candidate, is_conv1d, is_experts, obstacle, reasons_to_skip, shardings_of
+from finegemm.nn.obstacles import Skip, is_conv1d, is_experts, reasons_to_skip, shardings_of
 from finegemm.nn.sharding import whole
 from finegemm.nn.weight import format_for_layers, title
 
-__all__ = ["Skip", "is_candidate", "is_conv1d", "is_experts", "obstacle", "reasons_to_skip"]
 Model = TypeVar("Model", bound=Module)
 
 

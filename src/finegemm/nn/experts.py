@@ -1,6 +1,7 @@
 """`Experts`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from finegemm.base.operand import outlines
 from finegemm.base.tracing import check_memory, is_wrapper
 from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, PROJECTIONS, unfused
 from finegemm.nn.layer import Layer
+from finegemm.nn.sharding import Sharding
 from finegemm.nn.state import entries_of
 from finegemm.nn.weight import Weight, format_for_layers
 from finegemm.ops import moe, training
@@ -38,6 +40,7 @@ class Experts(Layer):
     down_proj: Tensor
     _MATRICES = PROJECTIONS
     interleaved = False  # like `transposed`, of the fused experts that it replaced, whose states it takes
+    _signs_of_sharding: tuple[Any, ...] = ()
     _takes_copies = False  # as Llama 4's
 
     def __init__(
@@ -79,11 +82,6 @@ class Experts(Layer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if "has_bias" in state else state | {"activation": "swiglu", "has_bias": False})
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether block-FP8 checkpoints have a form for it."""
-        return self.activation == "swiglu" and not (self.has_bias or self.transposed or self.interleaved)
-
     def reset_parameters(self) -> None:
         """Each matrix as torch.nn.Linear's. Biases are zero."""
         if self.trainable:
@@ -96,14 +94,25 @@ class Experts(Layer):
             target.draw(max(target.shape[1], 1) ** -0.5)
 
     def _shape(self, name: str) -> tuple[int, ...]:
+        """Of the whole stack. Under expert parallelism, `num_experts` counts only this rank's."""
+        if name in self._shardings:
+            return self._shardings[name].shape
         sides = self.intermediate_size, self.hidden_size
         return self.num_experts, *(sides[::-1] if name == "down_proj" else sides)
+
+    def _shard(self, name: str, sharding: Sharding) -> None:
+        super()._shard(name, sharding)
+        self._signs_of_sharding = (sharding.joined(torch.empty(0, 0, 0), (0, 0, 0)),)
+
+    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        """transformers 5.17 adds up the ranks' results only if it finds a DTensor here. A model does not ask this."""
+        return chain(super().parameters(recurse), self._signs_of_sharding)
 
     def _masters(self) -> dict[str, Tensor]:
         return {name: x for key in FUSED for name, x in unfused(key, getattr(self, key), False, False).items()}
 
     def weights(self) -> dict[str, Weight]:
-        stacks = super().weights()
+        stacks = self._all_held()
         return {f"{i}.{name}.weight": x.select(i) for i in range(self.num_experts) for name, x in stacks.items()}
 
     def _biases(self) -> tuple[Any, ...]:
@@ -114,7 +123,7 @@ class Experts(Layer):
 
     def _writes_single_matrices(self, prefix: str) -> bool:
         """Inside a model, its keys must be the paths of attributes, as other libraries assume. Shards stay stacks."""
-        is_whole = not (self.is_open or self._shardings or any(map(is_wrapper, self.parameters(recurse=False))))
+        is_whole = not (self.is_open or any(map(is_wrapper, self.parameters(recurse=False))))
         return is_whole and not prefix
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -138,7 +147,7 @@ class Experts(Layer):
 
     def _targets(self, keys: list[str], prefix: str) -> dict[str, Weight]:
         are_single = any(key[:1].isdigit() for key in keys) if keys else self._writes_single_matrices(prefix)
-        return self.weights() if are_single else super().weights()
+        return self.weights() if are_single and not self._shardings else self._all_held()
 
     def forward(
         self,
@@ -150,7 +159,7 @@ class Experts(Layer):
     ) -> Tensor:
         """For x [T, hidden_size]: as `finegemm.moe`; or with `offs`, each row through its expert, as `grouped_mm`."""
         dtype = self._result_type(x)
-        if offs is not None or x.shape[1:] != (self.hidden_size,):  # else `moe` checks the rest
+        if offs is not None or x.ndim != 2 or x.shape[1] != self.hidden_size:  # else `moe` checks the rest
             check_shape("x", x, (None, self.hidden_size), "the weights", self._data)
         if expert_ids is None and expert_weights is None:
             if offs is not None:
@@ -163,7 +172,7 @@ class Experts(Layer):
         if offs is not None or expert_ids is None or expert_weights is None:
             raise ValueError("expected expert_ids and expert_weights, or else offs for rows that are sorted by expert")
         if not (self.trainable or self._is_permuted):
-            gate, up, down = map(self._quantized, PROJECTIONS)
+            gate, up, down = self._quantized("gate_proj"), self._quantized("up_proj"), self._quantized("down_proj")
             x, biases = self._operand(x, dtype), self._biases()
             arguments = x, expert_ids, expert_weights, None, gate, up, down, None, *biases, None
             return moe.operation(arguments, (dtype, None, self.activation, self.swiglu_limit), {})
@@ -193,7 +202,7 @@ class Experts(Layer):
         def product(rows: Tensor, name: str, out_dtype: torch.dtype | None = None) -> Tensor:
             if self._is_permuted:  # each expert has its own order
                 owners = spans(offs, len(rows)).group_of_rows().clamp(max=self.num_experts - 1)
-                rows = rows.gather(1, self._tensors[name + "_permutation"][owners].long())
+                rows = rows.gather(1, self.get_buffer(name + "_permutation")[owners].long())
             return grouped_mm(rows, self._quantized(name, True), offs=offs, bias=biases[name], out_dtype=out_dtype)
 
         gates, ups = product(x, "gate_proj").float(), product(x, "up_proj").float()

@@ -1,7 +1,6 @@
 """transformers' fused experts: their tensors, and their arithmetic."""
 
 import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from finegemm import reference
 from finegemm.backends.interface import Activation
 from finegemm.nn.sharding import Sharding, is_dtensor
-from finegemm.nn.weight import Weight
 from finegemm.ops.grouped_checks import ACTIVATIONS
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
@@ -19,9 +17,14 @@ FUSED = "gate_up_proj", "down_proj"  # the parameters, [experts, 2 * intermediat
 FUSED_BIASES = "gate_up_proj_bias", "down_proj_bias"
 
 
+def is_transformers(module: Any, kind: str) -> bool:
+    """Whether it is of that class of theirs, which needs no import."""
+    return type(module).__name__ == kind and type(module).__module__.startswith("transformers.")
+
+
 def is_llama4(experts: Any) -> bool:
     """Llama 4's experts take no routing: each gets a copy of every token, times its weight for that token."""
-    return type(experts).__name__ == "Llama4TextExperts" and type(experts).__module__.startswith("transformers.")
+    return is_transformers(experts, "Llama4TextExperts")
 
 
 def layout_of(experts: Any) -> tuple[bool, bool]:
@@ -55,25 +58,6 @@ def unfused_shardings(experts: Any) -> dict[str, Sharding]:
         if is_dtensor(x := getattr(experts, key)):
             for name, part in unfused(key, torch.empty(x.shape, device="meta"), transposed, interleaved).items():
                 found[name] = Sharding.of(x, tuple(part.shape)).with_axes((0, 2, 1) if transposed else (0, 1, 2))
-    return found
-
-
-def single_matrices(
-    name: str, shape: Sequence[int], interleaved: bool = False
-) -> Iterator[tuple[str, tuple[int, slice]]]:
-    """The published keys of the matrices in a tensor of FUSED, each with its index."""
-    halves = dict(zip(PROJECTIONS, split(shape[1], interleaved), strict=False))
-    rows = halves if name == FUSED[0] else {name: slice(None)}
-    return ((f"{i}.{key}.weight", (i, part)) for i in range(shape[0]) for key, part in rows.items())
-
-
-def fused_weights(module: torch.nn.Module) -> dict[str, Weight]:
-    """As Layer.weights, for any module with the parameters FUSED."""
-    transposed, interleaved = layout_of(module)
-    found: dict[str, Weight] = {}
-    for name in FUSED:
-        x = getattr(module, name).mT if transposed else getattr(module, name)
-        found |= {key: Weight(x[index]) for key, index in single_matrices(name, x.shape, interleaved)}
     return found
 
 

@@ -63,7 +63,7 @@ def _copied(hook: Any) -> Any:
 
 
 def _with_accelerate(module: Module, make: Callable[[], Layer]) -> Layer:
-    from accelerate.hooks import add_hook_to_module
+    from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
     hook = _copied(module._hf_hook)
     for offloader in _offloading(hook):

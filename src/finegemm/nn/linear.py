@@ -1,5 +1,6 @@
 """`Linear`."""
 
+import sys
 from abc import ABCMeta
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from finegemm.base.formats import E4M3, Format
 from finegemm.base.quantized import from_parts
 from finegemm.nn.layer import Layer
 from finegemm.nn.sharding import Sharding, is_dtensor
-from finegemm.nn.weight import Weight, format_for_layers
+from finegemm.nn.weight import format_for_layers
 from finegemm.ops import matmul, training
 from finegemm.ops.checks import FLOATS
 
@@ -40,7 +41,6 @@ class Dense(Layer):
         if trainable:
             self.weight = weight
         else:
-            self._hold({"weight": Weight.blank(torch.empty(rows.shape, device="meta"), format)})
             self.freeze("weight", rows, Sharding.of(rows, tuple(rows.shape)) if is_dtensor(rows) else None)
             bias = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", bias)  # type: ignore[arg-type]
@@ -83,9 +83,11 @@ class Dense(Layer):
         if "weight_scale_inv" in own and (data := own["weight"]).dtype is E4M3:
             weights = from_parts((data, own["weight_scale_inv"]), self._format, not self.transposed)
         else:
-            input, weights = self._operand(input, dtype), self._quantized("weight", transposed=True)
+            weights = self._quantized("weight", True)
+            if input.dtype is torch.float32:
+                input = self._operand(input, dtype)
             if self._is_permuted:
-                input = input.index_select(-1, self._tensors["weight_permutation"])
+                input = input.index_select(-1, own["weight_permutation"])
         bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401 (get would ask too)
         return matmul.operation((input, weights, None, bias), (dtype, False, None), {})
 
@@ -121,3 +123,10 @@ class Linear(Dense, torch.nn.Linear, metaclass=ABCMeta):  # so that a converted 
             raise ValueError(f"in_features is {in_features}, but {misfit}")
         plain = torch.nn.Linear(in_features, out_features, bias, device, dtype)
         self._start(plain.weight, plain.bias, trainable, found)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.transposed and "transformers" in sys.modules:  # the first release made a Linear of GPT-2's layer
+            from finegemm.nn.conv1d import Conv1D
+
+            self.__class__ = Conv1D  # type: ignore[assignment]

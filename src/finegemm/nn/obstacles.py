@@ -15,7 +15,7 @@ from torch.nn import Module
 from finegemm.base.formats import Format
 from finegemm.nn import hooks
 from finegemm.nn.experts import Experts
-from finegemm.nn.fused import FUSED, FUSED_BIASES, activation_of, layout_of, unfused_shardings
+from finegemm.nn.fused import FUSED, FUSED_BIASES, activation_of, is_transformers, layout_of, unfused_shardings
 from finegemm.nn.layer import Layer
 from finegemm.nn.sharding import Sharding, is_dtensor
 from finegemm.ops.checks import RESULT_TYPES
@@ -32,7 +32,7 @@ def is_conv1d(module: Module) -> bool:
     """GPT-2's linear layer, whose weight is transposed."""
     if isinstance(module, Layer):
         return module.transposed and not isinstance(module, Experts)
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    return is_transformers(module, "Conv1D")
 
 
 def is_experts(module: Module) -> bool:
@@ -83,7 +83,7 @@ def _unlike_ours(module: Module, training: bool) -> str | None:
             return "its experts have an activation or a layout that moe lacks"
         if training and (activation.name != "swiglu" or any(layout_of(module)) or hasattr(module, FUSED_BIASES[0])):
             return "its experts have another activation or layout than plain SwiGLU, which training needs"
-    elif isinstance(module, torch.nn.Linear) and type(module) is not torch.nn.Linear:
+    elif not (type(module) is torch.nn.Linear or is_conv1d(module) or is_transformers(module, "FalconLinear")):
         return f"it is a {type(module).__name__}, which may do more than torch.nn.Linear"
     elif others := [name for name in module.state_dict(keep_vars=True) if name not in ("weight", "bias")]:
         return f"it also holds {others[0]}"

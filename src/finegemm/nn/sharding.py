@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base.formats import WHOLE, Format
-from finegemm.nn.state import entries_of
+from finegemm.nn.state import entries_of, is_per_matrix
 from finegemm.nn.weight import Weight, title
 
 
@@ -22,6 +22,10 @@ def is_dtensor(x: Any) -> bool:
 
 def whole(x: Any) -> Any:
     return x.full_tensor() if is_dtensor(x) else x
+
+
+def local_part(x: Any) -> Any:
+    return x.to_local() if is_dtensor(x) else x
 
 
 class Sharding(NamedTuple):
@@ -60,10 +64,10 @@ class Sharding(NamedTuple):
     def _placements_of(self, suffix: str, format: Format) -> list[Any]:
         """An entry is replicated where the shards share it."""
         shared: set[int] = set()
-        if suffix in ("_global_scale", "_permutation", "_shape"):
+        if is_per_matrix(suffix, format):
             shared = {-2, -1}
-        elif suffix not in ("", "_packed"):
-            shared = {axis for axis in (-2, -1) if format.block[axis] == WHOLE}
+        elif suffix not in ("", "_packed") and format.block[1] == WHOLE:
+            shared = {-1}
         return [_library().Replicate() if self._axis(x) in shared else x for x in self.placements]
 
     def distributed(self, x: Tensor, placements: list[Any] | None = None) -> Any:

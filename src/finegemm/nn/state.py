@@ -28,6 +28,11 @@ def scale_suffix(format: Format) -> str:
     return SCALE_SUFFIX if format.is_block_fp8 else "_scale"
 
 
+def is_per_matrix(suffix: str, format: Format) -> bool:
+    """Whether that entry has no axis for the rows."""
+    return suffix in ("_global_scale", "_permutation", "_shape") or (suffix == "_scale" and format.block[0] == WHOLE)
+
+
 def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows as elements of another size. torch minds even the stride of an axis of one."""
     columns = x.shape[-1] * x.itemsize // dtype.itemsize

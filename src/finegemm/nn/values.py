@@ -11,6 +11,7 @@ from finegemm.base.torch_private import tree_map_only, wrapper_like, written_arg
 from finegemm.nn.weight import Weight, title
 
 Path = tuple[Callable[[Tensor], Tensor], ...]
+Fill = Callable[[Weight, Weight], None]  # as Weight.fill
 aten = torch.ops.aten
 
 
@@ -31,7 +32,7 @@ class Values(Tensor):
 
     weight: Weight
     codes: Tensor  # the data, as the layer stores it
-    written: Callable[[Weight], None] | None
+    refill: Fill
     whole: Tensor  # on the meta device
     path: Path  # of the views that lead from the whole matrix to this
 
@@ -40,22 +41,23 @@ class Values(Tensor):
         weight: Weight,
         codes: Tensor,
         dtype: torch.dtype,
-        written: Callable[[Weight], None] | None = None,
+        refill: Fill,
         path: Path = (),
     ) -> "Values":
         with torch.inference_mode(False):  # an inference tensor cannot be a view of another kind
             whole = torch.empty(weight.shape, dtype=dtype, device="meta")
             self = wrapper_like(cls, _follow(path, whole), codes.device)
-        self.weight, self.codes, self.written, self.whole, self.path = weight, codes, written, whole, path
+        self.weight, self.codes, self.refill, self.whole, self.path = weight, codes, refill, whole, path
         return self
 
     def _view(self, *steps: Callable[[Tensor], Tensor]) -> "Values":
-        return Values(self.weight, self.codes, self.whole.dtype, self.written, self.path + steps)
+        return Values(self.weight, self.codes, self.whole.dtype, self.refill, self.path + steps)
 
     def _read_whole(self) -> Tensor:
         return self.weight.dequantize(self.whole.dtype).contiguous()
 
     def _write_whole(self, values: Tensor) -> None:
+        self.refill(self.weight, Weight(values))
         if not self.is_meta:
             warnings.warn(
                 f"finegemm: a frozen weight was changed, as by merging an adapter, and is quantised to "
@@ -63,9 +65,6 @@ class Values(Tensor):
                 "or merge them into the float model",
                 stacklevel=3,
             )
-        self.weight.fill(Weight(values))
-        if self.written:
-            self.written(self.weight)
 
     def dequantize(self) -> Tensor:
         return _follow(self.path, self._read_whole())
@@ -87,7 +86,7 @@ class Values(Tensor):
             if device is not None and kwargs.get("dtype") in (None, first.dtype):
                 codes = first.codes.to(device, copy=True)
                 moved = first.weight.map(lambda x: x.to(device, copy=True))
-                return Values(moved, codes, first.whole.dtype, None, first.path)
+                return Values(moved, codes, first.whole.dtype, Weight.fill, first.path)
         return cls._on_floats(func, args, kwargs)
 
     @classmethod
