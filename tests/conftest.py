@@ -10,7 +10,7 @@ import finegemm as fg
 from finegemm import backends
 from finegemm.compat import deep_gemm
 
-pytest.register_assert_rewrite("calls", "commands", "lapack", "support", "systems")
+pytest.register_assert_rewrite("calls", "commands", "lapack", "loaded", "models", "support", "systems")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -38,7 +38,7 @@ INTERPRETED_EXAMPLES = 6  # of a property test
 def pytest_addoption(parser):
     parser.addoption("--whole-suite", action="store_true", help="every test on every back end; it takes hours")
     parser.addoption(
-        "--rotation", type=int, help="picks the cases for Triton's interpreter; by default the commit does"
+        "--rotation", type=int, help="picks the cases of sweeps and for Triton's interpreter; else the commit does"
     )
     parser.addoption("--random-calls", type=int, help="how many calls test_random_calls.py makes")
     parser.addoption("--random-seed", type=int, default=0, help="of those calls")
@@ -55,7 +55,7 @@ def pytest_report_header(config):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("whole_suite"):
-        dropped = sampling.left_out(items, _rotation(config))
+        dropped = sampling.left_out(items, _rotation(config)) | sampling.out_of_turn(items, _rotation(config))
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
 

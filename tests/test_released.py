@@ -23,11 +23,12 @@ from finegemm.cli import app
 from finegemm.compat import deep_gemm
 
 RELEASES = sorted((DATA / "released").iterdir())
+EXPERTS = "model.layers.0.mlp.experts."
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-def assert_holds(module, state):
-    own = module.state_dict()
+def assert_holds(module, state, but=()):
+    own = {key: x for key, x in module.state_dict().items() if not key.startswith(but)}
     assert own.keys() == state.keys()
     assert all(same_bits(own[key].cpu(), x) for key, x in state.items())
 
@@ -39,7 +40,9 @@ def test_its_checkpoint_and_state_dict_give_its_logits(device, release):
     converted.load_state_dict(state)
     expected = safetensors.load_file(release / "results.safetensors")["model"].float()
     for model in converted, fg.load(release / "checkpoint", device=device):
-        assert_holds(model, state)
+        experts = model.model.layers[0].mlp.experts  # only alone do they still write single matrices
+        assert_holds(experts, {key.removeprefix(EXPERTS): x for key, x in state.items() if key.startswith(EXPERTS)})
+        assert_holds(model, {key: x for key, x in state.items() if not key.startswith(EXPERTS)}, but=EXPERTS)
         found = model(torch.arange(3, 13, device=device)[None]).logits.float().cpu()
         # Another order of summation tips some activations over to their neighbours in FP8.
         torch.testing.assert_close(found, expected, rtol=0, atol=0.1 * expected.abs().max())

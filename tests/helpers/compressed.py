@@ -36,16 +36,32 @@ def _compressor_and_scheme(name, block, symmetric):
     return compressors.BaseCompressor.get_value_from_registry(_COMPRESSORS[name]), scheme
 
 
+def _qparams(w, arguments):
+    """Of plain rounding. The blocks must be whole."""
+    blocks = {"tensor": w.shape, "channel": (1, w.shape[1]), "block": arguments.block_structure}
+    rows, columns = blocks.get(arguments.strategy, (1, arguments.group_size))
+    blocks, found = w.unflatten(1, (-1, columns)).unflatten(0, (-1, rows)), {}
+    least, most = w.aminmax() if arguments.strategy == "tensor" else (blocks.amin((1, 3)), blocks.amax((1, 3)))
+    if arguments.strategy == "tensor_group":
+        found["weight_global_scale"] = generate_gparam(*w.aminmax())
+    scales = calculate_qparams(least, most, arguments, found.get("weight_global_scale"))
+    return found | dict(zip(("weight_scale", "weight_zero_point"), scales, strict=True))
+
+
 def compress(w, name, block=None, symmetric=True):
-    """A linear layer's state, with the scales of plain rounding. The blocks must be whole."""
+    """A linear layer's state."""
     compressor, scheme = _compressor_and_scheme(name, block, symmetric)
-    rows, columns = (side or whole for side, whole in zip(format_of(name, block).public_block, w.shape, strict=True))
-    blocks, state = w.unflatten(1, (-1, columns)).unflatten(0, (-1, rows)), {"weight": w}
-    least, most = w.aminmax() if scheme.weights.strategy == "tensor" else (blocks.amin((1, 3)), blocks.amax((1, 3)))
-    if name == "nvfp4":
-        state["weight_global_scale"] = generate_gparam(*w.aminmax())
-    found = calculate_qparams(least, most, scheme.weights, state.get("weight_global_scale"))
-    return compressor.compress(state | dict(zip(("weight_scale", "weight_zero_point"), found, strict=True)), scheme)
+    return compressor.compress({"weight": w} | _qparams(w, scheme.weights), scheme)
+
+
+@torch.no_grad()
+def set_scales(module):
+    """Of a module that a quantisation config was applied to, in place of calibration."""
+    if hasattr(module, "quantization_scheme"):
+        found = _qparams(module.weight, module.quantization_scheme.weights)
+        for name, x in module.named_parameters():
+            if name not in ("weight", "bias"):
+                x.copy_(found.get(name, torch.ones(())).float().expand_as(x))
 
 
 def decompress(state, name, block=None):

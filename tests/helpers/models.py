@@ -1,13 +1,10 @@
-"""Small transformers models, and checkpoints of them as they are published."""
+"""Small transformers models, and their files."""
 
 import json
-import re
 
 import pytest
 import torch
 from support import BF16
-
-from finegemm import reference
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -41,23 +38,16 @@ OTHER_EXPERTS = {
         **{"head_dim": 128, "q_lora_rank": 128, "o_groups": 2, "o_lora_rank": 128, "index_n_heads": 2, "hc_mult": 2},
     },
 }
-FP8_SECTION = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-_FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
-COMPRESSED_SECTION = {
-    "quant_method": "compressed-tensors",
-    "format": "float-quantized",
-    "ignore": ["lm_head"],
-    "config_groups": {
-        "group_0": {
-            "weights": _FLOAT8 | {"strategy": "block", "block_structure": [128, 128]},
-            "input_activations": _FLOAT8 | {"strategy": "group", "group_size": 128, "dynamic": True},
-        }
-    },
+# Their checkpoints name or stack the experts in other ways.
+RENAMED = {
+    "granitemoe": _GATED | {"num_local_experts": 2},
+    "llama4_text": _GATED | {"intermediate_size": 128, "intermediate_size_mlp": 256, "num_local_experts": 2},
+    "phimoe": _GATED | {"num_local_experts": 2},
 }
 
 
 def small_model(kind, dtype=BF16, **changes):
-    config = transformers.AutoConfig.for_model(kind, **_COMMON | (CONFIGS | OTHER_EXPERTS)[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | (CONFIGS | OTHER_EXPERTS | RENAMED)[kind] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("_proj_bias"):  # they start as zeros
@@ -92,18 +82,3 @@ def write_shards(folder, tensors, count):
         )
     if count > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-
-
-def publish(model, folder, section=FP8_SECTION, scale_type=torch.float32, shards=1, spared="lm_head"):
-    """Writes the model in block FP8 by the reference, without finegemm's own writer. Returns the tensors."""
-    model.save_pretrained(folder)
-    tensors = {name: x.clone() for name, x in safetensors.load_file(folder / "model.safetensors").items()}
-    for name in [
-        name for name in tensors if re.search(r"(proj(_with_mqa)?|w\d)\.weight$", name) and spared not in name
-    ]:
-        rounded = reference.quantize(tensors[name], (128, 128), section.get("scale_fmt") == "ue8m0")
-        suffix = "_scale_inv" if section["quant_method"] == "fp8" else "_scale"
-        tensors[name], tensors[name + suffix] = rounded.data.contiguous(), rounded.scales.to(scale_type).contiguous()
-    write_shards(folder, tensors, shards)
-    edit_json(folder / "config.json", quantization_config=section)
-    return tensors

@@ -1,4 +1,4 @@
-"""Which tests of kernels run on the CPU's slower back ends. CI has time for every test only on the default one."""
+"""Which cases CI has time for: of the tests of kernels on the CPU's slower back ends, and of sweeps."""
 
 import subprocess
 import zlib
@@ -35,3 +35,13 @@ def left_out(items, rotation):
         kept = turn(cases, SHARES[target], rotation) if marker("kernels") and not is_slow else ()
         dropped |= {item for name, item in cases.items() if name not in kept}
     return dropped
+
+
+def out_of_turn(items, rotation):
+    """The cases of tests marked `rotating(every=n)` whose turn it is not."""
+    functions = {}
+    for item in items:
+        if marker := item.get_closest_marker("rotating"):
+            functions.setdefault((item.path, item.originalname, marker.kwargs["every"]), {})[item.name] = item
+    kept = {cases[name] for (*_, every), cases in functions.items() for name in turn(cases, every, rotation)}
+    return {item for cases in functions.values() for item in cases.values()} - kept

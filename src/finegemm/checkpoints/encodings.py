@@ -1,6 +1,6 @@
 """The standard forms in which quantised matrices are written, and their quantization_config.
 
-A checkpoint has one form. Each takes only those layers that transformers reads in it.
+A checkpoint has one of them. Each takes only those layers that transformers reads in it.
 """
 
 import re
@@ -21,10 +21,11 @@ class Outline(NamedTuple):
 
     format: Format
     shapes: Sequence[tuple[int, ...]]  # of its matrices or stacks
-    # How transformers reads it: as a linear layer; as experts that it stacks; as gpt-oss's experts; or as experts that
-    # it turns into linear layers, as Llama 4's under compressed-tensors.
-    kind: Literal["linear", "experts", "gpt-oss", "unrolled"]
+    # How transformers reads it. "cut": a linear layer that is published as a part of a tensor, or as several.
+    # "unrolled": Llama 4's experts, which it turns into linear layers under compressed-tensors.
+    kind: Literal["linear", "cut", "experts", "unrolled", "gpt-oss"]
     names: Sequence[str]  # of the module, in the model and in the checkpoint
+    has_order: bool = False  # GPTQ's desc_act
 
 
 class Encoding:
@@ -56,7 +57,9 @@ class Fp8(Encoding):
             return self.is_v4 and layer.kind == "experts"
         # transformers works the block out from the shapes of the weights and the scales.
         is_whole = not any(
-            x % side for shape in layer.shapes for x, side in zip(shape[-2:], self.format.block, strict=True)
+            x % side and x > side
+            for shape in layer.shapes
+            for x, side in zip(shape[-2:], self.format.block, strict=True)
         )
         return layer.format.as_read == self.format and layer.kind in ("linear", "experts") and is_whole
 
@@ -89,10 +92,43 @@ class GptOss(Encoding):
         return {"quant_method": "mxfp4", "modules_to_not_convert": floats}
 
 
+class Gptq(Encoding):
+    """For INT4 whose groups are no runs of columns."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+
+    def takes(self, layer: Outline) -> bool:
+        is_whole = not any(shape[-2] % 8 for shape in layer.shapes)
+        return layer.format == self.format and layer.kind in ("linear", "experts") and is_whole
+
+    def entries(self, key: str, weight: Weight) -> dict[str, Tensor]:
+        scales = weight.quantized.scales
+        weight, groups = weight.with_room(scales.dtype, True, True).g_idx()
+        found, start = entries_of(weight), key.removesuffix("weight")
+        zeros = found["_zero_point"] - (0 if self.format.zero_points else 0x11111111)  # version 1 holds z - 1
+        parts = {"qweight": found["_packed"].mT, "qzeros": zeros.mT, "scales": scales.mT, "g_idx": groups}
+        return {start + name: x for name, x in parts.items()}
+
+    def section(self, layers: Sequence[Outline], floats: Sequence[str]) -> dict[str, Any]:
+        return {
+            "quant_method": "gptq",
+            "checkpoint_format": "gptq_v2" if self.format.zero_points else "gptq",  # version 1 has no z of 0
+            "bits": 4,
+            "group_size": self.format.block[1],
+            "sym": not self.format.zero_points,
+            "desc_act": True,
+            "lm_head": any("lm_head" in layer.names for layer in layers),
+            "dynamic": {f"-:{re.escape(name)}$": {} for name in floats},
+        }
+
+
 class CompressedTensors(Encoding):
     _PACKINGS = {"fp8": "float", "mxfp8": "mxfp8", "mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack"}  # noqa: RUF012
 
     def takes(self, layer: Outline) -> bool:
+        if layer.has_order:  # it has dropped g_idx
+            return False
         if layer.kind == "experts":  # transformers cannot spread the scales of their FP8 blocks
             return layer.format.element != "e4m3" or layer.format.is_rowwise_fp8
         return layer.kind != "gpt-oss"
@@ -115,7 +151,8 @@ class CompressedTensors(Encoding):
         if found["_scale"].dtype == E8M0:
             found["_scale"] = found["_scale"].float()
         if weight.format.name == "int8":  # for weights alone, it packs these too
-            codes = pad(found.pop("").view(torch.uint8) ^ 128, (0, -weight.shape[1] % 4))
+            codes, spare = found.pop("").view(torch.uint8) ^ 128, -weight.shape[1] % 4
+            codes = pad(codes, (0, spare)) if spare else codes
             found |= {
                 "_packed": codes.contiguous().view(torch.int32),
                 "_shape": torch.tensor(weight.shape, device="cpu"),
@@ -143,8 +180,8 @@ class CompressedTensors(Encoding):
 
     def section(self, layers: Sequence[Outline], floats: Sequence[str]) -> dict[str, Any]:
         targets: dict[Format, list[str]] = {}
-        for format, _, kind, names in layers:
-            patterns = names if kind == "linear" else [rf"re:{re.escape(name)}\.\d+\.\w+$" for name in names]
+        for format, _, kind, names, _ in layers:
+            patterns = names if kind in ("linear", "cut") else [rf"re:{re.escape(name)}\.\d+\.\w+$" for name in names]
             targets.setdefault(format.as_read, []).extend(patterns)
         ragged = {layer.format.as_read for layer in layers if layer.shapes[0][-1] % 128}
         groups = [
@@ -160,13 +197,14 @@ class CompressedTensors(Encoding):
         }
 
 
-def best(layers: Mapping[str, Outline], is_v4: bool) -> Encoding:
+def best(layers: Mapping[str, Outline], allows_fp8: bool, is_v4: bool) -> Encoding:
     """The one that takes the most weights."""
-    formats = dict.fromkeys(x.format.as_read for x in layers.values() if x.format.element == "e4m3")
+    formats = dict.fromkeys(x.format.as_read for x in layers.values() if allows_fp8 and x.format.element == "e4m3")
     squares = [Fp8(x, is_v4) for x in formats if x.block[0] == x.block[1] != WHOLE]
     rows = [Fp8(x, is_v4) for x in formats if x.block == (1, 32)]
+    ordered = [Gptq(x) for x in dict.fromkeys(x.format for x in layers.values() if x.has_order)]
 
     def weights_taken(encoding: Encoding) -> int:
         return sum(torch.Size(shape).numel() for x in layers.values() if encoding.takes(x) for shape in x.shapes)
 
-    return max([Encoding(), *squares, CompressedTensors(), *rows, GptOss()], key=weights_taken)
+    return max([Encoding(), *squares, CompressedTensors(), *rows, GptOss(), *ordered], key=weights_taken)

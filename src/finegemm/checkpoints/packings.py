@@ -156,8 +156,14 @@ def decode(parts: Parts, format: Format, method: str, columns: int | None = None
     return _with_global_scale(_with_zero_points(weight, parts.get("zeros"), scales), parts)
 
 
+def are_scales(x: Tensor, format: Format, may_be_zero: bool = True) -> bool:
+    values = (x.view(E8M0) if x.dtype == torch.uint8 else x).float()
+    values = values.abs() if format.name in ("int4", "int8") else values  # some tools round with negative scales
+    return bool((values.isfinite() & (values >= 0 if may_be_zero else values > 0)).all())
+
+
 def _turned(parts: Parts) -> Parts:
-    return {role: x.mT if x.ndim > 1 else x for role, x in parts.items()}
+    return {role: x.mT if x.ndim == parts["data"].ndim > 1 else x for role, x in parts.items()}
 
 
 class Stored(NamedTuple):
@@ -207,10 +213,7 @@ class Stored(NamedTuple):
         except ValueError as error:
             raise ValueError(f"{self.parts['groups']} {error}") from None
         for role in parts.keys() & {"scales", "multiplier", "divisor"}:
-            values = (parts[role].view(E8M0) if parts[role].dtype == torch.uint8 else parts[role]).float()
-            # Some tools round to integers with negative scales.
-            is_valid = values > 0 if role != "scales" else values >= 0 if "int" not in self.format.name else True
-            if not (values.isfinite() & is_valid).all():
+            if not are_scales(parts[role], self.format, may_be_zero=role == "scales"):
                 raise ValueError(f"{self.parts[role]} has values that are negative, infinite or NaN")
         return weight
 

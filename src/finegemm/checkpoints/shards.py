@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -115,22 +116,23 @@ def write(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int,
         shards.append(list(waiting))
         waiting.clear()
 
-    storages: set[int] = set()
+    starts: set[int] = set()
     for name, tensor in tensors:
         if waiting and size + tensor.nbytes > shard_bytes:
             flush()
-            size, storages = 0, set()
+            size, starts = 0, set()
         tensor = tensor.detach().cpu().contiguous()
-        is_part = tensor.untyped_storage().nbytes() != tensor.nbytes or tensor.data_ptr() in storages
-        waiting[name] = tensor.clone() if is_part else tensor  # safetensors refuses tensors that share memory
-        storages.add(tensor.data_ptr())
+        waiting[name] = tensor.clone() if tensor.data_ptr() in starts else tensor  # safetensors refuses aliases
+        starts.add(tensor.data_ptr())
         total, size = total + tensor.nbytes, size + tensor.nbytes
     flush()
 
     count, stem = len(shards), single.removesuffix(".safetensors")
     files = [f"{stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)] if count > 1 else [single]
     for i, file in enumerate(files):
-        (folder / f"{i}.shard").rename(folder / file)
+        (folder / file).touch()
+        shutil.copymode(folder / file, folder / f"{i}.shard")  # safetensors' files are for their owner alone
+        (folder / f"{i}.shard").replace(folder / file)
     if count > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         text = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2, sort_keys=True)

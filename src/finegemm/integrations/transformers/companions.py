@@ -34,14 +34,15 @@ def _worth_keeping(groups: Iterable[Group], unused: list[Stored]) -> list[str]:
     return [x.name for x in unused if x.name.rpartition(".")[0] not in used and not NEEDLESS.search(x.name)]
 
 
-def remember(model: Any, file: Path, matching: Matching) -> None:
-    """Of a model that was just loaded, and one of its files."""
-    is_local = Path(model.name_or_path).is_dir()
+def remember(model: Any, files: list[Path], matching: Matching) -> None:
+    """Of a model that was just loaded."""
+    file, is_local = files[0], Path(model.name_or_path).is_dir()
     origin = {"source": str(file.parent)} if is_local else {"source": model.name_or_path, "revision": commit_of(file)}
     vars(model)[RECORD] = {
         "origin": origin,
         "folder": str(file.parent),
         "unused": _worth_keeping(matching.results, matching.unused),
+        "shard_bytes": max(x.stat().st_size for x in files) if len(files) > 1 else None,
         "is_quantized": any(group.is_quantized for group in matching.results),
     }
 
@@ -91,7 +92,8 @@ def _warn(text: str) -> None:
     warnings.warn(f"finegemm: {text}", stacklevel=2)
 
 
-def _tokenizer(folder: Folder) -> Any:
+def tokenizer_in(folder: Folder) -> Any:
+    """None if it has none."""
     if not any(map(folder.find, _TOKENIZER_FILES)):
         return None
     return transformers.AutoTokenizer.from_pretrained(
@@ -113,9 +115,9 @@ def bring_tokenizer(model: Any, new: Path, folder: Path) -> None:
         for name in _PROCESSOR_FILES:
             if not (folder / name).exists() and (file := source.find(name)):
                 shutil.copyfile(file, new / name)
-        if (tokenizer := _tokenizer(source)) is None:
+        if (tokenizer := tokenizer_in(source)) is None:
             return
-        if (present := _tokenizer(Folder(folder))) is not None:
+        if (present := tokenizer_in(Folder(folder))) is not None:
             if not tokenizer.get_vocab().items() <= present.get_vocab().items():
                 _warn(f"{folder} keeps its own tokenizer, which is not that of {source.source}")
             return

@@ -7,7 +7,7 @@ from typing import Any
 from finegemm.checkpoints import encodings
 from finegemm.checkpoints.encodings import CompressedTensors, Outline
 from finegemm.checkpoints.packings import Stored
-from finegemm.integrations.transformers.naming import Naming, transforms_of
+from finegemm.integrations.transformers.naming import Naming, count_of, transforms_of
 from finegemm.nn.experts import Experts
 from finegemm.nn.fused import FUSED, FUSED_BIASES, PROJECTIONS, is_llama4
 from finegemm.nn.layer import Layer
@@ -32,51 +32,52 @@ class Form:
             name: x for name, x in modules.items() if isinstance(x, Layer) and (with_masters or not x.trainable)
         }
         candidates = [name for name, module in modules.items() if is_candidate(module)]
-        self.module_names = self.naming.of_modules(candidates)
+        apart = self.naming.without_converters_of_weights()
+        self.module_names, self._names_apart = self.naming.of_modules(candidates), apart.of_modules(candidates)
         self.matrix_names: dict[str, dict[str, str]] = {}
         outlines = {name: x for name, layer in self.layers.items() if (x := self._outline(name, layer))}
-        self.encoding = encodings.best(outlines, model.config.model_type.startswith("deepseek_v4"))
+        # Under "fp8", transformers takes whatever is published as ".scale" for a matrix's scales.
+        renamed = self.naming.sorted(name for name, _ in model.named_parameters())[0]
+        allows_fp8 = not any(name.endswith(".scale") and name != key for key, name in renamed.items())
+        self.encoding = encodings.best(outlines, allows_fp8, model.config.model_type.startswith("deepseek_v4"))
         self.outlines = {name: x for name, x in outlines.items() if self.encoding.takes(x)}
         self.floats = [x for name in candidates if name not in self.outlines for x in self._names_of(name)]
         self.unrolled: set[str] = set()
         if isinstance(self.encoding, CompressedTensors):
-            self.naming = self.naming.without_converters_of_weights()
+            self.naming = apart
             takes_copies = (name for name, x in modules.items() if is_llama4(x) or getattr(x, "_takes_copies", False))
             self.unrolled = {name for name in takes_copies if name not in self.outlines}
             self.floats += [rf"re:{re.escape(x)}\..*" for name in sorted(self.unrolled) for x in self._names_of(name)]
 
     def _names_of(self, name: str) -> list[str]:
-        return list(dict.fromkeys((name, self.module_names.get(name, name))))
+        return list(dict.fromkeys((name, self.module_names.get(name) or self._names_apart.get(name, name))))
 
     def _outline(self, name: str, layer: Layer) -> Outline | None:
         """None if transformers reads it only as floats."""
-        published, kind = self.module_names.get(name), "linear"
+        published = self.module_names.get(name) or self._names_apart.get(name)
+        kind: Any = "linear" if name in self.module_names else "cut"
         names = {"weight": f"{published}.weight"} if published and not layer.transposed else None
         if isinstance(layer, Experts) and layer._takes_copies:
-            keys = (f"{i}.{part}.weight" for i in range(layer.num_experts) for part in PROJECTIONS)
+            keys = (f"{i}.{part}.weight" for i in range(count_of(layer)) for part in PROJECTIONS)
             kind, names = "unrolled", {key: f"{published}.{key}" for key in keys}
         elif isinstance(layer, Experts) and self.model.config.model_type == "gpt_oss":
             kind, names = "gpt-oss", {key: f"{published}.{key}" for key in float_keys(layer)}
         elif isinstance(layer, Experts):
             kind, names = "experts", self.naming.single_experts(name, layer)
-        if not names or layer._is_permuted:
+        if not names:
             return None
         self.matrix_names[name] = names
-        return Outline(layer._format, [layer._shape(x) for x in layer._MATRICES], kind, self._names_of(name))  # type: ignore[arg-type]
+        shapes = [layer._shape(x) for x in layer._MATRICES]
+        return Outline(layer._format, shapes, kind, self._names_of(name), layer._is_permuted)
 
     def takes_unused(self, source: Stored) -> Outline | None:
-        """A tensor of the model's source that is quantised like one of the layers stays so."""
-        kind: Any = "experts" if re.search(r"experts\.\d+\.", source.name) else "linear"
-        same = (x.format for x in self.outlines.values() if x.format == source.format)
-        if (
-            source.name.endswith(".weight")
-            and len(source.shape) == 2
-            and not source.has_order
-            and (format := next(same, None))
-        ):
-            outline = Outline(format, [source.shape], "linear", [source.name.removesuffix(".weight")])
-            return outline if self.encoding.takes(outline._replace(kind=kind)) else None
-        return None
+        """A matrix of the model's source that is quantised like one of its layers stays so."""
+        formats = {outline.format for outline in self.outlines.values()}
+        if source.format not in formats or len(source.shape) != 2 or not source.name.endswith(".weight"):
+            return None
+        outline = Outline(source.format, [source.shape], "linear", [source.name[: -len(".weight")]], source.has_order)
+        is_expert = re.search(r"experts\.\d+\.", source.name)
+        return outline if self.encoding.takes(outline._replace(kind="experts") if is_expert else outline) else None
 
     def section(self, unused: list[Stored]) -> dict[str, Any] | None:
         outlines = {x.name: self.takes_unused(x) for x in unused if x.name.endswith(".weight") and len(x.shape) == 2}

@@ -94,6 +94,7 @@ class Loading:
         scale_dtype = torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
         has_zero_points = any(source.format and source.format.zero_points for source in sources)
         layer.open(scale_dtype, has_zero_points, any(source.has_order for source in sources))
+        layer._format = layer._format._replace(zero_points=has_zero_points)  # an offloaded layer is never closed
 
         def entries(part: str, weight: Weight) -> dict[str, Tensor]:
             return {f"{name}.{key}": x for key, x in layer._entries(part, weight).items()}

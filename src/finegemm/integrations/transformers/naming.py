@@ -20,6 +20,11 @@ from finegemm.nn.experts import Experts
 from finegemm.nn.fused import FUSED, PROJECTIONS, joined
 
 
+def count_of(experts: Experts) -> int:
+    """Under expert parallelism, `num_experts` counts only this rank's."""
+    return experts._shape("down_proj")[0]
+
+
 def _converters(transforms: Iterable[Any]) -> list[Any]:
     return [x for x in transforms if isinstance(x, WeightConverter)]
 
@@ -67,7 +72,7 @@ class Naming:
 
     def single_experts(self, name: str, experts: Experts) -> dict[str, str] | None:
         """The published name of each key of `experts.weights()`, if each matrix has one."""
-        shape = len(PROJECTIONS), experts.num_experts, PROBE_COLUMNS, PROBE_COLUMNS
+        shape = len(PROJECTIONS), count_of(experts), PROBE_COLUMNS, PROBE_COLUMNS
         probes = torch.arange(torch.Size(shape).numel(), device="cpu").view(shape)
         stacks = joined(probes[0], probes[1], experts.interleaved), probes[2]
         state = {f"{name}.{key}": x.mT if experts.transposed else x for key, x in zip(FUSED, stacks, strict=True)}
@@ -77,7 +82,7 @@ class Naming:
             return None
         names = {}
         for key, x in found.items():
-            part, i = divmod(int(x.min()) // PROBE_COLUMNS**2, experts.num_experts)
+            part, i = divmod(int(x.min()) // PROBE_COLUMNS**2, count_of(experts))
             if not key.endswith(".weight") or not torch.equal(x, probes[part, i]):
                 return None
             names[f"{i}.{PROJECTIONS[part]}.weight"] = key

@@ -68,6 +68,10 @@ def _class_and_keywords(folder: Folder, keywords: dict[str, Any]) -> tuple[Any, 
         raise FileNotFoundError(f"{folder.source} has no config.json")
     with _blaming(folder.source, "config.json"):
         model_class = _class_of(content)
+        if (
+            str(content.get("model_type")) not in transformers.CONFIG_MAPPING
+        ):  # as Kimi-K2's; conversions go by the type
+            content["model_type"] = model_class.config_class.model_type
         if "config" not in keywords:
             own = {key: keywords.pop(key) for key in ("dtype", "attn_implementation") if key in keywords}
             with tempfile.TemporaryDirectory() as place:  # transformers decodes only what it reads from a file

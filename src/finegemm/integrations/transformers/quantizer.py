@@ -45,6 +45,7 @@ from finegemm.nn.weight import format_for_layers, title
 from finegemm.ops.checks import check_switch
 
 METHOD = "finegemm"
+_UNTHREADED = {"cpu", "disk"}  # one thread cannot fill a GPU's bus from mapped files, but here more only take memory
 
 
 @register_quantization_config(METHOD)
@@ -256,9 +257,8 @@ class Quantizer(HfQuantizer):
                     found[name] = DtensorShardOperation(placeholder).shard_tensor(x).clone()  # type: ignore[union-attr]
             return {name: x.to(get_device(device_map, name, valid_torch_device=True)) for name, x in found.items()}
 
-        # One thread cannot fill a GPU's bus from mapped files. On a CPU, more would only take memory.
         pool = ThreadPoolExecutor(GLOBAL_WORKERS)
-        is_threaded = not {str(device) for device in device_map.values()} & {"cpu", "disk"}
+        is_threaded = _UNTHREADED.isdisjoint(map(str, device_map.values()))
         try:
             results = (pool.map if is_threaded else map)(run, loading.jobs)
             for found in logging.tqdm(results, desc="Loading quantised weights", total=len(loading.jobs), leave=False):
@@ -276,7 +276,7 @@ class Quantizer(HfQuantizer):
             vars(model).pop(name, None)
         has_other_names = any(isinstance(group, SingleExperts) for group in loading.matching.results)
         model._weight_conversions = None if has_other_names else [x for x in self.transforms if x.was_used()]
-        companions.remember(model, files[0], loading.matching)
+        companions.remember(model, files, loading.matching)
         del model.config.quantization_config
         if section := form.section_of(model):
             model.config.quantization_config = section

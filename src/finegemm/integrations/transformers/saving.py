@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import HfApi
 from huggingface_hub.serialization._base import parse_size_to_int
 from transformers.dynamic_module_utils import custom_object_save
@@ -15,11 +16,12 @@ from finegemm.checkpoints import atomic, shards
 from finegemm.integrations.transformers import companions
 from finegemm.integrations.transformers.form import Form
 from finegemm.integrations.transformers.writer import State, Writer
+from finegemm.nn.sharding import is_dtensor
 
 SHARD_BYTES = 4 * 10**9
 
 
-def _write(form: Form, folder: Path, state: State, shard_bytes: int, variant: str | None) -> list[str]:
+def _write(form: Form, folder: Path, state: State, shard_bytes: int | None, variant: str | None) -> list[str]:
     """Returns the names of its files."""
     model, writer = form.model, Writer(form, state)
     config = copy.deepcopy(model.config)
@@ -31,6 +33,10 @@ def _write(form: Form, folder: Path, state: State, shard_bytes: int, variant: st
         config.quantization_config = section
     form.warn()
 
+    # A shard is held in memory, so none is larger than the source's.
+    shard_bytes = shard_bytes or min(
+        vars(model).get(companions.RECORD, {}).get("shard_bytes") or SHARD_BYTES, SHARD_BYTES
+    )
     single, index = shards.file_names(variant)
     stem = re.escape(single.removesuffix(".safetensors"))
     ours = re.compile(rf"(generation_|hf_quant_)?config\.json|{stem}(-\d+-of-\d+)?\.safetensors|{re.escape(index)}")
@@ -49,7 +55,7 @@ def _write(form: Form, folder: Path, state: State, shard_bytes: int, variant: st
 
 
 def save(model: Any, folder: str | os.PathLike[str]) -> None:
-    _write(Form(model, with_masters=True), Path(folder), model.state_dict(), SHARD_BYTES, None)
+    _write(Form(model, with_masters=True), Path(folder), model.state_dict(), None, None)
 
 
 def save_pretrained(
@@ -58,7 +64,7 @@ def save_pretrained(
     is_main_process: bool = True,
     state_dict: State | None = None,
     push_to_hub: bool = False,
-    max_shard_size: int | str = SHARD_BYTES,
+    max_shard_size: int | str | None = None,
     variant: str | None = None,
     token: str | bool | None = None,
     save_peft_format: bool = True,
@@ -71,7 +77,11 @@ def save_pretrained(
         getattr(model.config, "distributed_config", None),
     )
     state = model.state_dict() if state_dict is None else state_dict
+    # gloo refuses FP8.
+    dtypes = {key: x.dtype for key, x in state.items() if is_dtensor(x) and x.itemsize == 1}
+    state = {key: x.view(torch.uint8) if key in dtypes else x for key, x in state.items()}
     state = model.gather_sharded_state_dict_for_save(model, state, parallel, save_on_this_rank=is_writer)
+    state = {key: x.view(dtypes[key]) if key in dtypes else x for key, x in state.items()}
     if is_writer:
         size = parse_size_to_int(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
         form = Form(model, False, None if save_original_format else [])

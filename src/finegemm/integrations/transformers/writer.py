@@ -9,8 +9,9 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import logging
 
-from finegemm.checkpoints.packings import Stored
+from finegemm.checkpoints.packings import Stored, are_scales
 from finegemm.integrations.transformers.form import Form, float_keys
+from finegemm.integrations.transformers.naming import count_of
 from finegemm.nn.experts import Experts
 from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, PROJECTIONS, joined, unfused
 from finegemm.nn.state import take
@@ -52,16 +53,21 @@ class Writer:
             {key: self._fetched(f"{name}.{key}", x) for key, x in self.states[name].items()},
         )
         layer._in_own_form(state, "")
-        weights = {}
+        weights, optional = {}, (layer._format.zero_points, layer._is_permuted)
         for part in layer._MATRICES:
             if (weight := take(state, part, layer._shape(part), layer._format)) is None:
                 raise ValueError(f"the state_dict has only a part of {name}")
+            if (weight.zero_points is not None, weight.permutation is not None) != optional:
+                raise ValueError(f"the state_dict has {name} with other zero points or groups than the model; load it")
             weights[part] = Weight.of(weight.data, layer._format) if weight.scales is None else weight
         return weights, state
 
     def _quantized(self, name: str) -> Iterator[tuple[str, Tensor]]:
         layer, names, entries = self.form.layers[name], self.form.matrix_names[name], self.form.encoding.entries
         weights, rest = self._weights(name)
+        for part, weight in weights.items():
+            if not all(are_scales(x, layer._format) for x in (weight.scales, weight.global_scale) if x is not None):
+                raise ValueError(f"{name}.{part} has values that are infinite or NaN, so no checkpoint is written")
         if not isinstance(layer, Experts):
             yield from entries(names["weight"], weights["weight"]).items()
         elif self.form.outlines[name].kind == "gpt-oss":
@@ -89,7 +95,7 @@ class Writer:
         else:
             stacks = [
                 torch.stack(
-                    [weights[part].select(i).dequantize(layer.compute_dtype).cpu() for i in range(layer.num_experts)]
+                    [weights[part].select(i).dequantize(layer.compute_dtype).cpu() for i in range(count_of(layer))]
                 )
                 for part in (PROJECTIONS[:2] if last == FUSED[0] else PROJECTIONS[2:])
             ]

@@ -1,0 +1,40 @@
+"""Every causal and image-text architecture, against `from_pretrained`. `--whole-suite` runs them all."""
+
+import copy
+
+import pytest
+from architectures import ARCHITECTURES, run, small_architecture
+from loaded import assert_same_state, assert_same_values, by_transformers, layers_of
+from models import assert_similar
+from support import same_bits
+
+import finegemm as fg
+
+pytestmark = pytest.mark.filterwarnings("ignore:finegemm")
+# transformers refuses any quantised checkpoint in which no layer has a tensor that one of its conversions would cut.
+UNREAD = {"InklingForConditionalGeneration"}
+
+
+@pytest.mark.rotating(every=60)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_it_loads_runs_and_saves_for_both_libraries(tmp_path, record_property, name):
+    model, runs = small_architecture(name)
+    if model is None:
+        pytest.skip("it does not build small")
+    model.save_pretrained(tmp_path / "plain")
+    plain = by_transformers(tmp_path / "plain")
+
+    for format in "fp8", "int4":  # one for each of the two main standards
+        loaded, converted = fg.load(tmp_path / "plain", device="cpu", format=format), copy.deepcopy(plain)
+        assert_same_state(loaded, fg.convert(converted, format=format))
+        assert not runs or same_bits(run(loaded), run(converted))
+
+        fg.save(loaded, tmp_path / format)
+        has_floats_only = not hasattr(loaded.config, "quantization_config")  # which a load would round again
+        again = fg.load(tmp_path / format, device="cpu", skip=lambda *_, skips=has_floats_only: skips)
+        assert_same_values(again, loaded)
+        record_property(format, f"{len(layers_of(again))} of {len(layers_of(loaded))} layers stay; it runs: {runs}")
+        if name not in UNREAD:
+            assert_same_values(theirs := by_transformers(tmp_path / format), loaded, rtol=2**-22)
+            if runs:
+                assert_similar(run(again), run(theirs), 0.25 if format == "fp8" else 0.1)
