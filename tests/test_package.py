@@ -38,10 +38,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     "page",
     [
         "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in ("interface", "formats", "moe", "layers", "models", "deepgemm", "emulation", "linalg")
-        ),
+        *(f"docs/{name}.md" for name in ("interface", "formats", "moe", "layers", "deepgemm", "emulation", "linalg")),
     ],
 )
 def test_the_documented_examples_run(page):

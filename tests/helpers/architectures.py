@@ -21,11 +21,12 @@ _SIZES = {
     r"word_embed_proj_dim|.*intermediate_(size|dim).*|.*ffn_(dim|hidden_size)|d_ff|dff|n_inner|d_inner|mlp_dim": 128,
     r"(.*_)?(attention_heads|key_value_heads|kv_heads|n_heads|num_heads)|n_head": 2,
     r".*_lora_rank|mamba_d_ssm": 128,
-    r"codebook_dim|adapter_in_dim": 256,
-    r"base_channels|num_embeddings|codebook_size": 32,
+    r"codebook_dim|adapter_in(_dim|put_size)": 256,
+    r"base_channels|num_embeddings": 32,
     # Every token takes every expert, so that no rounding can change a route.
     r"(moe_)?(num|n)_(local_|routed_)?experts|.*experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 4,
-    r"n_groups?|topk_group|first_k_dense_replace|num_dense_layers|(num_)?expert_groups?|indexer_kv_heads|n_shared_experts": 1,
+    r"n_groups?|topk_group|first_k_dense_replace|num_dense_layers|(num_)?expert_groups?|n_shared_experts": 1,
+    r"indexer_kv_heads|index_num_heads": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
 _UNSET = {"head_dim": 128, "num_key_value_heads": 2, "sliding_window": 64, "vocabulary_map": {"<image>": 255}}
@@ -34,15 +35,10 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_ssm": 512, "mamba_chu
 _OWN = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
-    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], "num_hidden_layers": 2},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "num_hidden_layers": 4},
     "falcon_h1": _MAMBA,
-    "florence_vision": {
-        "depths": [1] * 4,
-        "embed_dim": [32, 64, 128, 256],
-        "num_heads": [2] * 4,
-        "num_groups": [2] * 4,
-    },
+    "florence_vision": {"depths": [1] * 4, "embed_dim": [32, 64, 128, 256], "num_heads": [2] * 4},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

@@ -4,12 +4,16 @@ import warnings
 
 import pytest
 import torch
-from models import transformers
+from models import safetensors, transformers
 from support import same_bits
 
 from finegemm.nn.fused import FUSED, FUSED_BIASES, layout_of, unfused
 from finegemm.nn.layer import Layer
 from finegemm.nn.obstacles import is_conv1d, is_experts
+
+
+def tensors_in(folder):
+    return {key: x for file in folder.glob("*.safetensors") for key, x in safetensors.load_file(file).items()}
 
 
 def layers_of(model):
@@ -52,6 +56,8 @@ def assert_same_values(found, expected, rtol=0.0):
 
 def assert_same_state(found, expected):
     assert formats_of(found) == formats_of(expected)
+    learning = [{name for name, x in model.named_parameters() if x.requires_grad} for model in (found, expected)]
+    assert learning[0] == learning[1]
     found, expected = found.state_dict(), expected.state_dict()
     assert found.keys() == expected.keys()
     assert not [key for key, x in expected.items() if not same_bits(found[key].cpu(), x.cpu())]
@@ -59,9 +65,10 @@ def assert_same_state(found, expected):
 
 def by_transformers(folder, model_class=None, **keywords):
     """As it loads the checkpoint without finegemm, with floats."""
-    pytest.importorskip("accelerate")
     config = transformers.AutoConfig.from_pretrained(folder)
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method:
+        pytest.importorskip("compressed_tensors" if method == "compressed-tensors" else "accelerate")
     if method in ("fp8", "mxfp8", "mxfp4"):
         widening = transformers.Mxfp4Config if method == "mxfp4" else transformers.FineGrainedFP8Config
         keywords["quantization_config"] = widening(dequantize=True)
@@ -72,6 +79,7 @@ def by_transformers(folder, model_class=None, **keywords):
     except AttributeError as error:  # some models' _init_weights miss the `weight` of a packed layer
         if "has no attribute 'weight'" not in str(error):
             raise
+        pytest.importorskip("transformers", "5.27")
         warnings.warn(f"{model_class.__name__} needs dequantize=True", stacklevel=2)
         keywords["quantization_config"], method = transformers.CompressedTensorsConfig(dequantize=True), None
         model, report = model_class.from_pretrained(folder, **keywords)

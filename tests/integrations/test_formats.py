@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from loaded import assert_same_state, assert_same_values, by_transformers, formats_of, layers_of, values_of
+from loaded import assert_same_state, assert_same_values, by_transformers, formats_of, layers_of, tensors_in, values_of
 from models import assert_similar, edit_json, logits, safetensors, small_model, transformers
 from published import E8M0, FORMS, FP8_SECTION, GPTQ, UE8M0, fp8, integers, modelopt_nvfp4, mxfp4, publish, write
 from support import FP32, same_bits
@@ -41,7 +41,7 @@ def assert_saved_whole(model, folder):
     again = fg.load(folder, device="cpu", dtype=FP32)
     assert_same_values(again, model)
     assert formats_of(again) == formats_of(model)
-    return safetensors.load_file(folder / "model.safetensors")
+    return tensors_in(folder)
 
 
 @pytest.mark.parametrize("form", FORMS)

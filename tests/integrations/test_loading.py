@@ -22,7 +22,7 @@ from support import BF16, FP32, output_of, same_bits, start_python
 from transformers.modeling_utils import get_total_byte_count
 
 import finegemm as fg
-from finegemm.integrations.transformers import quantizer
+from finegemm.integrations.transformers import handover
 
 pytestmark = pytest.mark.filterwarnings("ignore:finegemm")
 
@@ -36,7 +36,7 @@ def from_pretrained(folder, config=None, model_class=transformers.AutoModelForCa
 
 @pytest.mark.parametrize("kind", [*CONFIGS, *OTHER_EXPERTS, *RENAMED])
 def test_a_float_checkpoint_loads_as_its_model_converts(device, tmp_path, kind):
-    small_model(kind).save_pretrained(tmp_path, max_shard_size="1MB")
+    small_model(kind, FP32 if kind == "deepseek_v4" else BF16).save_pretrained(tmp_path, max_shard_size="1MB")
     for options in {"training": True}, {}, {"format": "nvfp4"}:
         loaded = fg.load(tmp_path, device=device, **options).eval()
         converted = fg.convert(by_transformers(tmp_path).to(device), **options)
@@ -113,7 +113,7 @@ def test_what_only_a_gpu_would_meet(tmp_path, monkeypatch):
         reserved.append(get_total_byte_count(model, places, own))
 
     monkeypatch.setattr(transformers.modeling_utils, "caching_allocator_warmup", warm_up)
-    monkeypatch.setattr(quantizer, "_UNTHREADED", set())
+    monkeypatch.setattr(handover, "_UNTHREADED", set())
     assert_same_state(fg.load(tmp_path, device="cpu", format="int4"), expected)
     assert sum(reserved[0].values()) == sum(x.nbytes for x in expected.state_dict().values())
 

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 from folders import files_of, without_links
-from loaded import assert_same_state, assert_same_values, by_transformers, formats_of, layers_of
+from loaded import assert_same_state, assert_same_values, by_transformers, formats_of, layers_of, tensors_in
 from models import CONFIGS, OTHER_EXPERTS, RENAMED, edit_json, logits, safetensors, small_model, transformers
 from published import FORMS, publish
 from support import FP32, output_of, same_bits, start_python
@@ -21,12 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:finegemm")
 ULP = 2**-22
 
 
-def tensors_in(folder):
-    return {key: x for file in folder.glob("*.safetensors") for key, x in safetensors.load_file(file).items()}
-
-
 def assert_read_by_transformers(folder, model, rtol=ULP):
-    pytest.importorskip("transformers", "5.27")
     assert_same_values(by_transformers(folder), model, rtol)
 
 
@@ -61,8 +56,8 @@ def test_every_format_is_saved_at_its_size_for_both_libraries(tmp_path, monkeypa
     assert_same_state(fg.load(tmp_path, device="cpu"), model)
     if kind == "qwen3":
         assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"] == method
-    if not is_misread:  # it gives NVFP4's values in BF16
-        assert_read_by_transformers(tmp_path, model, 2**-7 if format == "nvfp4" else ULP)
+    if not is_misread:  # it gives NVFP4's values in BF16, and 5.17 also those of FP8 experts
+        assert_read_by_transformers(tmp_path, model, 2**-7 if format == "nvfp4" or kind == "mixtral" else ULP)
 
 
 @pytest.mark.parametrize("training", [False, True])

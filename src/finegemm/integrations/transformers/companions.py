@@ -103,7 +103,7 @@ def tokenizer_in(folder: Folder) -> Any:
 
 def bring_tokenizer(model: Any, new: Path, folder: Path) -> None:
     """Into `new`, together with any processor's settings, unless `folder` has them already."""
-    origin = vars(model).get(RECORD, {}).get("origin") or {"source": model.name_or_path}
+    origin = vars(model).get(RECORD, {}).get("origin") or {"source": model.name_or_path, "local_files_only": True}
     try:
         source = Folder(**origin)
         source.find("config.json")

@@ -33,7 +33,7 @@ class Form:
         }
         candidates = [name for name, module in modules.items() if is_candidate(module)]
         apart = self.naming.without_converters_of_weights()
-        self.module_names, self._names_apart = self.naming.of_modules(candidates), apart.of_modules(candidates)
+        self.module_names, self._cut_names = self.naming.of_modules(candidates), apart.of_modules(candidates)
         self.matrix_names: dict[str, dict[str, str]] = {}
         outlines = {name: x for name, layer in self.layers.items() if (x := self._outline(name, layer))}
         # Under "fp8", transformers takes whatever is published as ".scale" for a matrix's scales.
@@ -50,11 +50,11 @@ class Form:
             self.floats += [rf"re:{re.escape(x)}\..*" for name in sorted(self.unrolled) for x in self._names_of(name)]
 
     def _names_of(self, name: str) -> list[str]:
-        return list(dict.fromkeys((name, self.module_names.get(name) or self._names_apart.get(name, name))))
+        return list(dict.fromkeys((name, self.module_names.get(name) or self._cut_names.get(name, name))))
 
     def _outline(self, name: str, layer: Layer) -> Outline | None:
         """None if transformers reads it only as floats."""
-        published = self.module_names.get(name) or self._names_apart.get(name)
+        published = self.module_names.get(name) or self._cut_names.get(name)
         kind: Any = "linear" if name in self.module_names else "cut"
         names = {"weight": f"{published}.weight"} if published and not layer.transposed else None
         if isinstance(layer, Experts) and layer._takes_copies:
@@ -86,11 +86,10 @@ class Form:
 
     def warn(self) -> None:
         if floats := [name for name in self.layers if name not in self.outlines]:
+            format = title(self.layers[floats[0]]._format) + (" beside the others" if self.outlines else "")
             _warn(
                 f"{len(floats)} of {len(self.layers)} quantised layers are saved as floats, such as {floats[0]}, since "
-                f"transformers has no way to read it in {title(self.layers[floats[0]]._format)}"
-                + " beside the others"
-                * bool(self.outlines)
+                f"transformers has no way to read it in {format}"
             )
         if what := self.encoding.misread(list(self.outlines.values())):
             _warn(f"transformers misreads or refuses compressed-tensors' {what}; open it with finegemm")

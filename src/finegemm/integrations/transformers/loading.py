@@ -139,6 +139,7 @@ class Loading:
                 layer.close()
             except ValueError as error:
                 raise ValueError(f"{self.model.name_or_path}: {name}.{error}") from None
+            layer.requires_grad_(False)  # transformers makes every bias learn
         now = functools.cache(lambda format: reasons_to_skip(self.model, (), self.training, format))
         reasons = {name: now(self._formats[name])[name] if x == _LATER else x for name, x in self.reasons.items() if x}
         self._swap(reasons, self.training)

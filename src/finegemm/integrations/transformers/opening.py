@@ -1,5 +1,6 @@
 """What `load` adds to `from_pretrained`: it finds the class, keeps code from running, and refuses what is missing."""
 
+import copy
 import json
 import os
 import re
@@ -93,9 +94,10 @@ def from_pretrained(source: str | os.PathLike[str], ours: QuantizationConfig, de
     is_placed = any(keywords.get(key) is not None for key in ("device_map", "tp_plan", "distributed_config"))
     if is_placed and device is not None:
         raise ValueError("device is given together with a device_map or a parallel plan; expected one of them")
-    if not is_placed:
-        ours.device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    ours.is_strict = not keywords.get("ignore_mismatched_sizes")
+    if not is_placed:  # with its index, since each thread has a current GPU of its own
+        wanted = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
+        ours._device = torch.empty(0, device=wanted).device
+    ours._is_strict = not keywords.get("ignore_mismatched_sizes")
 
     folder = Folder(source, **{key: keywords.pop(key) for key in HUB_OPTIONS if key in keywords})
     model_class, keywords = _class_and_keywords(folder, keywords)
@@ -110,7 +112,7 @@ def from_pretrained(source: str | os.PathLike[str], ours: QuantizationConfig, de
     except Exception:
         # Only now, since it takes a while: was it the config or the index that transformers could not use?
         with _blaming(source, f"config.json: {model_class.__name__} cannot be made from it"), torch.device("meta"):
-            vars(config := keywords["config"]).pop("quantization_config", None)
+            vars(config := copy.deepcopy(keywords["config"])).pop("quantization_config", None)
             model_class._from_config(config)
         if folder.path and not folder.find(single):
             with _blaming(source, index):

@@ -1,51 +1,36 @@
 """`QuantizationConfig`, and the quantiser through which `from_pretrained` makes a model with our layers."""
 
-import contextvars
 import copy
 import functools
-import re
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import modeling_utils
 from transformers.core_model_loading import (
-    GLOBAL_WORKERS,
-    WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
 )
-from transformers.distributed.sharding_utils import DtensorShardOperation
-from transformers.integrations.accelerate import get_device
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from finegemm.base.formats import Format
 from finegemm.checkpoints import packings, shards
 from finegemm.checkpoints.folder import Folder, commit_of
 from finegemm.checkpoints.scheme import Scheme, scheme_of
-from finegemm.integrations.transformers import companions, form
+from finegemm.integrations.transformers import companions, form, handover
 from finegemm.integrations.transformers.loading import Loading
 from finegemm.integrations.transformers.matching import Matching
 from finegemm.integrations.transformers.routing import SingleExperts
-from finegemm.nn.experts import Experts
-from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, PROJECTIONS
 from finegemm.nn.obstacles import Skip
-from finegemm.nn.sharding import is_dtensor
-from finegemm.nn.state import data_suffix
 from finegemm.nn.weight import format_for_layers, title
 from finegemm.ops.checks import check_switch
 
 METHOD = "finegemm"
-_UNTHREADED = {"cpu", "disk"}  # one thread cannot fill a GPU's bus from mapped files, but here more only take memory
 
 
 @register_quantization_config(METHOD)
@@ -62,10 +47,10 @@ class QuantizationConfig(QuantizationConfigMixin):
         training: as for `convert`. Quantised weights are then widened to masters.
     """
 
-    # `load` sets these.
-    device: torch.device | None = None  # unlike a device_map, it needs no accelerate
-    is_strict = False  # about the shapes of all tensors
-    section: Any = None  # the checkpoint's own quantization_config
+    # For the quantiser, from `load` and from the checkpoint.
+    _device: torch.device | None = None  # unlike a device_map, it needs no accelerate
+    _is_strict = False  # about the shapes of all tensors
+    _section: Any = None  # the checkpoint's own quantization_config
 
     def __init__(
         self,
@@ -80,9 +65,9 @@ class QuantizationConfig(QuantizationConfigMixin):
         self.quant_method: Any = METHOD
         self.format, self.block, self.training = format, block, training
         self.skip = skip if callable(skip) or isinstance(skip, str) else list(skip)
-        self.layers_format()
+        self._layers_format()
 
-    def layers_format(self) -> Format:
+    def _layers_format(self) -> Format:
         return format_for_layers("fp8" if self.format is None else self.format, self.block, self.training)
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,26 +85,6 @@ class QuantizationConfig(QuantizationConfigMixin):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, QuantizationConfig) and self.to_dict() == other.to_dict()
-
-
-class _Handover(WeightConverter):
-    """Claims the tensors that we read ourselves, and hands their results to transformers, which places them."""
-
-    def __init__(self, keys: set[str], target: str, results: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
-        super().__init__(METHOD, METHOD, [SimpleNamespace()])  # type: ignore[list-item]
-        self.keys, self.target, self.results = keys, target, results
-
-    def __deepcopy__(self, memo: Any) -> "_Handover":
-        return self
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        return (self.target, METHOD) if source_key in self.keys else (source_key, None)
-
-    def add_tensor(self, *arguments: Any) -> None:
-        """So it is never read."""
-
-    def convert(self, *arguments: Any, **keywords: Any) -> Any:
-        return SimpleNamespace(items=self.results)  # one by one, since each may go on to the disk
 
 
 def _entries_in(files: list[Path]) -> dict[str, shards.Entry]:
@@ -149,7 +114,7 @@ class Quantizer(HfQuantizer):
         return True
 
     def update_device_map(self, device_map: Any) -> Any:
-        device = self.quantization_config.device
+        device = self.quantization_config._device
         self.device_map = device_map if device is None else {"": device}
         return self.device_map
 
@@ -162,7 +127,7 @@ class Quantizer(HfQuantizer):
         self.files, self.model = [Path(file).absolute() for file in checkpoint_files], model
 
     def _scheme(self, entries: dict[str, shards.Entry]) -> Scheme | None:
-        section, source, file = self.quantization_config.section, self.model.name_or_path, "config.json"
+        section, source, file = self.quantization_config._section, self.model.name_or_path, "config.json"
         if section is None and any(name.endswith("weight_scale") for name in entries):  # ModelOpt's older exports
             commit, file = commit_of(self.files[0]), "hf_quant_config.json"
             is_local = (self.files[0].parent / file).exists() or Path(source).is_dir()
@@ -177,8 +142,8 @@ class Quantizer(HfQuantizer):
     def _format_for_floats(self, stored: dict[str, packings.Stored]) -> Format | None:
         config, found = self.quantization_config, {x.format for x in stored.values() if x.format}
         if not found:
-            return config.layers_format()
-        wanted = config.layers_format()
+            return config._layers_format()
+        wanted = config._layers_format()
         is_there = any(x.name == wanted.name and (config.block is None or x.block == wanted.block) for x in found)
         if (config.format or config.block) and not (is_there or config.training):
             raise ValueError(
@@ -196,7 +161,7 @@ class Quantizer(HfQuantizer):
         stored = packings.stored_in(entries, scheme)
         self.transforms = copy.deepcopy(weight_conversions)  # they remember what they have seen
         format, matching = self._format_for_floats(stored), Matching(self.model, stored, self.transforms)
-        for key in matching.misfits if config.is_strict else ():
+        for key in matching.misfits if config._is_strict else ():
             matching.refuse_misfit(key)
         self.loading = loading = Loading(self.model, matching, format, config.skip, config.training)
         needless = {source.name for source in matching.unused if scheme and packings.NEEDLESS.search(source.name)}
@@ -204,67 +169,13 @@ class Quantizer(HfQuantizer):
             warnings.warn(f"finegemm: {self.model.name_or_path} asks for {differences}", stacklevel=2)
         if not loading.jobs:
             return weight_conversions
-        self._extend_parallel_plans(loading)
-        self._spare_from_initialisation(loading)
+        handover.extend_parallel_plans(loading)
+        handover.spare_from_initialisation(loading)
         renamings = [x for x in copy.deepcopy(weight_conversions) if isinstance(x, WeightRenaming)]
         renamed = {name: rename_source_key(name, renamings, [])[0] for name in sorted(entries, key=dot_natural_key)}
-        keys = {renamed[name] for name in loading.taken | needless}
-        return [
-            _Handover(keys, next(iter(loading.jobs)), functools.partial(self._results, loading)),
-            *weight_conversions,
-        ]
-
-    def _extend_parallel_plans(self, loading: Loading) -> None:
-        """Our experts have the gate's matrices apart from the up ones, and may have other keys."""
-        suffixes = {data_suffix(x._format) for x in loading.layers.values() if isinstance(x, Experts)}
-        own = {FUSED[0]: PROJECTIONS[:2], FUSED[1]: PROJECTIONS[2:], FUSED_BIASES[0]: BIASES[:2]}
-        names = {re.sub(r"\.\d+\.", ".*.", name) for name, _ in self.model.named_parameters()}
-        for plan in filter(None, (self.model._tp_plan, self.model._ep_plan)) if suffixes else ():
-            for key, style in list(plan.items()):
-                start, _, last = key.rpartition(".")
-                new = (f"{start}.{part}{suffix}" for part in own.get(last, ()) for suffix in {"", *suffixes})
-                if found := {x: style.removeprefix("packed_") for x in new if x in names}:
-                    plan |= found
-                    if key not in names:
-                        del plan[key]
-
-    def _spare_from_initialisation(self, loading: Loading) -> None:
-        """A model's `_init_weights` reaches into its float modules, also when nothing is missing. It gets those."""
-        model = self.model
-
-        def initialize_weights() -> None:
-            del model.initialize_weights
-            for name in loading.layers:
-                model.set_submodule(name, loading.matching.candidates[name])
-                for parameter in loading.matching.candidates[name].parameters():
-                    vars(parameter)["_is_hf_initialized"] = True
-            model.initialize_weights()
-            for name, layer in loading.layers.items():
-                model.set_submodule(name, layer)
-                vars(layer)["_is_hf_initialized"] = True
-
-        model.initialize_weights = initialize_weights
-
-    def _results(self, loading: Loading) -> Iterator[tuple[str, Tensor]]:
-        device_map, settings = self.device_map or {"": "cpu"}, contextvars.copy_context()
-
-        def run(key: str) -> dict[str, Tensor]:
-            device = get_device(device_map, key, valid_torch_device=True)
-            with torch.no_grad():
-                found = settings.copy().run(loading.jobs[key], device)
-            for name, x in found.items():
-                if is_dtensor(placeholder := self.model.get_parameter_or_buffer(name)):
-                    found[name] = DtensorShardOperation(placeholder).shard_tensor(x).clone()  # type: ignore[union-attr]
-            return {name: x.to(get_device(device_map, name, valid_torch_device=True)) for name, x in found.items()}
-
-        pool = ThreadPoolExecutor(GLOBAL_WORKERS)
-        is_threaded = _UNTHREADED.isdisjoint(map(str, device_map.values()))
-        try:
-            results = (pool.map if is_threaded else map)(run, loading.jobs)
-            for found in logging.tqdm(results, desc="Loading quantised weights", total=len(loading.jobs), leave=False):
-                yield from found.items()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        keys, target = {renamed[name] for name in loading.taken | needless}, next(iter(loading.jobs))
+        ours = handover.Handover(keys, target, lambda: handover.results(loading, self.device_map or {"": "cpu"}))
+        return [ours, *weight_conversions]
 
     def postprocess_model(self, model: Any, **keywords: Any) -> Any:
         """It leaves a model that is like one from `convert`, so that no library treats the two differently."""
@@ -292,7 +203,7 @@ def _taking_over(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
             quantization_config = copy.copy(quantization_config)
             for holder in config.get_text_config(decoder=True), config:
                 if (section := vars(holder).pop("quantization_config", None)) is not None:
-                    quantization_config.section = section.to_dict() if hasattr(section, "to_dict") else section
+                    quantization_config._section = section.to_dict() if hasattr(section, "to_dict") else section
         return get_hf_quantizer(config, quantization_config, *arguments, **keywords)
 
     return with_ours_first
