@@ -5,6 +5,7 @@ import functools
 import runpy
 import sys
 import warnings
+import weakref
 from itertools import cycle
 
 import pytest
@@ -295,7 +296,10 @@ def test_offloaded_floats_do_not_pass_for_codes():
 )
 def test_convert_takes_layers_with_accelerates_hooks(format, training, how, tmp_path):
     expected = fg.convert(original("qwen3_moe"), training, **FORMATS[format])
-    model = fg.convert(offloaded(original("qwen3_moe"), how, tmp_path), training, **FORMATS[format])
+    model = offloaded(original("qwen3_moe"), how, tmp_path)
+    old = weakref.ref(model.lm_head)
+    fg.convert(model, training, **FORMATS[format])
+    assert old() is None
     assert layers_of(model).keys() == layers_of(expected).keys()
     assert torch.equal(offloaded_logits(model), logits(expected))
     assert bool(in_memory(model)) == (how == "head")

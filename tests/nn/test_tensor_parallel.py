@@ -39,7 +39,8 @@ CODE = """
 
     tensors, experts = ({"distributed_config": Config(tp_size=2, enable_expert_parallel=x)} for x in (False, True))
     cases = [("qwen3", format, tensors) for format in (*FORMATS, {"block": (None, None)})]
-    cases += [("qwen3_moe", FORMATS[0], tensors), ("qwen3_moe", FORMATS[3], experts), ("gpt_oss", FORMATS[2], experts)]
+    cases += [("qwen3_moe", FORMATS[0], tensors), ("qwen3_moe", FORMATS[3], experts)]
+    cases += [("gpt_oss", {"format": "mxfp4", "skip": ["self_attn", "lm_head"]}, experts)]  # as it is published
     for i, (kind, format, sharded) in enumerate(cases):
         whole = fg.convert(floats(kind), **format)
         if i % 3:  # loading and converting take turns
@@ -62,10 +63,11 @@ CODE = """
     dcp.load(state := get_model_state_dict(model), checkpoint_id=f"{folder}/dcp")
     set_model_state_dict(model, state)
     check(model, whole)
-    state, name = whole.state_dict(), "model.layers.0.mlp"
-    for key in f"{name}.up_proj.weight_zero_point", f"{name}.down_proj.weight_zero_point":
-        state[key] = torch.randint(2**31, (32, 2), dtype=torch.int32, generator=torch.manual_seed(0))
-    model.load_state_dict(state), whole.load_state_dict(state)
+    state = {key: x for key, x in whole.state_dict().items() if ".mlp." in key}
+    for name in "up_proj", "down_proj":
+        points = torch.randint(2**31, (32, 2), dtype=torch.int32, generator=torch.manual_seed(0))
+        state[f"model.layers.0.mlp.{name}.weight_zero_point"] = points
+    model.load_state_dict(state, strict=False), whole.load_state_dict(state, strict=False)
     check(model, whole)
     down = [x.model.layers[0].mlp.down_proj.weight for x in (model, whole)]
     assert torch.equal(down[0].clone().full_tensor(), down[1])

@@ -72,7 +72,10 @@ def swap(model: Module, reasons: dict[str, str | None], replace: Callable[[Modul
         if reason := next(filter(None, (reasons[name] for name in names)), None):
             reasons |= dict.fromkeys(names, reason)
             continue
-        layer = replace(model.get_submodule(names[0]))
+        layer = replace(old := model.get_submodule(names[0]))
+        if layer is not old:
+            hooks.release(old)
+        del old
         for name in names:
             model.set_submodule(name, layer)
     vars(model)["_finegemm_skipped"] = {name: reason for name, reason in reasons.items() if reason}

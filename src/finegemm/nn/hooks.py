@@ -89,3 +89,9 @@ def replaced(module: Module, make: Callable[[], Layer]) -> Layer:
         vars(layer).update({key: x for key, x in vars(module).items() if not hasattr(layer, key)})
         layer.forward, layer._hf_quantized_needs_local_tp = _rebound(module.forward, module, layer), True
     return layer
+
+
+def release(module: Module) -> None:
+    """Its wrapped `forward` refers to it, which would keep its weights in memory until the next garbage collection."""
+    for name in "forward", "_old_forward":
+        vars(module).pop(name, None)

@@ -21,7 +21,16 @@ def is_dtensor(x: Any) -> bool:
 
 
 def whole(x: Any) -> Any:
-    return x.full_tensor() if is_dtensor(x) else x
+    """Every rank must call it."""
+    if not is_dtensor(x):
+        return x
+    if x.dtype.is_floating_point and x.itemsize == 1:  # gloo refuses FP8
+        return whole(x.view(torch.uint8)).view(x.dtype)
+    if len(x.placements) == 1 and (parts := getattr(x.placements[0], "split_factor", 1)) > 1:
+        axis, mesh = x.placements[0].dim % x.ndim, x.device_mesh  # torch 2.11 cannot gather such strided shards
+        by_rank = _library().DTensor.from_local(x.to_local(), mesh, [_library().Shard(axis)]).full_tensor()
+        return by_rank.unflatten(axis, (mesh.size(), parts, -1)).transpose(axis, axis + 1).flatten(axis, axis + 2)
+    return x.full_tensor()
 
 
 def local_part(x: Any) -> Any:
@@ -75,7 +84,7 @@ class Sharding(NamedTuple):
         wanted = tuple(placements or self.placements)
         if is_dtensor(x) and x.placements == wanted:  # type: ignore[attr-defined]
             return x
-        return _library().distribute_tensor(_gathered(x), self.mesh, wanted, src_data_rank=None)
+        return _library().distribute_tensor(whole(x), self.mesh, wanted, src_data_rank=None)
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -107,8 +116,3 @@ class Sharding(NamedTuple):
         like = torch.empty(shape or self.shape, device="meta")
         options = {"shape": like.shape, "stride": like.stride()}
         return _library().DTensor.from_local(local, self.mesh, placements or self.placements, **options)
-
-
-def _gathered(x: Tensor) -> Tensor:
-    """gloo refuses FP8."""
-    return whole(x.view(torch.uint8)).view(x.dtype) if is_dtensor(x) and x.itemsize == 1 else whole(x)
