@@ -74,8 +74,17 @@ def test_a_quantised_checkpoint_is_never_its_own_original(original, evaluate, tm
     assert "name the float model" in evaluate(folder, "--original", tmp_path / "nvfp4", status=2)
 
 
+def test_a_gpu_writes_and_scores_as_the_cpu_does(hopper, original, evaluate, tmp_path):
+    folder, gpu = original[1], ("--device", hopper)
+    invoke("quantize", folder, tmp_path / "mxfp4", "--format", "mxfp4", *gpu)
+    found = figures(evaluate(tmp_path / "mxfp4", "--original", folder, *gpu))
+    expected = figures(evaluate(folder, "--format", "mxfp4", "--backend", "torch"))
+    for line in 0, 1, 4:  # the perplexities and the divergence
+        assert found[line] == pytest.approx(expected[line], rel=0.05)
+
+
 def test_text_from_windows_gives_the_same(original, evaluate):
-    windows = evaluate(original[1], text=TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    windows = evaluate(original[1], text=f"{TEXT}\n".replace("\n", "\r\n").encode("utf-8-sig"))
     assert figures(windows) == figures(evaluate(original[1]))
 
 

@@ -32,8 +32,10 @@ def test_streams_what_the_converted_model_generates(device, tmp_path, kind):
 
 def test_refusals(tmp_path):
     assert "there is no folder" in generate("--model", tmp_path / "absent", "w5", status=2)
-    small_model("gpt2", n_positions=4).save_pretrained(tmp_path)
-    assert "tokenizer" in generate("--model", tmp_path, "w5", status=2)
+    small_model("llama").save_pretrained(tmp_path)
+    assert "has no tokenizer" in generate("--model", tmp_path, "w5", status=2)
+    (tmp_path / "tokenizer.json").write_text("{")
+    assert "does not open" in generate("--model", tmp_path, "w5", status=2)
     with_tokenizer(small_model("gpt2", n_positions=4), tmp_path)
     assert "the prompt has 0 tokens" in generate("--model", tmp_path, "", status=2)
     assert "the prompt has 4 tokens" in generate("--model", tmp_path, "w1 w2 w3 w4", status=2)

@@ -11,7 +11,7 @@ import torch
 import typer
 
 from finegemm.base.formats import SCALED
-from finegemm.base.optional import need
+from finegemm.checkpoints.folder import Folder
 from finegemm.cli.console import fail
 from finegemm.nn.conversion import skipped
 from finegemm.nn.layer import Layer
@@ -72,14 +72,14 @@ def tokenizer_of(model: Any, source: str) -> Any:
     """Of a causal language model."""
     if not model.can_generate() or model.config.is_encoder_decoder:
         fail(f"{source} is a {type(model).__name__}; expected a causal language model")
-    absent = f"{source} has no tokenizer that opens; save one there with tokenizer.save_pretrained"
+    from finegemm.integrations.transformers.companions import tokenizer_in  # it imports transformers
+
     try:
-        tokenizers = need("transformers").AutoTokenizer
-        tokenizer = tokenizers.from_pretrained(source, config=model.config, trust_remote_code=False)
+        tokenizer = tokenizer_in(Folder(source))
     except Exception as error:  # the tokenizers library raises plain ones
-        fail(f"{absent}\n{error}")
-    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
-        fail(absent)
+        fail(f"the tokenizer of {source} does not open: {error}")
+    if tokenizer is None or set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
+        fail(f"{source} has no tokenizer; save one there with tokenizer.save_pretrained")
     return tokenizer
 
 
