@@ -212,6 +212,23 @@ def test_llama_4_experts_multiply_only_the_tokens_that_are_routed_to_them(device
     assert torch.equal(block(x)[0].isnan().any(1), plain.router(x)[0][:, 0] > 0)
 
 
+def test_projections_of_one_input_share_their_global_scale(device):
+    plain = small_model("qwen3_moe", num_hidden_layers=1).to(device).requires_grad_(False)
+    attention, experts = plain.model.layers[0].self_attn, plain.model.layers[0].mlp.experts
+    attention.k_proj.weight.mul_(5), experts.gate_up_proj[1, -1].mul_(3)
+    block = fg.convert(copy.deepcopy(plain), format="nvfp4").model.layers[0]
+    names = "q_proj", "k_proj", "v_proj"
+    for found, joined in (
+        ([getattr(block.self_attn, x).held("weight") for x in names], [getattr(attention, x).weight for x in names]),
+        ([block.mlp.experts.held(x) for x in ("gate_proj", "up_proj")], [experts.gate_up_proj]),
+        ([block.self_attn.o_proj.held("weight")], [attention.o_proj.weight]),
+    ):
+        expected = reference.quantize(torch.cat(joined), format="nvfp4")
+        assert torch.equal(torch.cat([x.data for x in found], -2), expected.data)
+        torch.testing.assert_close(torch.cat([x.dequantize() for x in found], -2), expected.dequantize())
+        assert all(torch.equal(x.global_divisor, found[0].global_divisor) for x in found)
+
+
 def test_hooks_go_with_the_layer():
     model, x, seen = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8, requires_grad=True), []
     expected = fg.convert(copy.deepcopy(model))(2 * x)

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from models import assert_similar, logits, small_model, transformers
-from support import BF16, EXAMPLES, FP32
+from support import BF16, EXAMPLES, FP8, FP32, replayed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from vocabulary import with_tokenizer
 
@@ -111,9 +111,9 @@ def test_merging_quantises_the_merged_floats_with_a_warning(format, kind, option
     plain, model = (peft.get_peft_model(x, lora(**options)) for x in (in_floats(base, kind), base))
     with pytest.warns(UserWarning, match="as by merging an adapter"):
         merged = model.merge_and_unload(safe_merge=safe)
-    expected = fg.convert(plain.merge_and_unload(safe_merge=safe), **FORMATS[format], skip="lm_head")
-    for name, layer in layers_of(expected).items():
-        assert torch.equal(merged.get_submodule(name).weight, layer.weight)
+    plain = plain.merge_and_unload(safe_merge=safe)
+    for name, layer in list(layers_of(merged).items())[:-1]:  # the head has no adapter
+        assert torch.equal(layer.weight, fg.convert(plain.get_submodule(name), **FORMATS[format]).weight)
 
 
 def test_merging_into_a_trainable_conv1d_keeps_its_orientation():
@@ -283,6 +283,27 @@ def test_offloading_changes_no_bit(format, how, kind, tmp_path):
     assert torch.equal(logits(model), expected)
 
 
+@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])
+def test_accelerate_moves_a_model_to_the_gpu_and_a_graph_replays_it(hopper, format, tmp_path):
+    model = fg.convert(original("qwen3_moe").cpu(), **FORMATS[format])
+    expected = logits(copy.deepcopy(model).to(hopper))
+    assert torch.equal(offloaded_logits(offloaded(model, "head", tmp_path)), expected)
+    layer, x, results = model.model.layers[0].self_attn.q_proj, torch.randn(4, 256, device=hopper).to(BF16), []
+    assert not layer.is_open
+    run = replayed(lambda: results.append(layer(x)), hopper)
+    x.neg_()
+    run()
+    assert torch.equal(results[-1], layer(x))
+
+
+def test_accelerate_moves_codes_where_it_sees_values():
+    """The meta device stands in for a GPU."""
+    model = torch.nn.Sequential(fg.nn.Linear(128, 8, trainable=False))
+    for name, _ in model.named_buffers():
+        accelerate.utils.set_module_tensor_to_device(model, name, "meta")
+    assert (model.state_dict()["0.weight"].dtype, model[0].weight.device.type) == (FP8, "meta")
+
+
 def test_offloaded_floats_do_not_pass_for_codes():
     model = fg.convert(original())
     accelerate.cpu_offload(model, DEVICE, state_dict=model.state_dict() | original().state_dict())
@@ -292,7 +313,13 @@ def test_offloaded_floats_do_not_pass_for_codes():
 
 @pytest.mark.parametrize(
     ("format", "training", "how"),
-    [("fp8", False, "cpu"), ("int4", False, "layers"), ("nvfp4", False, "head"), ("fp8", True, "layers")],
+    [
+        ("fp8", False, "cpu"),
+        ("int4", False, "layers"),
+        ("nvfp4", False, "layers"),
+        ("mxfp8", False, "head"),
+        ("fp8", True, "layers"),
+    ],
 )
 def test_convert_takes_layers_with_accelerates_hooks(format, training, how, tmp_path):
     expected = fg.convert(original("qwen3_moe"), training, **FORMATS[format])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from finegemm.base.formats import Format
@@ -12,9 +13,10 @@ from finegemm.nn.advice import advise
 from finegemm.nn.experts import Experts
 from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, activation_of, is_llama4, layout_of, unfused
 from finegemm.nn.layer import Layer
-from finegemm.nn.linear import Dense, Linear
+from finegemm.nn.linear import Linear
 from finegemm.nn.obstacles import Skip, is_conv1d, is_experts, reasons_to_skip, shardings_of
 from finegemm.nn.sharding import whole
+from finegemm.nn.siblings import amax_of, sets_of
 from finegemm.nn.weight import format_for_layers, title
 
 Model = TypeVar("Model", bound=Module)
@@ -37,9 +39,11 @@ def _experts_like(module: Any, trainable: bool, format: Format) -> Experts:
         layer.gate_up_proj, layer.down_proj = module.gate_up_proj, down
         return layer
     for key in FUSED + FUSED_BIASES * has_bias:
-        for name, x in unfused(key, whole(getattr(module, key).detach()), transposed, interleaved).items():
+        parts = unfused(key, whole(getattr(module, key).detach()), transposed, interleaved)
+        amax = amax_of(*parts.values()) if key == FUSED[0] and format.global_scale else None
+        for name, x in parts.items():
             if name not in BIASES:
-                layer.freeze(name, x, shardings.get(name))
+                layer.freeze(name, x, shardings.get(name), amax)
             elif sharding := shardings.get(name.removesuffix("_bias")):
                 setattr(layer, name, torch.nn.Parameter(sharding.distributed(x.contiguous()), requires_grad=False))
             else:
@@ -47,20 +51,30 @@ def _experts_like(module: Any, trainable: bool, format: Format) -> Experts:
     return layer
 
 
-def _dense_like(module: Any, trainable: bool, format: Format) -> Dense:
-    if not is_conv1d(module):
-        return Linear.of(module.weight, module.bias, trainable, format)
-    from finegemm.nn.conv1d import Conv1D  # here, because it imports transformers
-
-    return Conv1D.of(module.weight, module.bias, trainable, format)
-
-
-def replacement(module: Any, trainable: bool, format: Format) -> Layer:
+def replacement(module: Any, trainable: bool, format: Format, amax: Tensor | None = None) -> Layer:
     """With the module's hooks. For training it shares the module's parameters, so that optimisers keep working."""
     if isinstance(module, Layer) and format.is_block_fp8:
         format = module._format  # with its power_of_two
-    make = _experts_like if is_experts(module) else _dense_like
-    return hooks.replaced(module, lambda: make(module, trainable, format)).train(module.training)
+
+    def make() -> Layer:
+        if is_experts(module):
+            return _experts_like(module, trainable, format)
+        if not is_conv1d(module):
+            return Linear.of(module.weight, module.bias, trainable, format, amax)
+        from finegemm.nn.conv1d import Conv1D  # here, because it imports transformers
+
+        return Conv1D.of(module.weight, module.bias, trainable, format, amax)
+
+    return hooks.replaced(module, make).train(module.training)
+
+
+def _shared_amaxes(model: Module, names: list[str]) -> dict[int, Tensor]:
+    """Of the sets of siblings among those modules, by each one's id."""
+    found: dict[int, Tensor] = {}
+    for siblings in sets_of(names):
+        modules = [*map(model.get_submodule, siblings)]
+        found |= dict.fromkeys(map(id, modules), amax_of(*map(hooks.weight_of, modules)))
+    return found
 
 
 def swap(model: Module, reasons: dict[str, str | None], replace: Callable[[Module], Layer]) -> None:
@@ -117,10 +131,14 @@ def convert(
                     "skip it, or convert the float model"
                 )
 
-    def replace(module: Module) -> Layer:
-        is_done = isinstance(module, Layer) and module.trainable == training
-        return module if is_done else replacement(module, training, wanted)  # type: ignore[return-value]
+    def is_done(module: Module) -> bool:
+        return isinstance(module, Layer) and module.trainable == training
 
+    def replace(module: Any) -> Layer:
+        return module if is_done(module) else replacement(module, training, wanted, amaxes.pop(id(module), None))
+
+    names = [name for name, reason in reasons.items() if not (reason or is_done(model.get_submodule(name)))]
+    amaxes = _shared_amaxes(model, names) if wanted.global_scale else {}
     if "" in reasons and not reasons[""]:
         return replace(model)  # type: ignore[return-value]
     swap(model, reasons, replace)

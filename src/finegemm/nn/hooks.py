@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from finegemm.nn.layer import Layer
@@ -40,6 +41,11 @@ def _offloading(hook: Any) -> list[Any]:
 
 def offloaders(module: Module) -> list[Any]:
     return _offloading(vars(module).get("_hf_hook"))
+
+
+def weight_of(module: Any) -> Tensor:
+    """Also if it is offloaded."""
+    return next((x.weights_map["weight"] for x in offloaders(module)), module.weight)
 
 
 def _rebound(value: Any, module: Module, layer: Layer) -> Any:

@@ -28,20 +28,22 @@ class Dense(Layer):
     _MATRICES = ("weight",)
 
     @classmethod
-    def of(cls: type[Kind], weight: Tensor, bias: Tensor | None, trainable: bool, format: Format) -> Kind:
+    def of(
+        cls: type[Kind], weight: Tensor, bias: Tensor | None, trainable: bool, format: Format, amax: Tensor | None
+    ) -> Kind:
         """From another layer's tensors."""
         layer = cls.__new__(cls)
-        layer._start(weight, bias, trainable, format)
+        layer._start(weight, bias, trainable, format, amax)
         return layer
 
-    def _start(self, weight: Tensor, bias: Tensor | None, trainable: bool, format: Format) -> None:
+    def _start(self, weight: Tensor, bias: Tensor | None, trainable: bool, format: Format, amax: Tensor | None) -> None:
         Layer.__init__(self, trainable, format, weight.dtype)
         rows = weight.mT if self.transposed else weight
         self.out_features, self.in_features = rows.shape
         if trainable:
             self.weight = weight
         else:
-            self.freeze("weight", rows, Sharding.of(rows, tuple(rows.shape)) if is_dtensor(rows) else None)
+            self.freeze("weight", rows, Sharding.of(rows, tuple(rows.shape)) if is_dtensor(rows) else None, amax)
             bias = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", bias)  # type: ignore[arg-type]
 
@@ -122,7 +124,7 @@ class Linear(Dense, torch.nn.Linear, metaclass=ABCMeta):  # so that a converted 
         if misfit := found.misfit((out_features, in_features)):
             raise ValueError(f"in_features is {in_features}, but {misfit}")
         plain = torch.nn.Linear(in_features, out_features, bias, device, dtype)
-        self._start(plain.weight, plain.bias, trainable, found)
+        self._start(plain.weight, plain.bias, trainable, found, None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from finegemm.base.formats import Format, fp8, from_text
-from finegemm.nn.sharding import Sharding, is_dtensor
+from finegemm.nn.sharding import Sharding, is_dtensor, whole
 from finegemm.nn.state import SUFFIXES, data_suffix, entries_of, is_per_matrix, scale_suffix, take
 from finegemm.nn.values import Values
 from finegemm.nn.weight import Weight
@@ -148,13 +148,12 @@ class Storage(Module):
             self._parameters.pop(key, None), self._buffers.pop(key, None)
             self._non_persistent_buffers_set.discard(key)
 
-    def freeze(self, name: str, values: Tensor, sharding: Sharding | None) -> None:
+    def freeze(self, name: str, values: Tensor, sharding: Sharding | None, amax: Tensor | None) -> None:
         """Holds those float values, on their device, as one of its matrices or stacks; or this rank's shard of them."""
-        if sharding is None:
-            weight = Weight.of(values, self._format)
-        else:
+        weight: Any = Weight.of(whole(values.detach()), self._format, amax)  # whole, since a scale may span the shards
+        if sharding:
             self._shard(name, sharding)
-            weight = self._take({name: values.detach()}, "", name, sharding.shape)  # type: ignore[assignment]
+            weight = self._take({name + key: x for key, x in entries_of(weight).items()}, "", name, sharding.shape)
         self._hold({name: weight})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -68,9 +68,9 @@ class Weight(NamedTuple):
         return cls(data, scales, global_scale=both[0], global_divisor=both[1], format=format)
 
     @classmethod
-    def of(cls, values: Tensor, format: Format) -> "Weight":
-        """Those float values, quantised."""
-        (result := cls.blank(values, format)).fill(cls(values))
+    def of(cls, values: Tensor, format: Format, amax: Tensor | None = None) -> "Weight":
+        """Those float values, quantised. `amax` is as for `fill`."""
+        (result := cls.blank(values, format)).fill(cls(values), amax)
         return result
 
     @property
@@ -159,8 +159,11 @@ class Weight(NamedTuple):
         self.fill(Weight(self.data.new_empty(self.shape, dtype=torch.float32).uniform_(-bound, bound)))
 
     @torch.no_grad()
-    def fill(self, source: "Weight") -> None:
-        """Copies, quantises or dequantises, as the two forms need. It has room for whatever the source has."""
+    def fill(self, source: "Weight", amax: Tensor | None = None) -> None:
+        """Copies, quantises or dequantises, as the two forms need. It has room for whatever the source has.
+
+        NVFP4 then takes its global scale from `amax`, one for each matrix, if that is larger than the matrix's own.
+        """
         if self.data.is_meta:
             return
         if self.scales is None:
@@ -176,6 +179,11 @@ class Weight(NamedTuple):
             self.zero_points.fill_(USUAL_ZERO_POINT)
         values = source.data.to(self.data.device)
         values = values if self.permutation is None else _columns(values, self.permutation)
+        if amax is not None and self.global_scale is not None:  # as one more row, which is then dropped
+            row = amax.to(values)[..., None, None].expand(*values.shape[:-2], 1, values.shape[-1])
+            longer = Weight.of(torch.cat((values, row), -2), self.format)
+            assert longer.scales is not None
+            return self.fill(longer._replace(data=longer.data[..., :-1, :], scales=longer.scales[..., :-1, :]))
         name, block = self.format.name, self.format.public_block
         power_of_two = self.format.power_of_two or self.scales.dtype == E8M0
         out = Quantized(self.data, self.scales, block, power_of_two, format=name, global_scale=self.global_scale)
