@@ -82,6 +82,7 @@ def _shrunk(settings, with_layers):
 
 @torch.no_grad()
 def run(model):
+    torch.manual_seed(0)  # diffusion models draw noise
     tokens = torch.arange(3, 15, device=model.device)[None]
     given = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     return model(input_ids=tokens, use_cache=False, **given).logits

@@ -135,6 +135,8 @@ def test_an_adapters_folder_loads_onto_its_quantised_base(tmp_path):
     found = from_pretrained(tmp_path / "adapter", fg.QuantizationConfig("int4"))
     assert len(layers_of(found)) == 15
     assert_similar(logits(found), logits(adapted), 0.02)
+    with pytest.raises(ValueError, match="the model has adapters"):
+        fg.save(found, tmp_path / "saved")
 
 
 def test_pickled_weights_are_not_read(tmp_path):

@@ -25,7 +25,7 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "chat_template.json",
 )
-_EXTRA_LAYERS = re.compile("(nextn|mtp).*layers|num_mtp_modules")  # in a config's keys
+_EXTRA_LAYERS = re.compile("nextn|mtp")  # for multi-token prediction, in the names of tensors and settings
 
 
 def _worth_keeping(groups: Iterable[Group], unused: list[Stored]) -> list[str]:
@@ -54,10 +54,8 @@ def _layers(config: dict[str, Any]) -> Any:
 def _unused_in(folder: Folder, model: Any, state: dict[str, Any], names: list[str] | None) -> list[Stored]:
     """None of them, if the model is now another one: with another head, or fewer layers."""
     config = folder.json("config.json") or {}
-    if type(model).__name__ not in (config.get("architectures") or ()) or _layers(config) not in (
-        None,
-        _layers(model.config.to_dict()),
-    ):
+    has_its_class = type(model).__name__ in (config.get("architectures") or ())
+    if not has_its_class or _layers(config) not in (None, _layers(model.config.to_dict())):
         return []
     section = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     section = section or (folder.path and folder.json("hf_quant_config.json"))
@@ -69,6 +67,16 @@ def _unused_in(folder: Folder, model: Any, state: dict[str, Any], names: list[st
     return [stored[name] for name in names]
 
 
+def _withdraw_extra_layers(config: Any) -> bool:
+    """Whether it claimed any."""
+    holders = config, config.get_text_config()
+    counts = [(x, key) for x in holders for key in vars(x) if _EXTRA_LAYERS.search(key) and "num_" in key]
+    claims = [(x, key) for x, key in counts if key.endswith(("layers", "modules")) and getattr(x, key)]
+    for holder, key in claims:
+        setattr(holder, key, 0)
+    return bool(claims)
+
+
 def unused_tensors(model: Any, state: dict[str, Any], config: Any) -> list[Stored]:
     """If they are out of reach, it warns, and makes the config say so. `state` has the float model's keys."""
     record = vars(model).get(RECORD)
@@ -78,11 +86,8 @@ def unused_tensors(model: Any, state: dict[str, Any], config: Any) -> list[Store
         folder = Folder(record["folder"]) if record else Folder(model.name_or_path, local_files_only=True)
         return _unused_in(folder, model, state, record and record["unused"])
     except (OSError, ValueError, KeyError) as error:
-        claims = [(x, key) for x in (config, config.get_text_config()) for key in vars(x) if _EXTRA_LAYERS.search(key)]
-        claims = [(x, key) for x, key in claims if type(getattr(x, key)) is int and getattr(x, key)]
-        for holder, key in claims:
-            setattr(holder, key, 0)
-        if record or claims:
+        has_withdrawn = not any(map(_EXTRA_LAYERS.search, state)) and _withdraw_extra_layers(config)
+        if record or has_withdrawn:
             what = f"{record['unused'][0]} and the like" if record else "the multi-token-prediction layers"
             _warn(f"{what}, which the model does not hold, are left out, since its source is out of reach ({error})")
         return []

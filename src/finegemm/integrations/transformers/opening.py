@@ -83,7 +83,7 @@ def _class_and_keywords(folder: Folder, keywords: dict[str, Any]) -> tuple[Any, 
             keywords |= own | {"config": config}
     if "generation_config" not in keywords and (content := folder.json("generation_config.json")):
         with _blaming(folder.source, "generation_config.json"):
-            keywords["generation_config"] = transformers.GenerationConfig.from_dict(content)
+            keywords["generation_config"] = model_class.generation_config_class.from_dict(content)
     return model_class, keywords
 
 

@@ -16,6 +16,7 @@ from finegemm.checkpoints import atomic, shards
 from finegemm.integrations.transformers import companions
 from finegemm.integrations.transformers.form import Form
 from finegemm.integrations.transformers.writer import State, Writer
+from finegemm.nn.obstacles import holds_adapters
 from finegemm.nn.sharding import is_dtensor
 
 SHARD_BYTES = 4 * 10**9
@@ -33,10 +34,8 @@ def _write(form: Form, folder: Path, state: State, shard_bytes: int | None, vari
         config.quantization_config = section
     form.warn()
 
-    # A shard is held in memory, so none is larger than the source's.
-    shard_bytes = shard_bytes or min(
-        vars(model).get(companions.RECORD, {}).get("shard_bytes") or SHARD_BYTES, SHARD_BYTES
-    )
+    of_the_source = vars(model).get(companions.RECORD, {}).get("shard_bytes")
+    shard_bytes = shard_bytes or min(of_the_source or SHARD_BYTES, SHARD_BYTES)  # one is held in memory
     single, index = shards.file_names(variant)
     stem = re.escape(single.removesuffix(".safetensors"))
     ours = re.compile(rf"(generation_|hf_quant_)?config\.json|{stem}(-\d+-of-\d+)?\.safetensors|{re.escape(index)}")
@@ -46,7 +45,7 @@ def _write(form: Form, folder: Path, state: State, shard_bytes: int | None, vari
                 custom_object_save(model, new, config=config)
             config.save_pretrained(new)
             if model.can_generate():
-                (new / "generation_config.json").write_text(model.generation_config.to_json_string(), encoding="utf-8")
+                model.generation_config.to_json_file(new / "generation_config.json", keys_to_pop=["compile_config"])
             shards.write(new, writer.tensors(unused), shard_bytes, variant)
             companions.bring_tokenizer(model, new, folder.expanduser())
         except OSError as error:
@@ -55,6 +54,8 @@ def _write(form: Form, folder: Path, state: State, shard_bytes: int | None, vari
 
 
 def save(model: Any, folder: str | os.PathLike[str]) -> None:
+    if any(map(holds_adapters, model.modules())):
+        raise ValueError("the model has adapters; merge them first, or save them alone with save_pretrained")
     _write(Form(model, with_masters=True), Path(folder), model.state_dict(), None, None)
 
 
@@ -69,13 +70,12 @@ def save_pretrained(
     token: str | bool | None = None,
     save_peft_format: bool = True,
     save_original_format: bool = True,
+    distributed_checkpoint: bool = False,
     **keywords: Any,
 ) -> None:
     """In place of transformers' own. Masters are saved as they are."""
-    is_writer, parallel = (
-        model.should_save_on_this_rank(is_main_process),
-        getattr(model.config, "distributed_config", None),
-    )
+    is_writer = model.should_save_on_this_rank(is_main_process)
+    parallel = getattr(model.config, "distributed_config", None)
     state = model.state_dict() if state_dict is None else state_dict
     # gloo refuses FP8.
     dtypes = {key: x.dtype for key, x in state.items() if is_dtensor(x) and x.itemsize == 1}

@@ -29,11 +29,10 @@ class Writer:
         self.form, self.model = form, form.model
         self.states: dict[str, State] = {}  # of the layers
         self.plain: State = {}
+        is_offloaded = hasattr(self.model, "hf_device_map")
         for key, x in state.items():
             name, _, last = key.rpartition(".")
-            if isinstance(x, Tensor) and (
-                type(x) not in (Tensor, torch.nn.Parameter) or (x.is_meta and not hasattr(self.model, "hf_device_map"))
-            ):
+            if type(x) not in (Tensor, torch.nn.Parameter) or (x.is_meta and not is_offloaded):
                 raise ValueError(f"{key} is a {type(x).__name__} on {x.device}; gather the whole model first")
             if name in form.layers and last != "bias":
                 self.states.setdefault(name, {})[last] = x
@@ -48,10 +47,8 @@ class Writer:
 
     def _weights(self, name: str) -> tuple[dict[str, Weight], State]:
         """A layer's matrices or stacks, quantised, and the rest of its state."""
-        layer, state = (
-            self.form.layers[name],
-            {key: self._fetched(f"{name}.{key}", x) for key, x in self.states[name].items()},
-        )
+        layer = self.form.layers[name]
+        state = {key: self._fetched(f"{name}.{key}", x) for key, x in self.states[name].items()}
         layer._in_own_form(state, "")
         weights, optional = {}, (layer._format.zero_points, layer._is_permuted)
         for part in layer._MATRICES:
@@ -93,12 +90,10 @@ class Writer:
         elif last in FUSED_BIASES:
             return _fused(layer, [rest[x] for x in BIASES], FUSED_BIASES)[last]
         else:
-            stacks = [
-                torch.stack(
-                    [weights[part].select(i).dequantize(layer.compute_dtype).cpu() for i in range(count_of(layer))]
-                )
-                for part in (PROJECTIONS[:2] if last == FUSED[0] else PROJECTIONS[2:])
-            ]
+            stacks = []
+            for part in PROJECTIONS[:2] if last == FUSED[0] else PROJECTIONS[2:]:
+                singles = (weights[part].select(i) for i in range(count_of(layer)))
+                stacks.append(torch.stack([x.dequantize(layer.compute_dtype).cpu() for x in singles]))
             values = joined(stacks[0], stacks[1], layer.interleaved) if last == FUSED[0] else stacks[0]
         return values.mT if layer.transposed else values
 
@@ -120,17 +115,12 @@ class Writer:
             yield source.name, source.values("cpu", self.model.dtype if source.format else source.parts["data"].dtype)
 
     def tensors(self, unused: list[Stored]) -> Iterator[tuple[str, Tensor]]:
-        widened = (name for name in self.states if name not in self.form.outlines)
-        keys = [
-            *self.plain,
-            *(f"{name}.{key}" for name in widened for key in float_keys(self.form.layers[name]) if key != "bias"),
-        ]
-        names, groups = self.form.naming.sorted(keys)
+        widened = {name: self.form.layers[name] for name in self.states if name not in self.form.outlines}
+        keys = [f"{name}.{key}" for name, layer in widened.items() for key in float_keys(layer) if key != "bias"]
+        names, groups = self.form.naming.sorted([*self.plain, *keys])
         steps = {key: self._renamed(key, published) for key, published in names.items()}
         steps |= {keys[0]: self._converted(keys) for keys in groups}
         steps |= {name: self._quantized(name) for name in self.states if name in self.form.outlines}
-        order = sorted(steps, key=dot_natural_key)  # so a layer's tensors lie together
-        for step in logging.tqdm(
-            [*map(steps.pop, order), *map(self._unused, unused)], desc="Writing weights", leave=False
-        ):
+        ordered = [steps[key] for key in sorted(steps, key=dot_natural_key)]  # so a layer's tensors lie together
+        for step in logging.tqdm([*ordered, *map(self._unused, unused)], desc="Writing weights", leave=False):
             yield from step
