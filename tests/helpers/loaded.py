@@ -60,7 +60,7 @@ def assert_same_state(found, expected):
     assert learning[0] == learning[1]
     found, expected = found.state_dict(), expected.state_dict()
     assert found.keys() == expected.keys()
-    assert not [key for key, x in expected.items() if not same_bits(found[key].cpu(), x.cpu())]
+    assert not [key for key, x in expected.items() if not same_bits(found[key].cpu()[None], x.cpu()[None])]
 
 
 def by_transformers(folder, model_class=None, **keywords):

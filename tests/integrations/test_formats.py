@@ -230,7 +230,7 @@ def test_it_says_once_what_differs(tmp_path, form, others, said):
     write(tmp_path / "model", tensors | others, section)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _, report = fg.load(tmp_path / "model", output_loading_info=True)
+        _, report = fg.load(tmp_path / "model", device="cpu", output_loading_info=True)
     assert not any(report.values())
     assert len(notices := [x for x in caught if str(x.message).startswith("finegemm")]) == bool(said)
     assert not said or re.search(said, str(notices[0].message))

@@ -104,6 +104,21 @@ def test_a_device_map(tmp_path, form, how):
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("saved", "whole")}) == 1
 
 
+@pytest.mark.parametrize("form", [None, "fp8", "modelopt NVFP4", "gptq with desc_act"])
+def test_a_gpu_with_the_rest_offloaded(hopper, tmp_path, form):
+    publish(small_model("mixtral"), tmp_path / "model", *FORMS[form or "fp8"][:2])
+    folder = tmp_path / ("model" if form else "floats")
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0)
+    places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
+    model, whole = from_pretrained(folder, device_map=places, offload_folder=tmp_path / "disk"), fg.load(folder)
+    assert {x.device for x in (*whole.parameters(), *whole.buffers())} == {hopper}
+    assert_similar(logits(model), logits(whole), 0.01)
+    assert_similar(logits(whole), logits(by_transformers(tmp_path / "floats")))
+    assert whole.generate(torch.ones(1, 3, dtype=torch.long, device=hopper), min_length=8, max_length=8).shape == (1, 8)
+    fg.save(whole, tmp_path / "saved")
+    assert_same_state(fg.load(tmp_path / "saved", device="cpu"), whole)
+
+
 def test_what_only_a_gpu_would_meet(tmp_path, monkeypatch):
     """transformers reserves a GPU's memory by the keys of the state, and we read in threads."""
     small_model("gpt_oss").save_pretrained(tmp_path)

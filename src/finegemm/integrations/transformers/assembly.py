@@ -8,6 +8,7 @@ from torch import Tensor
 
 from finegemm.base.formats import WHOLE, Format
 from finegemm.integrations.transformers.routing import Piece
+from finegemm.nn.siblings import amax_of
 from finegemm.nn.weight import Weight
 
 Matrix = list[Piece]  # one below the other
@@ -57,24 +58,37 @@ def _below(weights: list[Weight]) -> Weight:
     return weights[0]._replace(**joined)
 
 
-def assembled(outline: Weight, matrices: Sequence[Matrix], dtype: torch.dtype, device: Any) -> Weight:
-    """A matrix or a stack like the outline. Floats are cast to `dtype`, and quantised one matrix at a time."""
-    last: dict[str, Weight] = {}  # a stack serves many matrices
+class _Reader:
+    def __init__(self, format: Format, dtype: torch.dtype, device: Any) -> None:
+        self.format, self.dtype, self.device = format, dtype, device
+        self._last: dict[str, Weight] = {}  # a stack serves many matrices
 
-    def read(piece: Piece) -> Weight:
-        source, transposed, index, rows = piece
+    def _piece(self, piece: Piece) -> Weight:
+        source, transposed, place, rows = piece
         if source.format is None:  # a view of the file, of which only these rows are then read
             weight = source.weight("cpu", transposed)
         else:
-            if source.name not in last:
-                last.clear()
-                last[source.name] = source.weight(device, transposed)
-            weight = last[source.name]
-        return _rows(weight if index is None else weight.select(index), rows, outline.format)
+            if source.name not in self._last:
+                self._last.clear()
+                self._last[source.name] = source.weight(self.device, transposed)
+            weight = self._last[source.name]
+        return _rows(weight if place is None else weight.select(place), rows, self.format)
 
+    def __call__(self, matrix: Matrix) -> Weight:
+        weight = _below([self._piece(piece) for piece in matrix]) if len(matrix) > 1 else self._piece(matrix[0])
+        return Weight(weight.data.to(self.device).to(self.dtype)) if weight.scales is None else weight
+
+
+def shared_amax(stacks: Sequence[Sequence[Matrix]], format: Format, dtype: torch.dtype, device: Any) -> Tensor:
+    """For each place in those stacks of floats."""
+    read = _Reader(format, dtype, device)
+    return torch.stack([amax_of(*(read(matrix).data for matrix in same)) for same in zip(*stacks, strict=True)])
+
+
+def assembled(outline: Weight, stack: Sequence[Matrix], dtype: torch.dtype, device: Any, amax: Tensor | None) -> Weight:
+    """A matrix or a stack like the outline. Floats are cast to `dtype`, and quantised one matrix at a time."""
+    read = _Reader(outline.format, dtype, device)
     result = outline.map(lambda x: torch.empty(x.shape, dtype=x.dtype, device=device))
-    for i, matrix in enumerate(matrices):
-        weight = _below([read(piece) for piece in matrix]) if len(matrix) > 1 else read(matrix[0])
-        weight = Weight(weight.data.to(device).to(dtype)) if weight.scales is None else weight
-        (result.select(i) if result.data.ndim == 3 else result).fill(weight)
+    for i, matrix in enumerate(stack):
+        (result.select(i) if result.data.ndim == 3 else result).fill(read(matrix), None if amax is None else amax[i])
     return result

@@ -23,9 +23,11 @@ from finegemm.nn.advice import advise
 from finegemm.nn.fused import FUSED_BIASES, layout_of, unfused
 from finegemm.nn.layer import Layer
 from finegemm.nn.obstacles import ASKED, Skip, reasons_to_skip
+from finegemm.nn.siblings import sets_of
 from finegemm.nn.weight import Weight
 
 Job = Callable[[Any], dict[str, Tensor]]  # takes a device, and gives some of the model's state
+Amax = Callable[[Any], Tensor]  # likewise takes a device
 _LATER = "its floats are loaded first"
 
 
@@ -43,12 +45,13 @@ class Loading:
         self._reasons_for = functools.cache(lambda format: reasons_to_skip(model, skip, training, format))
         self._formats = {name: self._format_of(name) for name in matching.candidates}
         self.reasons = {name: self._reason(name, module) for name, module in matching.candidates.items()}
-        self._swap(self.reasons, trainable=False)
+        self._swap(self.reasons, False, {})
         self.layers: dict[str, Layer] = {name: model.get_submodule(name) for name, x in self.reasons.items() if not x}
         self.jobs: dict[str, Job] = {}  # each by one of the keys that it gives
         self.taken: set[str] = set()  # the checkpoint's tensors that the jobs read
+        amaxes = self._shared_amaxes(format) if format and format.global_scale else {}
         for name in self.layers:
-            self._plan_layer(name)
+            self._plan_layer(name, amaxes)
         for group, keys in matching.results.items():
             self._plan_floats(group, keys)
 
@@ -84,11 +87,27 @@ class Loading:
             return "the checkpoint has it in pieces whose formats or scales do not make one layer"
         return _LATER if self.training or not matching.stacks(name) else None
 
-    def _swap(self, reasons: dict[str, str | None], trainable: bool) -> None:
+    def _swap(self, reasons: dict[str, str | None], trainable: bool, amaxes: dict[int, Tensor]) -> None:
         formats: dict[int, Any] = {id(self.model.get_submodule(name)): self._formats[name] for name in reasons}
-        conversion.swap(self.model, reasons, lambda x: conversion.replacement(x, trainable, formats[id(x)]))
 
-    def _plan_layer(self, name: str) -> None:
+        def replace(module: Module) -> Layer:
+            return conversion.replacement(module, trainable, formats[id(module)], amaxes.get(id(module)))
+
+        conversion.swap(self.model, reasons, replace)
+
+    def _shared_amaxes(self, format: Format) -> dict[tuple[str, str], Amax]:
+        """As in `convert`, siblings get one global scale. By a layer's name, and its name for the stack."""
+        sets = [[(name, "weight") for name in names] for names in sets_of(list(self.layers))]
+        for name in self.layers:
+            sets += [[(name, part) for part in parts] for parts in sets_of(list(self.matching.stacks(name)))]
+        found: dict[tuple[str, str], Amax] = {}
+        for siblings in sets:
+            stacks = [self.matching.stacks(name)[part] for name, part in siblings]
+            amax = functools.partial(assembly.shared_amax, stacks, format, self.layers[siblings[0][0]].compute_dtype)
+            found |= dict.fromkeys(siblings, functools.cache(amax))
+        return found
+
+    def _plan_layer(self, name: str, amaxes: dict[tuple[str, str], Amax]) -> None:
         layer, sources = self.layers[name], [source for source in self.matching.sources(name) if source.format]
         dtypes = {source.scale_dtype for source in sources}
         scale_dtype = torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
@@ -100,7 +119,8 @@ class Loading:
             return {f"{name}.{key}": x for key, x in layer._entries(part, weight).items()}
 
         def job(part: str, outline: Weight, stack: list[assembly.Matrix], device: Any) -> dict[str, Tensor]:
-            return entries(part, assembly.assembled(outline, stack, layer.compute_dtype, device))
+            amax = amaxes[name, part](device) if (name, part) in amaxes else None
+            return entries(part, assembly.assembled(outline, stack, layer.compute_dtype, device, amax))
 
         for part, stack in self.matching.stacks(name).items():
             outline = layer.held(part)
@@ -142,7 +162,8 @@ class Loading:
             layer.requires_grad_(False)  # transformers makes every bias learn
         now = functools.cache(lambda format: reasons_to_skip(self.model, (), self.training, format))
         reasons = {name: now(self._formats[name])[name] if x == _LATER else x for name, x in self.reasons.items() if x}
-        self._swap(reasons, self.training)
+        siblings = [name for name, x in reasons.items() if not x and self.format and self.format.global_scale]
+        self._swap(reasons, self.training, conversion._shared_amaxes(self.model, siblings))
         advise(self.model, coverage=self.format is not None)
         self._warn_of_widening(reasons)
 
