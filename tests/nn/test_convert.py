@@ -98,6 +98,8 @@ def test_layers_whose_weight_is_read_from_outside_stay():
             return self.called(x.to(self.called.weight.device, self.called.weight.dtype)) @ self.read.weight.float()
 
     assert fg.nn.skipped(fg.convert(Reader())) == {"read": "its parent reads the weight itself"}
+    rwkv = transformers.RwkvModel(transformers.RwkvConfig(vocab_size=8, hidden_size=32, num_hidden_layers=2))
+    assert {name[9:] for name in fg.nn.skipped(fg.convert(rwkv))} == {"attention.output", "feed_forward.value"}
     assert len(fg.nn.skipped(fg.convert(nn.TransformerEncoderLayer(8, 1)))) == 3
     assert len(fg.nn.skipped(fg.convert(small_model("bloom", slow_but_exact=True, pretraining_tp=2)))) == 5
 

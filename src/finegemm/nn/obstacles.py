@@ -59,14 +59,17 @@ def shardings_of(module: Any) -> dict[str, Sharding]:
 
 @functools.cache
 def _weights_read_by(kind: type) -> set[str]:
-    """The children whose `weight` a class's methods read, apart from setting it up. Each read would dequantise it."""
+    """The children whose `weight` a class's methods read, apart from setting it up, also as `parent.child`.
+
+    Each read would dequantise it, and each write round it again.
+    """
     found = set()
     for method in (method for base in kind.__mro__ for name, method in vars(base).items() if not _SETUP.search(name)):
         if inspect.isfunction(method):
             steps = dis.get_instructions(getattr(inspect.unwrap(method), "__code__", method.__code__))
             names = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
-            triples = zip(names, names[1:], names[2:], strict=False)
-            found |= {child for child, what, then in triples if child and what == "weight" and then not in _METADATA}
+            for i in (i for i, name in enumerate(names[:-1]) if name == "weight" and names[i + 1] not in _METADATA):
+                found |= {str(names[i - 1]), f"{names[i - 2]}.{names[i - 1]}"}
     return found
 
 
@@ -141,6 +144,9 @@ def _reason_in_its_place(modules: dict[str, Module], name: str, training: bool, 
     is_task_head = last in _TASK_HEADS and hasattr(parent, "base_model_prefix")
     if is_task_head and not training and not isinstance(modules[name], Layer):
         return "it is a task's head, which is trained with any adapter"
+    kinds: list[type] = [type(module) for module in above[:-1] if not isinstance(modules[name], Layer)]
+    if any(".".join(parts[-2:]) in _weights_read_by(kind) for kind in kinds):
+        return "a module above it reads the weight itself"
     return obstacle(modules[name], parent, last, training, format)
 
 
