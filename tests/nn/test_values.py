@@ -88,7 +88,7 @@ def test_code_that_casts_to_its_type_compiles_and_follows_the_layer(device):
 
 def test_it_is_still_the_data_of_a_quantized():
     layer, values = frozen("fp8")
-    assert same_bits(fg.Quantized(layer.weight, layer.weight_scale_inv).dequantize(BF16), values)
+    assert same_bits(fg.Quantized(layer.weight, layer.state_dict()["weight_scale_inv"]).dequantize(BF16), values)
 
 
 def test_refusals():
@@ -101,3 +101,11 @@ def test_refusals():
     for thaw in lambda: setattr(layer.weight, "requires_grad", True), layer.requires_grad_:
         with pytest.warns(UserWarning, match="will not learn"):
             thaw()
+
+
+def test_code_that_names_the_scales_reads_and_writes_codes():
+    """As programs for the first release do."""
+    (layer, values), (other, _) = frozen("fp8"), frozen("fp8")
+    assert same_bits((layer.weight.float() * layer.weight_scale_inv.repeat_interleave(128, 1)).to(BF16), values)
+    other.weight.copy_(layer.weight), other.weight_scale_inv.copy_(layer.weight_scale_inv)
+    assert same_bits(other(x := operand((3, 256), BF16, "cpu")), layer(x))

@@ -1,5 +1,6 @@
 """What the layers share: their results' types, and what torch and other libraries see of their weights."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -127,8 +128,14 @@ class Layer(Storage):
         if self.is_open:  # some entries are packed copies
             self._enter(name, weight)
 
+    def _is_read_with_scales(self, name: str) -> bool:
+        """Code that names a matrix's `_scale_inv` takes the matrix for FP8 codes, and would scale its values twice."""
+        if torch.compiler.is_compiling() or not self._format.is_block_fp8:
+            return False
+        return name + SCALE_SUFFIX in sys._getframe(2).f_code.co_names
+
     def __getattr__(self, name: str) -> Any:
-        if not self._shows_values(name):
+        if not self._shows_values(name) or self._is_read_with_scales(name):
             return super().__getattr__(name)
         if name in self._parameters and (entry := self._tensors[name]).is_meta:  # accelerate compares their shapes
             return Parameter(torch.empty_like(entry, dtype=self._dtype), False)
