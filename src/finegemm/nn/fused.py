@@ -1,7 +1,6 @@
 """transformers' fused experts: their tensors, and their arithmetic."""
 
 import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from finegemm import reference
 from finegemm.backends.interface import Activation
-from finegemm.nn.weight import Weight
+from finegemm.nn.sharding import Sharding, is_dtensor
 from finegemm.ops.grouped_checks import ACTIVATIONS
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
@@ -18,9 +17,19 @@ FUSED = "gate_up_proj", "down_proj"  # the parameters, [experts, 2 * intermediat
 FUSED_BIASES = "gate_up_proj_bias", "down_proj_bias"
 
 
+def is_transformers(module: Any, kind: str) -> bool:
+    """Whether it is of that class of theirs, which needs no import."""
+    return type(module).__name__ == kind and type(module).__module__.startswith("transformers.")
+
+
+def is_llama4(experts: Any) -> bool:
+    """Llama 4's experts take no routing: each gets a copy of every token, times its weight for that token."""
+    return is_transformers(experts, "Llama4TextExperts")
+
+
 def layout_of(experts: Any) -> tuple[bool, bool]:
     """Whether their matrices are transposed, and whether the gate's and the up rows are interleaved."""
-    return getattr(experts, "is_transposed", False), not getattr(experts, "is_concatenated", True)
+    return getattr(experts, "is_transposed", is_llama4(experts)), not getattr(experts, "is_concatenated", True)
 
 
 def split(rows: int, interleaved: bool) -> tuple[slice, slice]:
@@ -32,22 +41,23 @@ def joined(gate: Tensor, up: Tensor, interleaved: bool) -> Tensor:
     return torch.stack((gate, up), 1 + interleaved).flatten(1, 2)
 
 
-def single_matrices(
-    name: str, shape: Sequence[int], interleaved: bool = False
-) -> Iterator[tuple[str, tuple[int, slice]]]:
-    """The published keys of the matrices in a tensor of FUSED, each with its index."""
-    halves = dict(zip(PROJECTIONS, split(shape[1], interleaved), strict=False))
-    rows = halves if name == FUSED[0] else {name: slice(None)}
-    return ((f"{i}.{key}.weight", (i, part)) for i in range(shape[0]) for key, part in rows.items())
+def unfused(key: str, x: Tensor, transposed: bool, interleaved: bool) -> dict[str, Tensor]:
+    """Views of a tensor of FUSED or FUSED_BIASES, by the names of PROJECTIONS or BIASES."""
+    x = x.mT if transposed and key in FUSED else x
+    if key in PROJECTIONS + BIASES:
+        return {key: x}
+    names = PROJECTIONS if key in FUSED else BIASES
+    return {name: x[:, rows] for name, rows in zip(names, split(x.shape[1], interleaved), strict=False)}
 
 
-def fused_weights(module: torch.nn.Module) -> dict[str, Weight]:
-    """As Layer.weights, for any module with the parameters FUSED."""
-    transposed, interleaved = layout_of(module)
-    found: dict[str, Weight] = {}
-    for name in FUSED:
-        x = getattr(module, name).mT if transposed else getattr(module, name)
-        found |= {key: Weight(x[index]) for key, index in single_matrices(name, x.shape, interleaved)}
+def unfused_shardings(experts: Any) -> dict[str, Sharding]:
+    """By the names of PROJECTIONS."""
+    found: dict[str, Sharding] = {}
+    transposed, interleaved = layout_of(experts)
+    for key in FUSED:
+        if is_dtensor(x := getattr(experts, key)):
+            for name, part in unfused(key, torch.empty(x.shape, device="meta"), transposed, interleaved).items():
+                found[name] = Sharding.of(x, tuple(part.shape)).with_axes((0, 2, 1) if transposed else (0, 1, 2))
     return found
 
 
@@ -57,12 +67,15 @@ def activation_of(experts: Any) -> Activation | None:
     transformers gives `_apply_gate` and `is_transposed` to the experts that are nothing but two products around it.
     """
     names = {name for name, _ in experts.named_parameters()}
-    if names not in ({*FUSED}, {*FUSED, *FUSED_BIASES}) or not hasattr(experts, "is_transposed"):
+    if names not in ({*FUSED}, {*FUSED, *FUSED_BIASES}) or not (
+        hasattr(experts, "is_transposed") or is_llama4(experts)
+    ):
         return None
     sizes = torch.logspace(-2, 6, 17, dtype=torch.float64, device="cpu")
     gate, up = torch.cartesian_prod(*[torch.cat((-sizes, sizes))] * 2).mT[:, None]
     try:
-        found = experts._apply_gate(joined(gate, up, layout_of(experts)[1])).double().view_as(gate)
+        both = joined(gate, up, layout_of(experts)[1])
+        found = (up * experts.act_fn(gate) if is_llama4(experts) else experts._apply_gate(both)).double().view_as(gate)
     except Exception:  # a gate that needs its own sizes or devices raises all kinds
         return None
     limits = [getattr(experts, name, None) for name in ("limit", "swiglu_limit")]

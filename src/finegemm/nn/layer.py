@@ -1,36 +1,28 @@
-"""What the layers share: weights that are either float masters, or quantised with scales."""
+"""What the layers share: their results' types, and what torch and other libraries see of their weights."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from finegemm.base.formats import E8M0, USUAL_ZERO_POINT, Format, fp8, from_text
 from finegemm.base.quantized import Quantized, from_parts
-from finegemm.nn.state import SCALE_SUFFIX, entries_of, scale_suffix, take
+from finegemm.nn.sharding import local_part
+from finegemm.nn.state import SCALE_SUFFIX, data_suffix
+from finegemm.nn.storage import MULTIPLIER, Storage
+from finegemm.nn.values import Values, warn_of_no_gradient
 from finegemm.nn.weight import Weight
 from finegemm.ops.checks import FLOATS, HALVES, RESULT_TYPES, check_tensor
 
-_OTHER_BUFFERS = _ZERO_POINTS, _GLOBAL_SCALE, _GLOBAL_DIVISOR = "_zero_points", "_multiplier", "_global_scale"
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by size
 
-
-def _scale_dtype(format: Format, source: Weight) -> torch.dtype:
-    """In which a layer holds the scales that it copies from the source, or makes of it."""
-    if source.scales is not None and source.scales.dtype in format.scale_types:
-        return source.scales.dtype
-    dtype = format.scale_dtype_for(source.data.dtype)
-    return torch.uint8 if dtype == E8M0 else dtype
-
-
-class Layer(torch.nn.Module):
-    """Its only buffers are the tensors of quantised weights."""
-
-    trainable: bool
+class Layer(Storage):
     keeps_weights = True  # in FP8, from the forward to the backward pass
-    _format: Format  # of the weights for inference
-    _MATRICES: tuple[str, ...]  # the buffers of a frozen layer's data; the others' names add a suffix
+    transposed = False  # the module that it replaced had its float weights as [K, N]
+    _is_offloaded = _is_walked = False
+    _watch: Callable[[bool], None] | None = None  # see advice.py
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         from finegemm.nn import pretrained  # here, because it imports the layers
@@ -38,15 +30,8 @@ class Layer(torch.nn.Module):
         pretrained.install()  # not in __init__, which unpickling leaves out
         return super().__new__(cls)
 
-    # Pickles are stored data, so they name no class of ours but the layer's. The first release's have no format.
-
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_format": self._format.text}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        power_of_two = state.pop("power_of_two", False)
-        format = from_text(state["_format"]) if "_format" in state else fp8(power_of_two=power_of_two)
-        super().__setstate__(state | {"_format": format})
+        return super().__getstate__() | {"_watch": None}
 
     @property
     def format(self) -> str:
@@ -60,43 +45,39 @@ class Layer(torch.nn.Module):
     def power_of_two(self) -> bool:
         return self._format.power_of_two
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """Of its weights' values. peft gives adapters this type."""
+        return self._data.dtype if self.trainable else self._dtype
+
     def extra_repr(self) -> str:
         format = "" if self._format.is_block_fp8 else f", format={self.format!r}, block={self.block}"
         return f"trainable={self.trainable}{format}"
 
     def weights(self) -> dict[str, Weight]:
         """Views of its matrices, by their keys in published checkpoints."""
-        raise NotImplementedError
+        return self._all_held()
 
-    def _in_published_form(self, state: dict[str, Tensor], prefix: str) -> None:
-        """Rewrites any entries that have another form."""
+    def _targets(self, keys: list[str], prefix: str) -> dict[str, Weight]:
+        """What a state with those keys fills."""
+        return self.weights()
 
-    def _add_buffers(self, name: str, like: Tensor, transposed: bool = False) -> None:
-        """Blank ones, for the values of `like`, or for their transposes."""
-        format, shape = self._format, like.shape
-        blanks = {
-            "": (format.data_shape(shape), format.dtype),
-            scale_suffix(format): (format.scales_shape(shape), _scale_dtype(format, Weight(like))),
-        }
-        if format.global_scale:
-            blanks |= dict.fromkeys((_GLOBAL_SCALE, _GLOBAL_DIVISOR), ((*shape[:-2], 1, 1), torch.float32))
-        for suffix, (sides, dtype) in blanks.items():
-            blank = torch.empty(sides, dtype=dtype, device=like.device)
-            self.register_buffer(name + suffix, blank.mT if transposed else blank)
-
-    def _held(self, name: str) -> Weight:
-        suffixes = "", scale_suffix(self._format), *_OTHER_BUFFERS
-        return Weight._make([*(self._buffers.get(name + suffix) for suffix in suffixes), self._format])
+    # For `forward`, where each microsecond counts.
 
     def _quantized(self, name: str, transposed: bool = False) -> Quantized:
         own: Any = self._buffers  # as attributes they take a microsecond each
+        format = self._format
+        data = own.get(name)
+        if data is None:
+            data = own.get(name + "_packed")
+        if data is None or data.dtype is not format.dtype:  # it is open, or its codes need restoring
+            return self.held(name).quantized.mT if transposed else self.held(name).quantized
         if (scales := own.get(name + SCALE_SUFFIX)) is not None:
-            return from_parts((own[name], scales), self._format, transposed)
-        format, parts = self._format, (own[name], own[name + "_scale"])
+            return from_parts((data, scales), format, transposed)
         if format.zero_points or format.global_scale:
-            third = own[name + (_ZERO_POINTS if format.zero_points else _GLOBAL_SCALE)]
-            return from_parts((*parts, third), format, transposed)
-        return from_parts(parts, format, transposed)
+            third = own[name + ("_zero_point" if format.zero_points else MULTIPLIER)]
+            return from_parts((data, own[name + "_scale"], third), format, transposed)
+        return from_parts((data, own[name + "_scale"]), format, transposed)
 
     def _result_type(self, x: Tensor) -> torch.dtype:
         if type(x) is not Tensor or x.dtype not in RESULT_TYPES:  # the operations refuse the rest
@@ -110,22 +91,98 @@ class Layer(torch.nn.Module):
             return x
         return x.to(result_type if result_type in HALVES else torch.bfloat16)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Lets `.to()` and its like move the buffers, but never cast them."""
+    # What other libraries see.
 
-        def sparing_buffers(tensor: Tensor) -> Tensor:
-            if not any(tensor is buffer for buffer in self._buffers.values()):
-                return fn(tensor)
-            bits = tensor.view(_INTEGERS[tensor.itemsize])
-            moved = fn(bits)
-            return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
+    def _shows_values(self, name: str) -> bool:
+        """Whoever fills an open layer sees the entry itself: a loader, or accelerate as it walks the parameters.
 
-        return super()._apply(sparing_buffers, recurse)
+        But accelerate casts what it brings in to the type that it sees, and only a float type lets `_restore_codes`
+        tell codes from the values of a float checkpoint. The cast is slow, so it is needed until that has passed once.
+        """
+        if name not in self._MATRICES or self.trainable:
+            return False
+        if self.is_open and self._is_offloaded and self._is_walked:
+            return not self._has_restored_codes and self._tensors[name + data_suffix(self._format)].is_meta
+        return self._is_offloaded or not self.is_open
 
-    def _save_weights(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, weight in self.weights().items():
-            for suffix, tensor in entries_of(weight).items():
-                destination[prefix + name + suffix] = tensor if keep_vars else tensor.detach()
+    def named_parameters(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Parameter]]:
+        for item in super().named_parameters(*arguments, **keywords):
+            try:
+                vars(self)["_is_walked"] = True
+                yield item
+            finally:
+                vars(self)["_is_walked"] = False
+
+    def _values(self, name: str) -> Tensor:
+        weight = self.held(name)
+        if torch.compiler.is_compiling():
+            return weight.dequantize(self._dtype)
+        codes = self._tensors[name + data_suffix(self._format)]
+        values = Values(weight, codes, self._dtype, partial(self._write, name))
+        return self._shardings[name].joined(values) if name in self._shardings else values
+
+    def _write(self, name: str, weight: Weight, values: Weight) -> None:
+        if self._shardings:  # the ranks would no longer agree on the scales that they share
+            raise ValueError("a sharded frozen weight cannot be changed; merge adapters without tensor parallelism")
+        weight.fill(values)
+        if self.is_open:  # some entries are packed copies
+            self._enter(name, weight)
+
+    def _is_read_with_scales(self, name: str) -> bool:
+        """Code that names a matrix's `_scale_inv` takes the matrix for FP8 codes, and would scale its values twice."""
+        if torch.compiler.is_compiling() or not self._format.is_block_fp8:
+            return False
+        return name + SCALE_SUFFIX in sys._getframe(2).f_code.co_names
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._shows_values(name) or self._is_read_with_scales(name):
+            return super().__getattr__(name)
+        if name in self._parameters and (entry := self._tensors[name]).is_meta:  # accelerate compares their shapes
+            return Parameter(torch.empty_like(entry, dtype=self._dtype), False)
+        return self._values(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._MATRICES and self._shows_values(name):
+            return self._assign(name, value)
+        if name == "_old_forward":  # accelerate is about to attach a hook
+            self.open()
+            self._is_offloaded = self._has_restored_codes = False
+        super().__setattr__(name, value)
+        if name == "_hf_hook":
+            self.close()
+            self._is_offloaded = self.is_open
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == "_hf_hook":
+            self.close()
+
+    def _assign(self, name: str, value: Any) -> None:
+        if not isinstance(value, Tensor) or value.dtype not in (*FLOATS, self._format.dtype):
+            raise TypeError(f"{name} is {getattr(value, 'dtype', type(value).__name__)}; expected float values")
+        if value.dtype in FLOATS:
+            local_part(getattr(self, name)).data = local_part(value)
+        else:
+            self._tensors[name + data_suffix(self._format)] = value
+
+    def train(self, mode: bool = True) -> Any:
+        if self._watch:
+            self._watch(mode)
+        return super().train(mode)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if requires_grad and not self.trainable:
+            warn_of_no_gradient()
+        return super().requires_grad_(requires_grad)
+
+    # The state.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._restore_codes()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if self.trainable or self.is_open else self._MATRICES:
+            for key, x in self._entries(name, self.held(name)).items():
+                destination[prefix + key] = x if keep_vars else x.detach()
 
     def _load_from_state_dict(
         self,
@@ -139,43 +196,36 @@ class Layer(torch.nn.Module):
     ) -> None:
         """Takes float weights, or those in its format. torch's own would cast the data without their scales."""
         masters = [name for name, x in self._parameters.items() if self.trainable and x is not None and x.ndim > 1]
+        was_open = self.is_open
         if not (masters and all(prefix + name in state and state[prefix + name].dtype in FLOATS for name in masters)):
-            self._in_published_form(state, prefix)
-            given = [x for key, x in state.items() if key.startswith(prefix) and not key.endswith("_shape")]
-            is_meta = getattr(self, (masters or self._MATRICES)[0]).is_meta
-            if given and is_meta and metadata.get("assign_to_params_buffers"):
-                self.to_empty(device=given[0].device)
-            sources = {}
-            for name, target in self.weights().items():
-                try:
-                    if source := take(state, prefix + name, target.shape, self._format):
-                        sources[name] = source
-                    else:
-                        missing.append(prefix + name)
-                except ValueError as error:
-                    errors.append(str(error))
-            self.take_weights(sources)
-            state.update({prefix + name: getattr(self, name) for name in (*masters, *self._buffers)})  # they are done
+            if was_open:
+                self._hold(self._all_held())
+            given = {key[len(prefix) :]: x for key, x in state.items() if key.startswith(prefix)}
+            devices = [x.device for key, x in given.items() if isinstance(x, Tensor) and not key.endswith("_shape")]
+            if devices and self._is_meta and metadata.get("assign_to_params_buffers"):
+                self.to_empty(device=devices[0])
+            self._in_own_form(state, prefix)
+            self._load_weights(state, prefix, [key for key in given if not key.endswith("bias")], missing, errors)
+            done = {name: self._parameters[name] for name in masters} | self._buffers
+            state.update({prefix + key: x for key, x in done.items() if key not in self._non_persistent_buffers_set})
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+        if was_open:
+            self.open()
 
-    def take_weights(self, sources: dict[str, Weight]) -> None:
-        """Of all its matrices, or some."""
-        if not self.trainable:
-            self._make_room(list((self.weights() | sources).values()))
-        for name, target in self.weights().items():
-            if name in sources and not target.data.is_meta:
-                target.fill(sources[name])
-
-    def _make_room(self, weights: list[Weight]) -> None:
-        """Its scales take the type of theirs, and it has zero points if they do. Else no buffer is replaced."""
-        dtypes = {_scale_dtype(self._format, weight) for weight in weights}
-        has_zero_points = any(weight.zero_points is not None for weight in weights)
-        for name in self._MATRICES if weights else ():
-            scales = getattr(self, key := name + scale_suffix(self._format))
-            if dtypes != {scales.dtype}:
-                self._buffers[key] = scales.float().to(next(iter(dtypes)) if len(dtypes) == 1 else torch.float32)
-            if not has_zero_points:
-                self._buffers.pop(name + _ZERO_POINTS, None)
-            elif not self._format.zero_points:
-                self._buffers[name + _ZERO_POINTS] = torch.full_like(scales, USUAL_ZERO_POINT, dtype=torch.uint8)
-        self._format = self._format._replace(zero_points=has_zero_points)
+    def _load_weights(
+        self, state: dict[str, Any], prefix: str, keys: list[str], missing: list[str], errors: list[str]
+    ) -> None:
+        targets, sources = self._targets(keys, prefix), {}
+        for name, target in targets.items():
+            try:
+                if source := self._take(state, prefix, name, target.shape):
+                    sources[name] = source
+                else:
+                    missing.append(prefix + name + data_suffix(self._format))
+            except ValueError as error:
+                errors.append(str(error))
+        if sources and not self.trainable:  # a buffer is replaced only if it has no room for them
+            self._hold(self._all_held(), (targets | sources).values())
+            targets = self._targets(keys, prefix)
+        for name, source in sources.items():
+            targets[name].fill(source)
