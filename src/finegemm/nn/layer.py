@@ -87,7 +87,7 @@ class Layer(Storage):
 
     def _operand(self, x: Tensor, result_type: torch.dtype) -> Tensor:
         """Weights that are widened need 16-bit activations."""
-        if x.dtype != torch.float32 or self._format.is_block_fp8 or self._format.is_rowwise_fp8:
+        if x.dtype != torch.float32 or self._format.is_plain_fp8:
             return x
         return x.to(result_type if result_type in HALVES else torch.bfloat16)
 

@@ -17,7 +17,7 @@ from support import (
 
 from finegemm.backends.hopper import catalogue
 from finegemm.backends.hopper.common import device
-from finegemm.backends.hopper.gemm import dense, launch
+from finegemm.backends.hopper.gemm import dense, launch, variants
 from finegemm.backends.hopper.gemm.planning import families, planner
 from finegemm.base.options import Settings
 from finegemm.base.quantized import stored
@@ -30,12 +30,23 @@ def faults(compiled):
     return found + re.findall(r"ld\.global\.nc|\b(?:atom|red)\.\S*f(?:16|32|64)", compiled.ptx)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("program", catalogue.every_program(), ids=lambda program: program.name)
-def test_compiles_without_a_spill_or_a_serialised_wgmma(program):
+def assert_compiles_well(program):
     compiled = compiler.compile_program(program)
     assert "0 bytes spill stores" in compiled.log
     assert not faults(compiled), compiled.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", catalogue.every_program(formats=()), ids=lambda program: program.name)
+def test_compiles_without_a_spill_or_a_serialised_wgmma(program):
+    assert_compiles_well(program)
+
+
+@pytest.mark.slow
+@pytest.mark.rotating(every=5)
+@pytest.mark.parametrize("variant", families.widening_variants(), ids=lambda variant: variant.name)
+def test_a_widening_variant_compiles_likewise(variant):
+    assert_compiles_well(variants.program(variant))
 
 
 @pytest.mark.parametrize(
