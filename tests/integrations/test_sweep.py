@@ -5,14 +5,19 @@ import copy
 import pytest
 from architectures import ARCHITECTURES, run, small_architecture
 from loaded import assert_same_state, assert_same_values, by_transformers, layers_of
-from models import assert_similar
+from models import assert_similar, transformers
+from packaging.version import Version
 from support import same_bits
 
 import finegemm as fg
 
 pytestmark = pytest.mark.filterwarnings("ignore:finegemm")
 # transformers refuses any quantised checkpoint in which no layer has a tensor that one of its conversions would cut.
-UNREAD = {"InklingForConditionalGeneration"}
+UNREAD = {("InklingForConditionalGeneration", "fp8"), ("InklingForConditionalGeneration", "int4")}
+UNREAD |= {("UnlimitedOcrForConditionalGeneration", "fp8")}
+if Version(transformers.__version__) < Version("5.27"):  # it misnames the vision tower, and so misses its scales
+    UNREAD |= {("T5Gemma2ForConditionalGeneration", format) for format in ("fp8", "int4")}
+CHAOTIC = {"xLSTMForCausalLM"}  # with random weights; FP8 inputs move torch's own logits by 38%
 
 
 @pytest.mark.rotating(every=60)
@@ -27,14 +32,17 @@ def test_it_loads_runs_and_saves_for_both_libraries(tmp_path, record_property, n
     for format in "fp8", "int4":  # one for each of the two main standards
         loaded, converted = fg.load(tmp_path / "plain", device="cpu", format=format), copy.deepcopy(plain)
         assert_same_state(loaded, fg.convert(converted, format=format))
-        assert not runs or same_bits(run(loaded), run(converted))
+        if runs:
+            found = run(loaded)
+            assert_same_state(loaded, converted)  # running changed no weight
+            assert same_bits(found, run(converted))
 
         fg.save(loaded, tmp_path / format)
         has_floats_only = not hasattr(loaded.config, "quantization_config")  # which a load would round again
         again = fg.load(tmp_path / format, device="cpu", skip=lambda *_, skips=has_floats_only: skips)
         assert_same_values(again, loaded)
         record_property(format, f"{len(layers_of(again))} of {len(layers_of(loaded))} layers stay; it runs: {runs}")
-        if name not in UNREAD:
+        if (name, format) not in UNREAD:
             assert_same_values(theirs := by_transformers(tmp_path / format), loaded, rtol=2**-22)
-            if runs:
+            if runs and name not in CHAOTIC:
                 assert_similar(run(again), run(theirs), 0.25 if format == "fp8" else 0.1)

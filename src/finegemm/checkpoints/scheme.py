@@ -127,18 +127,22 @@ def _compressed_activations(group: _Section) -> str | None:
     return _activations(number, inputs.get("group_size") or inputs.get("strategy"), inputs.get("dynamic", True))
 
 
+def _check_rotation(transform: _Section) -> None:
+    """Those at the weights were folded in before these were quantised."""
+    places = transform.get("apply")
+    for place in places if isinstance(places, list) else [places]:
+        location = _Section(place, f"{transform.path}.apply").get("location")
+        if location not in ("weight_input", "weight_output"):
+            raise ValueError(
+                f"{transform.path} is a rotation ({transform.get('type')}) of the {location} at run time, "
+                "which finegemm does not apply"
+            )
+
+
 def _compressed_tensors(section: _Section, config: dict[str, Any]) -> Scheme:
-    for transform in (
-        section.child("transform_config").children("config_groups") if section.get("transform_config") else ()
-    ):
-        places = transform.get("apply")
-        # Those at weight_input and weight_output were folded into the weights before these were quantised.
-        for place in places if isinstance(places, list) else [places]:
-            if (location := _Section(place, f"{transform.path}.apply").get("location")) not in _FOLDED:
-                raise ValueError(
-                    f"{transform.path} is a rotation ({transform.get('type')}) of the {location} at run time, "
-                    "which finegemm does not apply"
-                )
+    if section.get("transform_config"):
+        for transform in section.child("transform_config").children("config_groups"):
+            _check_rotation(transform)
     if section.get("sparsity_config"):
         section.child("sparsity_config").among("format", "dense")
     kinds = []
@@ -150,7 +154,6 @@ def _compressed_tensors(section: _Section, config: dict[str, Any]) -> Scheme:
     return Scheme("compressed-tensors", tuple(kinds), bool(section.get("kv_cache_scheme")))
 
 
-_FOLDED = "weight_input", "weight_output"
 _MODELOPT = {
     "FP8": ("fp8", (None, None), _STATIC_FP8),
     "FP8_PER_CHANNEL_PER_TOKEN": ("fp8", (1, None), _activations("FP8", "token")),

@@ -39,18 +39,23 @@ class Matching:
         self._stacks: dict[str, dict[str, list[Matrix]]] = {}  # by the model's key, and then by our layer's
         matrix_keys = {key for name, module in self.candidates.items() for key in _matrix_keys(name, module)}
         for group in groups.values():
-            found = None
-            if group.target in matrix_keys or group.is_quantized:
-                _check_types(group)
-                found = traced(group, model)
-            self.results[group] = list(found[1]) if found else self._keys_of(group, model)
-            for key in matrix_keys & found[1].keys() if found else ():
-                assert found
-                (trace, rows), (name, _, last) = found, key.rpartition(".")
-                interleaved = layout_of(self.candidates[name])[1]
-                parts = {last: rows[key][None]} if last == "weight" else unfused(last, rows[key], False, interleaved)
-                self._stacks[key] = {part: [trace.pieces(x) for x in stack] for part, stack in parts.items()}
+            self.results[group] = self._trace(group, model, matrix_keys) or self._keys_of(group, model)
         self.group_of = {key: group for group, keys in self.results.items() for key in keys}
+
+    def _trace(self, group: Group, model: Any, matrix_keys: set[str]) -> list[str]:
+        """Notes the pieces of the group's matrices. Returns its keys, unless it has none or cannot be traced."""
+        if group.target not in matrix_keys and not group.is_quantized:
+            return []
+        _check_types(group)
+        if not (found := traced(group, model)):
+            return []
+        trace, rows = found
+        for key in matrix_keys & rows.keys():
+            name, _, last = key.rpartition(".")
+            interleaved = layout_of(self.candidates[name])[1]
+            parts = {last: rows[key][None]} if last == "weight" else unfused(last, rows[key], False, interleaved)
+            self._stacks[key] = {part: [trace.pieces(x) for x in stack] for part, stack in parts.items()}
+        return list(rows)
 
     def _check_unused(self, stored: dict[str, Stored]) -> None:
         """transformers would ignore a scale beside a matrix, and leave random a matrix that has only its scale."""

@@ -22,6 +22,7 @@ from finegemm.integrations.transformers.quantizer import QuantizationConfig
 
 # transformers would fetch and run, or unpickle, what these entries of a config name.
 _NAMING_CODE = re.compile("auto_map|configuration_files|custom_pipelines|transformers_weights|.*_implementation.*")
+_NOT_FOR_THE_CONFIG = "dtype", "attn_implementation", "force_download", "proxies"  # whose reader would use them up
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def _class_and_keywords(folder: Folder, keywords: dict[str, Any]) -> tuple[Any, 
         ):  # as Kimi-K2's; conversions go by the type
             content["model_type"] = model_class.config_class.model_type
         if "config" not in keywords:
-            own = {key: keywords.pop(key) for key in ("dtype", "attn_implementation") if key in keywords}
+            own = {key: keywords.pop(key) for key in _NOT_FOR_THE_CONFIG if key in keywords}
             with tempfile.TemporaryDirectory() as place:  # transformers decodes only what it reads from a file
                 Path(place, "config.json").write_text(json.dumps(_without_code(content)), encoding="utf-8")
                 config, keywords = model_class.config_class.from_pretrained(
