@@ -110,7 +110,8 @@ def test_a_gpu_with_the_rest_offloaded(hopper, tmp_path, form):
     folder = tmp_path / ("model" if form else "floats")
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0)
     places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
-    model, whole = from_pretrained(folder, device_map=places, offload_folder=tmp_path / "disk"), fg.load(folder)
+    with fg.settings(backend="auto"):  # offloaded floats are quantised on the CPU
+        model, whole = from_pretrained(folder, device_map=places, offload_folder=tmp_path / "disk"), fg.load(folder)
     assert {x.device for x in (*whole.parameters(), *whole.buffers())} == {hopper}
     assert_similar(logits(model), logits(whole), 0.01)
     assert_similar(logits(whole), logits(by_transformers(tmp_path / "floats")))

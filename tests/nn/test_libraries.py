@@ -24,7 +24,7 @@ FORMATS = {name: {"format": name} for name in ("fp8", "mxfp8", "mxfp4", "nvfp4",
 FORMATS["fp8-tensor"] = {"block": (None, None)}
 EVERY_FORMAT = pytest.mark.parametrize("format", FORMATS)
 # Loading gives the same layers as converting, so the formats take turns.
-CONVERTED_OR_LOADED = pytest.mark.parametrize(("format", "is_loaded"), zip(FORMATS, cycle((True, False))))
+CONVERTED_OR_LOADED = pytest.mark.parametrize(("format", "is_loaded"), list(zip(FORMATS, cycle((True, False)))))
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOKENS = torch.arange(24).view(2, 12) * 7
 
@@ -216,12 +216,12 @@ def test_sentence_transformers_saves_a_model_that_it_reads_back(format, tmp_path
     assert len(layers_of(model)) == 7
     model.save(str(tmp_path / "saved"), create_model_card=False)
     # It calls `forward` itself, which skips the hook by which compressed-tensors would decompress the model.
-    plainly = (
-        {} if format == "fp8" else {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
-    )
+    plainly = transformers.CompressedTensorsConfig(run_compressed=False)
+    if format == "fp8":  # on a GPU it would fetch a kernel from the hub
+        plainly = transformers.FineGrainedFP8Config(dequantize=True)
     ours, theirs = (
-        library.SentenceTransformer(str(tmp_path / "saved"), model_kwargs=keywords)
-        for keywords in ({"quantization_config": fg.QuantizationConfig()}, plainly)
+        library.SentenceTransformer(str(tmp_path / "saved"), model_kwargs={"quantization_config": config})
+        for config in (fg.QuantizationConfig(), plainly)
     )
     expected, *found = (x.encode(["a b c", "c a"], convert_to_tensor=True) for x in (model, ours, theirs))
     assert torch.equal(found[0], expected)
@@ -285,7 +285,8 @@ def test_offloading_changes_no_bit(format, how, kind, tmp_path):
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])
 def test_accelerate_moves_a_model_to_the_gpu_and_a_graph_replays_it(hopper, format, tmp_path):
-    model = fg.convert(original("qwen3_moe").cpu(), **FORMATS[format])
+    with fg.settings(backend="auto"):
+        model = fg.convert(original("qwen3_moe").cpu(), **FORMATS[format])
     expected = logits(copy.deepcopy(model).to(hopper))
     assert torch.equal(offloaded_logits(offloaded(model, "head", tmp_path)), expected)
     layer, x, results = model.model.layers[0].self_attn.q_proj, torch.randn(4, 256, device=hopper).to(BF16), []

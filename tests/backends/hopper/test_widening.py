@@ -133,9 +133,12 @@ def test_fp8_tokens_keep_fp8_tensor_cores_where_the_weights_fit(kind, kernel):
 @each(variant for variant in VARIANTS if not variant.is_grouped)
 @pytest.mark.memcheck
 def test_a_dense_variant_runs_in_every_kind_of_launch(hopper, variant):
-    """Ragged on every side, and with more tiles than clusters under num_sms."""
+    """Ragged on every side, and with more tiles than clusters under num_sms.
+
+    The launcher is called directly, so the scales' memory has to end at a whole vector.
+    """
     m, n, k = 2 * variant.block_n - 3, 2 * variant.block_m + 24, K if variant.block_k < 512 else 3072 - 256
-    x, w = tokens_for(variant, (m, k), hopper), weights(kind_for(variant), (n, k), hopper)
+    x, w = tokens_for(variant, (m, k), hopper), weights(kind_for(variant), (n + 8, k), hopper)[:n]
     bias, unsplit = torch.randn(n, device=hopper), None
     problem, gpu = dense.problem_of(product_of(x, w.mT, blank((m, n), FP32, hopper))), device.describe(0)
     assert planner.can_widen(variant, problem, batch_invariant=False)
