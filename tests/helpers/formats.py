@@ -1,7 +1,7 @@
 """Weights in every format beyond block FP8, with random codes, and a different scale in every block."""
 
 import torch
-from support import BF16, FP8, FP16, FP32
+from support import BF16, FP8, FP16, FP32, ends_of, operand, poison_rows, same_bits
 
 import finegemm as fg
 from finegemm.base.formats import E8M0, format_of
@@ -56,3 +56,22 @@ def experts(kind, tokens, top_k, count, hidden, inner, device, dtype=BF16):
     down, ids = weights(kind, (count, hidden, inner), device, inner**-0.5), torch.randint(count, (tokens, top_k))
     x = torch.randn(tokens, hidden, device=device).to(dtype)
     return x, (gate, up), down, ids.to(device), torch.rand(ids.shape, device=device)
+
+
+def grouped_rows(form, sizes, k, kind, device):
+    """A left operand whose rows in no group are poisoned, and `grouped_mm`'s keyword for the groups."""
+    if form == "offs":
+        x, groups = operand((sum(sizes) + 5, k), kind, device), {form: ends_of(sizes, device)}
+        poison_rows(x, slice(sum(sizes), None))
+    else:
+        x, groups = operand((len(sizes), max(sizes) + 2, k), kind, device), {form: torch.tensor(sizes, device=device)}
+        poison_rows(x, torch.arange(x.shape[1], device=device) >= groups[form][:, None])
+    return x, groups
+
+
+def assert_batch_invariant(kind, weights_of, device):
+    """`weights_of` takes a shape."""
+    k, sizes = (7168, (1, 16, 33, 65, 300, 4096)) if device.type == "cuda" else (1056, (1, 17, 70))
+    x, w = operand((sizes[-1], k), kind, device), weights_of((96, k))
+    rows = [fg.matmul(x[:m], w.mT, out_dtype=FP32, batch_invariant=True)[0] for m in sizes]
+    assert all(same_bits(row, rows[0]) for row in rows)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from formats import experts, weights
+from formats import assert_batch_invariant, experts, grouped_rows, weights
 from support import (
     BF16,
     FP8,
@@ -14,12 +14,9 @@ from support import (
     assert_right,
     assert_surroundings_untouched,
     blank,
-    ends_of,
     is_interpreted,
     laid_out,
     operand,
-    poison_rows,
-    same_bits,
 )
 
 import finegemm as fg
@@ -94,10 +91,7 @@ def test_nan_shows_in_its_own_outputs_only(device, m):
 
 @pytest.mark.kernels
 def test_a_row_does_not_depend_on_the_others(device):
-    k, sizes = (7168, (1, 16, 33, 65, 300, 4096)) if device.type == "cuda" else (1056, (1, 17, 70))
-    x, w = operand((sizes[-1], k), ROW, device), spread_out(weights("mxfp4", (96, k), device), "random")
-    rows = [fg.matmul(x[:m], w.mT, out_dtype=FP32, batch_invariant=True)[0] for m in sizes]
-    assert all(same_bits(row, rows[0]) for row in rows)
+    assert_batch_invariant(ROW, lambda shape: spread_out(weights("mxfp4", shape, device), "random"), device)
 
 
 @pytest.mark.kernels
@@ -106,12 +100,7 @@ def test_a_row_does_not_depend_on_the_others(device):
 @pytest.mark.parametrize("form", ["offs", "counts"])
 def test_groups_of_rows(device, form, sizes):
     w, bias = spread_out(weights("mxfp4", (4, 200, 288), device), "outliers"), operand((4, 200), BF16, device)
-    if form == "offs":
-        x, groups = operand((sum(sizes) + 5, 288), ROW, device), {form: ends_of(sizes, device)}
-        poison_rows(x, slice(sum(sizes), None))
-    else:
-        x, groups = operand((4, max(sizes) + 2, 288), ROW, device), {form: torch.tensor(sizes, device=device)}
-        poison_rows(x, torch.arange(x.shape[1], device=device) >= groups[form][:, None])
+    x, groups = grouped_rows(form, sizes, 288, ROW, device)
     assert_grouped_right(fg.grouped_mm(x, w.mT, **groups, bias=bias), x, w.mT, groups, bias)
 
 

@@ -3,7 +3,7 @@
 import formats
 import pytest
 import torch
-from formats import FORMATS, MAIN, WIDENED, group_of, weights
+from formats import FORMATS, MAIN, WIDENED, assert_batch_invariant, group_of, grouped_rows, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -23,7 +23,6 @@ from support import (
     is_interpreted,
     laid_out,
     operand,
-    poison_rows,
     replayed,
     same_bits,
 )
@@ -168,10 +167,7 @@ def test_nan_shows_in_its_own_outputs_only(device, kind, m):
 @pytest.mark.kernels
 @pytest.mark.parametrize("kind", MAIN)
 def test_a_row_does_not_depend_on_the_others(device, kind):
-    k, sizes = (7168, (1, 16, 33, 65, 300, 4096)) if device.type == "cuda" else (1056, (1, 17, 70))
-    x, w = operand((sizes[-1], k), BF16, device), weights(kind, (96, k), device)
-    rows = [fg.matmul(x[:m], w.mT, out_dtype=FP32, batch_invariant=True)[0] for m in sizes]
-    assert all(same_bits(row, rows[0]) for row in rows)
+    assert_batch_invariant(BF16, lambda shape: weights(kind, shape, device), device)
 
 
 @pytest.mark.kernels
@@ -181,12 +177,7 @@ def test_a_row_does_not_depend_on_the_others(device, kind):
 @pytest.mark.parametrize("kind", [*MAIN, "int4-row-fp32", "fp8-tensor"])
 def test_groups_of_rows(device, kind, form, sizes):
     w, bias = weights(kind, (4, 200, 288), device), operand((4, 200), BF16, device)
-    if form == "offs":
-        x, groups = operand((sum(sizes) + 5, 288), BF16, device), {form: ends_of(sizes, device)}
-        poison_rows(x, slice(sum(sizes), None))
-    else:
-        x, groups = operand((4, max(sizes) + 2, 288), BF16, device), {form: torch.tensor(sizes, device=device)}
-        poison_rows(x, torch.arange(x.shape[1], device=device) >= groups[form][:, None])
+    x, groups = grouped_rows(form, sizes, 288, BF16, device)
     left = as_multiplied(x, w)
     assert_grouped_right(fg.grouped_mm(x, w.mT, **groups, bias=bias), left, w.mT, groups, bias)
 
