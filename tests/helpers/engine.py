@@ -19,14 +19,14 @@ ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }
 OPTIONS = {"max_model_len": 64, "max_num_batched_tokens": 64, "max_num_seqs": 4, "kv_cache_memory_bytes": 64 << 20}
-OPTIONS |= {"max_logprobs": -1, "skip_tokenizer_init": True}
-if HAS_GPU:
-    OPTIONS |= {"gpu_memory_utilization": 0.05}
+OPTIONS |= {"max_logprobs": -1, "skip_tokenizer_init": True, "kernel_config": {"enable_jit_warmup": False}}
+COMPILED = {"enforce_eager": False, "compilation_config": {"custom_ops": ["none"]}}
+if HAS_GPU:  # with CUDA graphs
+    OPTIONS |= {"gpu_memory_utilization": 0.02, "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 else:  # with no device visible, vLLM takes Triton's interpreter for a GPU's Triton
     ENVIRONMENT |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     ENVIRONMENT |= {"FINEGEMM_BACKEND": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    OPTIONS |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
-    OPTIONS |= {"worker_cls": "vllm_on_cpu.Worker", "kernel_config": {"enable_jit_warmup": False}}
+    OPTIONS |= COMPILED | {"enforce_eager": True, "worker_cls": "vllm_on_cpu.Worker"}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["vllm.entrypoints.llm"])  # importing takes longer than a small model's whole run

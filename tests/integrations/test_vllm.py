@@ -59,15 +59,18 @@ def written(form, model, tmp_path, skip=()):
     return tmp_path / "model", by_transformers(tmp_path / "floats", dtype=FP32)
 
 
-@torch.no_grad()
-def assert_close(found, model, form):
+def assert_within_share(scores, expected, form):
     """FP8 activations have errors of their own."""
     share = 0.12 if re.search("(?<!mx)fp8(?! in 32)", form.lower()) else 0.025
+    errors, spread = torch.tensor(scores) - expected, expected.std(1, keepdim=True)
+    assert (errors.abs() <= 5 * share * spread).all()
+    assert errors.square().mean().sqrt() <= share * spread.mean()
+
+
+@torch.no_grad()
+def assert_close(found, model, form):
     for tokens, scores in found:
-        expected = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
-        errors, spread = torch.tensor(scores) - expected, expected.std(1, keepdim=True)
-        assert (errors.abs() <= 5 * share * spread).all()
-        assert errors.square().mean().sqrt() <= share * spread.mean()
+        assert_within_share(scores, model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1), form)
 
 
 @needs_vllm
@@ -76,16 +79,6 @@ def test_each_form(form, tmp_path):
     folder, model = written(form, drawn("qwen3" if form in DENSE else "mixtral"), tmp_path)
     found, (line,) = engine.run(engine.scores, folder)
     assert re.fullmatch(SERVED if form in DENSE else BOTH, line)
-    assert_close(found, model, form)
-
-
-@needs_vllm
-@pytest.mark.skipif(not engine.HAS_GPU, reason="vLLM's own kernels need a GPU")
-@pytest.mark.parametrize("form", ["fp8", "fp8-row", "int4", "mxfp4"])
-def test_vllms_own_kernels_agree(form, tmp_path):
-    folder, model = written(form, drawn("mixtral"), tmp_path)
-    found, lines = engine.run(engine.scores, folder, {plugin.SWITCH: "0"})
-    assert not lines
     assert_close(found, model, form)
 
 
@@ -121,12 +114,33 @@ def test_gpt_oss(tmp_path):
     assert_close(found, model, "mxfp4")
 
 
+@needs_vllm
+@pytest.mark.skipif(not engine.HAS_GPU, reason="vLLM's own kernels need a GPU")
+@pytest.mark.parametrize(
+    ("form", "kind"), [("fp8", "qwen3"), ("fp8", "mixtral"), ("fp8-row", "qwen3"), ("int4", "qwen3"), ("mxfp4", None)]
+)
+def test_vllms_own_kernels_agree(form, kind, tmp_path):
+    folder, _ = written(form, drawn(kind), tmp_path) if kind else gpt_oss(tmp_path)
+    ours, theirs = (engine.run(partial(engine.scores, new=1), folder, {plugin.SWITCH: x}) for x in "10")
+    assert (len(ours.lines), len(theirs.lines)) == (1, 0)
+    for (_, found), (_, expected) in zip(ours.result, theirs.result, strict=True):
+        assert_within_share(found, torch.tensor(expected), form)
+
+
 def _served(model):
     return [name.rpartition(".")[2] for name, layer in model.named_modules() if "_finegemm" in vars(layer)]
 
 
 def scores_and_layers(llm):
     return engine.scores(llm), llm.apply_model(_served)
+
+
+@needs_vllm
+def test_one_rank_in_a_worker_process(tmp_path):
+    folder, model = written("fp8", drawn("mixtral"), tmp_path)
+    (found, layers), _ = engine.run(scores_and_layers, folder, distributed_executor_backend="mp")
+    assert layers == [["qkv_proj", "o_proj", "routed_experts"]]
+    assert_close(found, model, "fp8")
 
 
 @needs_vllm
@@ -219,7 +233,7 @@ def scores_cache_key_and_ends(llm):
 def test_under_torch_compile_the_ends_are_fused_and_the_cache_knows_of_us(form, tmp_path):
     folder, model = written(form, drawn("qwen3", num_hidden_layers=2), tmp_path)
     caches = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
-    (found, key, ends), (line,) = engine.run(scores_cache_key_and_ends, folder, caches, enforce_eager=False)
+    (found, key, ends), (line,) = engine.run(scores_cache_key_and_ends, folder, caches, **engine.COMPILED)
     assert ends == {(768, True, False), (256, False, True)}  # those of the MLP are `mlp`'s
     assert key == {"finegemm": f"{fg.__version__}: {line}"}
     assert_close(found, model, form)
@@ -236,7 +250,7 @@ def kernels_while_serving(llm):
 def test_nothing_compiles_while_it_serves(form, kind, tmp_path):
     folder, _ = written(form, drawn(kind), tmp_path)
     caches = {name: str(tmp_path / name) for name in ("FINEGEMM_CACHE_DIR", "VLLM_CACHE_ROOT")}
-    rows, _ = engine.run(kernels_while_serving, folder, caches, **{"enforce_eager": False} if kind == "qwen3" else {})
+    rows, _ = engine.run(kernels_while_serving, folder, caches, **engine.COMPILED if kind == "qwen3" else {})
     assert "matmul" in dict(rows)
     assert not any(seconds for _, seconds in rows)
 
