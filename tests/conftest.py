@@ -11,7 +11,7 @@ from finegemm import backends
 from finegemm.compat import deep_gemm
 
 pytest.register_assert_rewrite(
-    "calls", "commands", "formats", "lapack", "loaded", "models", "spectra", "support", "systems"
+    "calls", "commands", "formats", "lapack", "launching", "loaded", "models", "spectra", "support", "systems"
 )
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of a GPU
 settings.register_profile(

@@ -1,4 +1,4 @@
-"""Fits the rates of the Hopper cost model. Run it after any change to the kernels' speed.
+"""Fits the rates of the Hopper cost model to overlapped launches. Run it after any change to the kernels' speed.
 
     python tools/fit_planner.py measure times.pickle   # on the GPU, about 90 s
     python tools/fit_planner.py fit times.pickle       # anywhere; needs scipy
@@ -38,7 +38,7 @@ from finegemm.bench.workloads import copied
 from finegemm.jit.driver import address
 
 Times = dict[Problem, dict[Config, float]]
-MOST_CONFIGS, WITHIN = 36, 1.35  # the configs tried for a shape, by the present model
+BEST, OTHERS, WITHIN = 16, 14, 1.35  # the configs tried for a shape: the present model's best, and a sample of the rest
 GRAPH_SECONDS = 0.0004
 MODEL_SHAPES = {case.shape for case in (*SUITES["dense"], *SUITES["four_bit"])}  # they count for more than random ones
 
@@ -66,7 +66,7 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]
         work.weights = [from_parts(parts, work.w._format) for parts in copied(work.w._parts, work.copies)]
     a, b = (as_operand(described(x, layout_of)).matrices for x in (work.x, work.weights[0]))
     job = Product(a, b, layout_of(work.out).matrices, Epilogue(None, not widens and work.accumulates))
-    problem, settings = dense.problem_of(job), Settings(overlap=widens)
+    problem, settings = dense.problem_of(job), Settings()
     expected = reference.matmul(work.x, work.weights[0].mT)
     exact, allowed = expected.exact.float(), (expected.slack + expected.exact.abs() / 250).float()
     others = work.out, None, None, None, work.w.global_scale if widens else None
@@ -75,7 +75,8 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]
     room = [torch.empty(size, device="cuda") for size in (gpu.sms * 192 * 256, gpu.sms * 32)]  # for stream-K
     estimates = {config: cost.estimate(problem, config, gpu) for config in planner.candidates(problem, gpu, settings)}
     ranked = sorted(estimates, key=estimates.__getitem__)
-    configs = [config for config in ranked if estimates[config] < WITHIN * min(estimates.values())][:MOST_CONFIGS]
+    near = [config for config in ranked if estimates[config] < WITHIN * estimates[ranked[0]]]
+    configs = near[:BEST] + random.sample(near[BEST:], min(OTHERS, len(near[BEST:])))
 
     def microseconds(config: Config) -> float:
         run, shared = launch.launcher(job, problem, config, settings), list(map(address, room)) * bool(config.helpers)

@@ -34,6 +34,7 @@ MODELS: dict[str, tuple[dict[str, Any], int, dict[str, Any]]] = {
     "dense-fp8": (DENSE, 8, {}),
     "dense-fp8-row": (DENSE, 8, {"block": (1, None)}),
     "dense-int4": (DENSE, 8, {"format": "int4"}),
+    "dense-int8": (DENSE, 8, {"format": "int8"}),
     "moe-fp8": (MOE, 6, {}),
     "gpt-oss": (GPT_OSS, 3, {"format": "mxfp4", "skip": ["lm_head", "*self_attn*"]}),
 }

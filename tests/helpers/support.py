@@ -45,10 +45,14 @@ def forget_plans(monkeypatch):
         monkeypatch.setattr(operation, name, Cache())
 
 
-def planned(planner, *values):
-    """Runs what planner(plan, *descriptions) adds to a plan."""
+def planner_as_call(planner):
+    """It runs what planner(plan, *descriptions) adds to a plan."""
     run = operation.Operation([], lambda *_: None, lambda plan, _, *given: planner(plan, *given), None)
-    return run.eagerly(values, (), {})
+    return lambda *values: run.eagerly(values, (), {})
+
+
+def planned(planner, *values):
+    return planner_as_call(planner)(*values)
 
 
 def activated(x, activation, dtype):

@@ -109,7 +109,8 @@ def test_compiled(device, name):
         assert_similar(result, other, 0.1)
     if name == "mlp":
         x = operand((1, 133, 256), BF16, device).requires_grad_()
-        with torch.compiler.set_stance("fail_on_recompile"):
+        # On autograd's own thread, the compiled backward pass would not have this one's back end.
+        with torch.compiler.set_stance("fail_on_recompile"), torch.autograd.set_multithreading_enabled(False):
             assert all(map(same_bits, step(function, x), step(call, x)))
 
 

@@ -354,9 +354,9 @@ def test_compiled_gradients_are_the_eager_ones(device):
 
 
 def test_the_monitor_sees_every_step(device):
-    (x, pair, down), norm = mlp_case("bf16", 3, 128, 160, device), norm_for(128, BF16, device)
+    (x, pair, down), norm = mlp_case("bf16", 9, 128, 160, device), norm_for(128, BF16, device)
     _, rows = routed(lambda: fg.mlp(x, torch.cat(pair), down, rms_norm=norm, residual=x))
-    steps = {("rms_norm", (3, 128)), ("matmul", (3, 320, 128)), ("swiglu", (3, 160)), ("matmul", (3, 128, 160))}
+    steps = {("rms_norm", (9, 128)), ("matmul", (9, 320, 128)), ("swiglu", (9, 160)), ("matmul", (9, 128, 160))}
     assert {(row.operation, row.shape) for row in rows} == steps
 
 

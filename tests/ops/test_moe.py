@@ -145,6 +145,21 @@ def test_a_token_does_not_depend_on_the_others(device, kind):
     assert all(same_bits(first, other) for other in others)
 
 
+@pytest.mark.parametrize("ready", [False, True])
+@pytest.mark.parametrize("top_k", [4, 40])
+@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.memcheck
+def test_a_lone_token_with_any_ids(device, kind, top_k, ready):
+    """On Hopper it is not sorted."""
+    x, pair, down, _, _ = layer_case(kind, 2, 2, 5, 264, 136, device)
+    ids, weights = torch.randint(-1, 6, (2, 2 * top_k), device=device)[:, ::2], torch.rand(2, top_k, device=device)
+    ids[0, :4], weights[0, 2:4] = torch.tensor([4, 4, 2**32 + 1, -1]), torch.nan
+    x = fg.quantize(x) if ready and kind == "fp8" else x
+    alone, beside = (fg.moe(x[:t], pair, down, ids[:t], weights[:t], batch_invariant=True) for t in (1, 2))
+    assert_layer_right(alone, x[:1], pair, down, ids[:1], weights[:1].nan_to_num())
+    assert same_bits(alone, beside[:1])
+
+
 def test_1024_experts(device):
     case = layer_case("fp8", 100, 4, 1024, 32, 16, device)
     case[3][0, 0] = 1023
@@ -173,10 +188,11 @@ def test_torch_compile_with_changing_token_counts(device):
         assert same_bits(function(x, fused(*pair), *rest), fg.moe(x, pair, *rest, swiglu_limit=2.0) + 1)
 
 
-def test_one_graph_serves_every_routing(device):
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_one_graph_serves_every_routing(device, tokens):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
-    case = layer_case("fp8", 300, 2, 8, 256, 128, device)
+    case = layer_case("fp8", tokens, 2, 8, 256, 128, device)
     fg.moe(*case)
     replay = captured(lambda: fg.moe(*case))
     for low, high in (0, 8), (3, 4), (8, 99), (-4, 12):
@@ -184,7 +200,7 @@ def test_one_graph_serves_every_routing(device):
         assert_layer_right(replay(), *case)
 
 
-@pytest.mark.parametrize("tokens", [20, 1000, 5000])
+@pytest.mark.parametrize("tokens", [1, 20, 1000, 5000])
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_200_repeats_give_the_same_bits(hopper, kind, tokens):
     case = layer_case(kind, tokens, 8, 40, 2048, 768, hopper)
@@ -195,8 +211,9 @@ def test_200_repeats_give_the_same_bits(hopper, kind, tokens):
     assert differences == 0
 
 
-def test_overlapped_layers_see_what_the_one_before_wrote(hopper):
-    x, *rest = layer_case("fp8", 300, 4, 8, 1024, 256, hopper)
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_overlapped_layers_see_what_the_one_before_wrote(hopper, tokens):
+    x, *rest = layer_case("fp8", tokens, 4, 8, 1024, 256, hopper)
     rest[-1] *= 6  # or the values would die away
 
     def chain():

@@ -169,17 +169,18 @@ class Product(NamedTuple):
         return sum(layout.bytes for layout in layouts if layout) + self.out.bytes * self.epilogue.accumulate
 
 
-Form = Literal["counts", "ends", "sizes", "labels"]
+Form = Literal["counts", "ends", "sizes", "labels", "slots"]
 
 
 class Groups(NamedTuple):
-    """Where `number` groups lie along an axis of `length`. Their entries stay on the device, in one of four forms.
+    """Where `number` groups lie along an axis of `length`. Their entries stay on the device, in one of five forms.
 
     counts: each group has that many first rows of a matrix of its own.
     ends: each group ends there, and the next one starts. They are rounded up to `alignment`.
     sizes: likewise, but not added up.
     labels: one for each row. The first in each run of `alignment` rows names the run's group, if any. Rows labelled -1
         at the end of a run are padding.
+    slots: a lone token's experts, one for each row. A row of no expert is left alone. It is for Hopper's `moe`.
 
     Padding rows, after an end or a run's last label, get zeros or the product of whatever the operand has there.
     """
@@ -189,6 +190,7 @@ class Groups(NamedTuple):
     length: int
     number: int
     alignment: int = 1
+    known_early: bool = False  # the slots were written before the previous kernel passed its wait under PDL
 
     @property
     def is_padded(self) -> bool:

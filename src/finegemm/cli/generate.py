@@ -1,8 +1,10 @@
 """`finegemm generate`."""
 
 import contextlib
+import gc
 import importlib
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -142,6 +144,8 @@ def generate(
     backend: Backend = None,
 ) -> None:
     """Stream text from a quantised language model, or chat with it, and report its speed and memory."""
+    context.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(200_000)  # the objects that importing and compiling make would keep the collector busy for seconds
     place = context.with_resource(running_on(device, backend))
     rounding = models.rounding(format, block, skip)
     if prompt is None and not _is_typed():

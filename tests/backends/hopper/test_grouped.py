@@ -66,7 +66,7 @@ def test_every_config_can_run_without_a_new_kernel(grouping, sides, count, dtype
     ("m", "n", "form", "alignment", "tile", "ctas"),
     [
         (1024, 1536, "labels", 128, (64, 128), 132),  # one token of Qwen3-30B-A3B, as vLLM pads it
-        (8, 2048, "ends", 1, (64, 128), 128),  # and as `moe` has it
+        (8, 2048, "slots", 1, (64, 128), 128),  # and as `moe` has it
         (2048, 1536, "labels", 128, (128, 256), 132),
         (1024, 1536, "ends", 1, (128, 256), 132),
         (8, 2048, "counts", 1, (128, 256), 132),

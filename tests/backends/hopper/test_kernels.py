@@ -4,23 +4,18 @@ import re
 
 import pytest
 import torch
+from launching import assert_right_in_every_kind_of_launch, configs_of, launcher_of
 from support import (
     BF16,
     assert_right,
-    assert_surroundings_untouched,
-    blank,
     laid_out,
     operands,
     product_of,
-    same_bits,
 )
 
 from finegemm.backends.hopper import catalogue
-from finegemm.backends.hopper.common import device
-from finegemm.backends.hopper.gemm import dense, launch, variants
-from finegemm.backends.hopper.gemm.planning import families, planner
-from finegemm.base.options import Settings
-from finegemm.base.quantized import stored
+from finegemm.backends.hopper.gemm import variants
+from finegemm.backends.hopper.gemm.planning import families
 from finegemm.jit import compiler
 
 WIDENING = families.widening_variants()
@@ -67,12 +62,8 @@ def test_a_faulty_kernel_is_noticed(old, new, fault):
     assert re.search(fault, " ".join(faults(compiler.compile_program(broken))))
 
 
-def addresses(a, b, out, bias):
-    return [0 if tensor is None else tensor.data_ptr() for tensor in (*stored(a), *stored(b), out, bias)]
-
-
 def case_for(variant, gpu):
-    """Ragged on every side, with more tiles than clusters under num_sms, and an odd count of them."""
+    """Ragged on every side, with an odd count of tiles."""
     rows, columns = 2 * variant.block_m + 21, variant.block_n - 3 if variant.swapped else 2 * variant.block_n + 24
     m, n = (columns, rows + 3) if variant.swapped else (rows, columns)
     kind = "wgrad" if variant.column_scales and not variant.swapped else variant.format.name
@@ -93,22 +84,7 @@ def case_for(variant, gpu):
 @pytest.mark.memcheck
 def test_runs_in_every_kind_of_launch(hopper, variant):
     a, b, bias, dtype = case_for(variant, hopper)
-    shape, unsplit = (a.shape[0], b.shape[1]), None
-    job = product_of(a, b, blank(shape, dtype, hopper), bias, dtype == torch.float32)
-    problem, gpu = dense.problem_of(job), device.describe(0)
-    configs = {
-        config for num_sms in (0, 2) for config in planner.configs(variant, problem, gpu, Settings(num_sms=num_sms))
-    }
-    assert configs
-    for config in sorted(configs, key=lambda config: config[1:]):
-        out = blank(shape, dtype, hopper)
-        before = out.fill_(3).clone() if job.epilogue.accumulate else None
-        launch.launcher(job, problem, config, Settings())(*addresses(a, b, out, bias))
-        assert_right(out, a, b, bias, before)
-        assert_surroundings_untouched(out)
-        if config.splits == 1:
-            unsplit = out if unsplit is None else unsplit
-            assert same_bits(out, unsplit)
+    assert_right_in_every_kind_of_launch(variant, a, b, bias, dtype, accumulate=dtype == torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -120,14 +96,11 @@ def test_stages_are_not_refilled_too_early_under_heavy_stores(hopper, name):
     a, b = operands("fp8", 1822, 16000, 2944, hopper)
     a = type(a)(a.data, laid_out(a.scales, "padded columns"), a.block)
     out = torch.empty(1822, 16000, dtype=BF16, device=hopper)
-    job = product_of(a, b, out, None, False)
-    problem = dense.problem_of(job)
-    for config in planner.configs(variant, problem, device.describe(0), Settings()):
-        run = launch.launcher(job, problem, config, Settings())
-        run(*addresses(a, b, out, None))
+    for run in map(launcher_of, configs_of(variant, product_of(a, b, out))):
+        run(a, b, out)
         assert_right(out, a, b)
         first, differences = out.clone(), 0
         for _ in range(200):
-            run(*addresses(a, b, out, None))
+            run(a, b, out)
             differences += (out != first).any()
         assert differences == 0

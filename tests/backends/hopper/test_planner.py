@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from launching import assert_helpers_fit
 from support import BF16, FP16, FP32, H100
 
 from finegemm.backends.hopper import catalogue
@@ -52,7 +53,8 @@ def test_every_config_can_run(problem, device, options):
 
     assert 2 <= config.stages <= variant.most_stages
     assert variant.shared_bytes(config.stages, config.splits, config.borrows) <= SHARED_BYTES
-    assert 1 <= config.clusters <= config.cluster_tiles(problem)
+    assert 1 <= config.clusters <= config.cluster_tiles(problem) + config.helpers
+    assert_helpers_fit(config, problem)
     assert 1 <= config.splits <= problem.k_steps
     assert device.clusters[config.splits * config.multicast_ctas - 1] > 0
     if config.splits > 1:
@@ -63,7 +65,7 @@ def test_every_config_can_run(problem, device, options):
         assert variant.consumer_warps * variant.warp_buffer_bytes(1) <= variant.tile_bytes
     assert ctas <= (options.num_sms or 2 * device.sms)
     if options.batch_invariant:
-        assert config.splits == 1
+        assert config.splits + config.helpers == 1
         assert (variant.mainloop == "fp8_outer") == (problem.format == families.FP8_BY_ROW)
 
 

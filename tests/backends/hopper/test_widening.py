@@ -5,6 +5,7 @@ import torch
 from formats import experts, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from launching import assert_helpers_fit, assert_right_in_every_kind_of_launch
 from recording import recording
 from support import (
     BF16,
@@ -18,15 +19,12 @@ from support import (
     ends_of,
     forget_plans,
     operand,
-    planned,
     product_of,
-    same_bits,
 )
 
 import finegemm as fg
-from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.device import SHARED_BYTES
-from finegemm.backends.hopper.gemm import dense, launch, rewritten
+from finegemm.backends.hopper.gemm import dense, rewritten
 from finegemm.backends.hopper.gemm.planning import families, grouped_planner, planner
 from finegemm.backends.hopper.gemm.planning.config import Problem
 from finegemm.backends.hopper.gemm.variants import DECODERS
@@ -82,11 +80,7 @@ def test_every_config_can_run_without_a_new_kernel(sides, kind, longest_step, ba
     assert 1 <= config.clusters * config.splits * config.multicast_ctas <= (num_sms or 132)
     assert not batch_invariant or variant.teams * config.splits + config.helpers == 1
     assert groups or config.clusters <= config.cluster_tiles(problem) + config.helpers  # each cluster has work
-    if config.helpers:
-        tiles = config.last_wave(problem)
-        assert variant.has_stream_k
-        assert 0 < config.helped < config.k_steps(problem)
-        assert config.helpers <= min(config.clusters - tiles, tiles * config.helped, planner.MOST_HELPERS * tiles)
+    assert_helpers_fit(config, problem)
 
 
 @pytest.mark.parametrize(
@@ -138,28 +132,24 @@ def test_fp8_tokens_keep_fp8_tensor_cores_where_the_weights_fit(kind, kernel):
 @each(variant for variant in VARIANTS if not variant.is_grouped)
 @pytest.mark.memcheck
 def test_a_dense_variant_runs_in_every_kind_of_launch(hopper, variant):
-    """Ragged on every side, and with more tiles than clusters under num_sms, where helpers may take several.
-
-    The launcher is called directly, so the scales' memory has to end at a whole vector.
-    """
+    """Ragged on every side, and its scales end inside a vector."""
     m, n, k = 2 * variant.block_n - 3, 2 * variant.block_m + 24, K if variant.block_k < 512 else 3072 - 256
-    x, w = tokens_for(variant, (m, k), hopper), weights(kind_for(variant), (n + 8, k), hopper)[:n]
-    bias, unsplit, dtype = torch.randn(n, device=hopper), None, variant.tma_dtype or FP32
-    problem, gpu = dense.problem_of(product_of(x, w.mT, blank((m, n), dtype, hopper))), device.describe(0)
+    x, w = tokens_for(variant, (m, k), hopper), weights(kind_for(variant), (n - (not variant.tma_dtype), k), hopper)
+    bias, dtype = torch.randn(w.shape[0], device=hopper), variant.tma_dtype or FP32
+    problem = dense.problem_of(product_of(x, w.mT, blank((m, len(bias)), dtype, hopper)))
     assert planner.can_widen(variant, problem, batch_invariant=False)
-    configs = {c for sms in (0, 2, 5, 7) for c in planner.configs(variant, problem, gpu, Settings(num_sms=sms))}
-    assert {bool(config.helpers) for config in configs} == {False, variant.has_stream_k}
-    for config in sorted(configs, key=lambda config: config[1:]):
+    assert_right_in_every_kind_of_launch(variant, x, w.mT, bias, dtype)
 
-        def add(plan, *values, config=config):
-            plan.add(launch.launch_of(product_of(*values), problem, config, Settings(), plan.workspace))
 
-        planned(add, x, w.mT, out := blank((m, n), dtype, hopper), bias)
-        assert_right(out, x, w.mT, bias)
-        assert_surroundings_untouched(out)
-        if config.splits == 1 and not config.helpers:
-            unsplit = out if unsplit is None else unsplit
-            assert same_bits(out, unsplit)
+@pytest.mark.parametrize("kind", ["mxfp4", "int4-32z"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_scales_are_not_copied_wherever_they_end(kind, tokens):
+    """gpt-oss interleaves the gate's rows with the up ones, so the gate's scales end a row early."""
+    x, (fused, _), _, ids, factors = experts(kind, tokens, 2, 4, 96, 128, "cpu")
+    with recording(), fg.settings(backend="hopper"), fg.monitor() as report:
+        fg.matmul(x, fused[0, :37].mT)
+        fg.moe(x, (fused[:, ::2], fused[:, 1::2]), weights(kind, (4, 96, 64), "cpu"), ids, factors)
+    assert [row.backend for row in report.rows if "copy" not in row.kernel] == ["hopper"] * 2
 
 
 @each(variant for variant in VARIANTS if variant.is_grouped and not variant.epilogue)
@@ -183,3 +173,5 @@ def test_a_grouped_variant_and_its_gated_twin_run(hopper, monkeypatch, variant):
     ids = torch.repeat_interleave(torch.tensor([*sizes, 3]))[torch.randperm(x.shape[0]), None].to(hopper)
     layer = x, (gate, up), weights(kind, (4, K, 320), hopper, 0.05), ids, torch.rand(ids.shape, device=hopper)
     assert_layer_right(fg.moe(*layer), *layer)
+    alone = x[:1], *layer[1:3], torch.tensor([[3, -1, 0, 3]], device=hopper), torch.rand(1, 4, device=hopper)
+    assert_layer_right(fg.moe(*alone), *alone)

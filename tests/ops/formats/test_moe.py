@@ -41,7 +41,7 @@ def test_a_models_shape(gpu, kind, tokens):
 
 @pytest.mark.kernels
 @pytest.mark.memcheck
-@pytest.mark.parametrize("tokens", [5, 150])
+@pytest.mark.parametrize("tokens", [1, 150])
 @pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai", "geglu"])
 @pytest.mark.parametrize("kind", ["fp8", "bf16", "mxfp4", "nvfp4", "fp8-row"])
 def test_biases_and_activations(device, kind, activation, tokens):
@@ -58,9 +58,10 @@ def test_gpt_oss_activation_by_its_definition():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("kind", ["mxfp4", "int4-32z"])
-def test_fused_and_interleaved_weights_are_read_where_they_lie(device, kind):
-    x, pair, down, ids, weights = experts(kind, 7, 2, 3, 96, 64, device)
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("kind", "tokens"), [("mxfp4", 1), ("mxfp4", 7), ("int4-32z", 7)])
+def test_fused_and_interleaved_weights_are_read_where_they_lie(device, kind, tokens):
+    x, pair, down, ids, weights = experts(kind, tokens, 2, 3, 96, 64, device)
     biases = biases_for(down, FP32)
     expected = fg.moe(x, pair, down, ids, weights, gate_up_bias=biases[:2])
 
@@ -77,10 +78,10 @@ def test_fused_and_interleaved_weights_are_read_where_they_lie(device, kind):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("ready", [False, True])
+@pytest.mark.parametrize(("ready", "tokens"), [(False, 9), (True, 9), (False, 1), (True, 1)])
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "fp8-32x32"])
-def test_fp8_activations(device, kind, ready):
-    x, pair, down, ids, weights = experts(kind, 9, 2, 3, 288, 160, device)
+def test_fp8_activations(device, kind, ready, tokens):
+    x, pair, down, ids, weights = experts(kind, tokens, 2, 3, 288, 160, device)
     rounded = as_multiplied(x, down, fp8=True)
     result = fg.moe(rounded if ready else x, pair, down, ids, weights, fp8=not ready, swiglu_limit=10)
     assert_layer_right(result, rounded, pair, down, ids, weights, 10)

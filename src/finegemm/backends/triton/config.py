@@ -1,7 +1,7 @@
 """The config of a product's kernel: a pure function of its shape and the GPU.
 
-The choices were measured on an H100, but for those of `_widening`. Other GPUs get the same, less what only Hopper has,
-within their shared memory.
+The choices were measured on an H100; those of `_widening` only for one row. Other GPUs get the same, less what only
+Hopper has, within their shared memory.
 """
 
 from typing import NamedTuple
@@ -106,6 +106,11 @@ def _widening(problem: Problem, target: Target) -> Config:
     if problem.m > 16 or not target.capability:
         return _split(Config(min(_power_of_two(max(problem.m, 16)), 64), 128, 4, 3), problem, 2 * units)
     strips = problem.batch * ceil_div(problem.n, 32)
+    if (
+        problem.m == 1 and problem.widened_bits == 4
+    ):  # narrow tiles and long steps, since one row is cheap to load again
+        ways = 4 if strips <= units else 2
+        return _split(Config(1, 16, ways, 3, ways=ways, depth=2), problem, 2 * units)
     ways = 8 if strips <= units and problem.k >= 2048 else 4
     return _split(Config(_power_of_two(problem.m), 32, ways, 4, ways=ways), problem, units)
 

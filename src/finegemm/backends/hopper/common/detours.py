@@ -46,12 +46,11 @@ class Copies:
         )
 
     def widenable(self, name: str, weights: Operand) -> Operand:
-        """Their scales and zero points are read in aligned vectors, which must not reach past the tensor's end."""
-        why = "; give their summed axis stride 1, and let them end at a multiple of 16 bytes"
+        """Their scales and zero points are read in vectors along K."""
+        why = "; give their summed axis stride 1"
 
         def in_vectors(x: Layout | None) -> Layout | None:
-            fits = not x or (x.is_row_major and (x.misalignment + x.span) % ALIGNMENT == 0)
-            return self._packed(f"{name}'s scales", x, why) if x and not fits else x
+            return self._packed(f"{name}'s scales", x, why) if x and not x.is_row_major else x
 
         parts = weights._replace(scales=in_vectors(weights.scales), zero_points=in_vectors(weights.zero_points))
         return self.readable(name, parts)

@@ -11,6 +11,12 @@ DEVICE int entry_of(const Groups& groups, int group) {
   return load_clamped(groups.data + group * groups.stride, groups.is_int64, 0, groups.limit);
 }
 
+// Or -1, if the slot has none.
+DEVICE int expert_of(const Groups& slots, int slot) {
+  const int id = slot < slots.limit ? load_clamped(slots.data + slot * slots.stride, slots.is_int64, -1, slots.count) : -1;
+  return id < slots.count ? id : -1;
+}
+
 // The index of a group's first scale block, if the scale blocks of 128 restart at each group, as in base/groups.py.
 DEVICE int first_scale_block(int group, int start) { return start / 128 + group; }
 
@@ -23,12 +29,16 @@ struct GroupScan {
   Span span;
 
   DEVICE GroupScan(const Groups& groups, bool with_rest = false) : groups(groups), count(groups.count + with_rest) {
-    ROLLED for (int i = 16 * lane_index(); i < groups.count; i += 16 * 32) pull_into_l1(groups.data + i * groups.stride);
+    if (groups.form != SLOTS) ROLLED for (int i = 16 * lane_index(); i < groups.count; i += 16 * 32) pull_into_l1(groups.data + i * groups.stride);
   }
 
   // Moves on to the next 32 groups. False once all are done.
   DEVICE bool advance() {
     first += 32, group = first + lane_index();
+    if (groups.form == SLOTS) {
+      span = {group, 0, 0}, group = expert_of(groups, group), span.size = group >= 0;
+      return first < groups.limit;
+    }
     if (first >= count) return false;
     const int past_the_last = group < count ? groups.limit : 0;
     const int given = group < groups.count ? entry_of(groups, group) : past_the_last;

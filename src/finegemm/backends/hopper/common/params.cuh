@@ -24,7 +24,7 @@ struct Runs {
 };
 
 // As Groups in backends/interface.py. Python reads these codes from here.
-enum Form { COUNTS, ENDS, SIZES, LABELS };
+enum Form { COUNTS, ENDS, SIZES, LABELS, SLOTS };
 struct Groups {
   char* data;
   i64 stride;

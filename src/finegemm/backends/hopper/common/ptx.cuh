@@ -77,6 +77,7 @@ template <int COUNT> DEVICE u32 load_shared_bytes(u32 at) {
   else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
   return v;
 }
+DEVICE void store_shared_byte(u32 at, u32 byte) { asm volatile("st.shared.b8 [%0], %1;" ::"r"(at), "r"(byte) : "memory"); }
 DEVICE void store_shared_pair(u32 at, u16 bytes) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(at), "h"(bytes) : "memory");
 }

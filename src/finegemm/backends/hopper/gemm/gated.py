@@ -29,7 +29,7 @@ def prepare(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Pr
     blank.up_scales, blank.up_widening = launch.scaling(up, config.variant)
     blank.up_scale, blank.up_bias = launch.columns(up_scale), launch.columns(up_bias)
     blank.out_scales, blank.power_of_two = matrices(out_scales), bool(format and format.power_of_two)
-    blank.up_batched, blank.line_bytes = up.data.strides[0] != 0, LINE_BYTES
+    blank.up_weights, blank.up_batched, blank.line_bytes = matrices(up.data), up.data.strides[0] != 0, LINE_BYTES
     up_map = tensor_maps.encoder(up.data, blank.raster.cluster_columns, line=config.variant.a_line)
     usual, layouts = grouped.parameters(blank, job, config, workspace)
     own = x.data, prologue.gather, out_scales, up_bias, up_scale, up.zero_points, up.global_scale, up.scales, up.data
@@ -38,7 +38,7 @@ def prepare(job: GroupedProduct, settings: Settings, workspace: Workspace) -> Pr
         p = usual(*addresses[len(own) :])
         p.inputs, p.tokens, p.out_scales.data, p.up_bias.data, p.up_scale.data, *of_up = addresses[: len(own)]
         p.up_widening.zero_points.at.data, p.up_widening.global_scale.data, p.up_scales.at.data, data = of_up
-        p.up_map = up_map(data)
+        p.up_map, p.up_weights.data = up_map(data), data
         return p
 
     launcher = launch.start(config, out.device.index, settings.overlap, parameter)

@@ -36,12 +36,14 @@ DEVICE void consume_tiles(const Params& p, const Ring& ring, int warp) {
   Residual residual{p, warp};
   Scheduler scheduler(p, ring);
   const Prologue prologue(p, ring, warp, scheduler);
+  if constexpr (RAGGED_ROWS) warm_up_experts(p);
   pdl_wait();
   prologue.run();
   scheduler.for_each_tile<32>([&](const Tile& tile) {
     epilogue.expect(tile);
     const WarpTile warp_tile(tile, warp);
-    if (!SWAPPED && !GATED && UNLIKELY(scales_columns)) prefetch(p.out.scale, tile);
+    if (BLOCK_N <= 32 && SWAPPED && UNLIKELY(scales_columns)) scales_of(p).expect(tile, warp_tile);
+    if (BLOCK_N <= 32 && SWAPPED && UNLIKELY(adds_bias)) biases_of(p).expect(tile, warp_tile);
     if (UNLIKELY(residual.exists())) residual.expect(tile);
     if (has_work(tile, warp_tile)) {
       mainloop.run(p, total, tile, warp_tile, epilogue);

@@ -9,7 +9,8 @@ import torch
 
 from finegemm.backends.hopper.common import device, sources, tensor_maps
 from finegemm.backends.hopper.common.detours import Copies
-from finegemm.backends.hopper.common.sources import divisor, structs
+from finegemm.backends.hopper.common.sources import divisor, matrices, structs
+from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm import launch
 from finegemm.backends.hopper.gemm.dense import problem_of
 from finegemm.backends.hopper.gemm.planning import grouped_planner
@@ -27,6 +28,9 @@ SWIZZLE = 8  # rows of cluster tiles in a swizzle group
 # Weights that only one cluster tile reads are evict-first. That costs 3% once the other operand or the result fills L2.
 # Padded groups do, and counts, which bound nothing, could.
 MASKED_STREAMING_ROWS = 32
+# Of a lone token's experts: what the memory delivers until the first tiles load, and the CTAs that ask for it.
+# Those of the second product start early only on the SMs that the first leaves free.
+WARM_UP_BYTES, WARMING_CTAS = 12 << 20, {"gated": 132, "": 32}
 
 _counters: dict[tuple[int, ...], int] = {}
 _unused_counters = itertools.count()
@@ -39,6 +43,16 @@ def counter_for(device: int) -> int:
     if counter is None:
         counter = _counters.setdefault(queue, next(_unused_counters))
     return counter if counter < COUNTERS else -1
+
+
+def _warm_up(job: GroupedProduct, problem: Problem, config: Config) -> Any:
+    weights = job.product.b.data
+    rows = job.groups.length * weights.shape[1] * (1 + (problem.epilogue == "gated"))
+    lines = min(WARM_UP_BYTES // (rows * LINE_BYTES), ceil_div(weights.shape[2] * weights.dtype.itemsize, LINE_BYTES))
+    ctas = min(config.clusters * config.multicast_ctas, WARMING_CTAS[problem.epilogue])
+    return structs().WarmUp(
+        rows=weights.shape[1], rows_per_cta=ceil_div(weights.shape[1], ctas), lines=divisor(max(lines, 1))
+    )
 
 
 def template(job: GroupedProduct, problem: Problem, config: Config, settings: Settings) -> Any:
@@ -56,6 +70,8 @@ def template(job: GroupedProduct, problem: Problem, config: Config, settings: Se
     p.raster.cluster_columns = config.result_tile[1] // (1 + (problem.epilogue == "gated"))
     p.raster.swizzle, p.raster.per_swizzle = divisor(SWIZZLE), divisor(SWIZZLE * p.across)
     p.clears = not job.product.epilogue.accumulate or bool(job.product.epilogue.bias) if job.cuts_k else job.clears_tail
+    if job.groups.known_early:
+        p.warm_up, p.weights = _warm_up(job, problem, config), matrices(job.product.b.data)
     return p
 
 
@@ -109,6 +125,7 @@ def parameters(
         launch.point(p, out, *others)
         p.a_scales.at.data, p.b_scales.at.data = (b_scales, a_scales) if variant.swapped else (a_scales, b_scales)
         p.groups.data, p.group_maps, p.counter = entries, room, counter_for(result.device.index)
+        p.weights.data = b
         fill_maps(p, a, b)
         if out_map:
             p.out_map = out_map(out)

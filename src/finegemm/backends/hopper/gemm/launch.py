@@ -82,6 +82,7 @@ def _scales(operand: Operand, layout: Layout | None) -> Any:
         return structs().Scales()
     return structs().Scales(
         at=matrices(layout),
+        bytes=layout.span,
         row_shift=operand.format.block[0].bit_length() - 1,
         last_row=operand.data.shape[1] - 1,
         contiguous=operand.format.block[0] == 1 and layout.mT.has_aligned_rows(),

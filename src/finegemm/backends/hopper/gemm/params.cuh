@@ -26,6 +26,7 @@ struct Source {
 
 struct Scales {
   Matrices at;    // [batch, row >> row_shift, scale block]; in FP8, no address means that all are 1
+  i64 bytes;      // from the first to past the last
   int row_shift;  // 0: a scale for each row; 7: one for 128 rows
   int last_row;
   int contiguous;  // 1: each K step's scales are one run that starts at a multiple of 16 bytes
@@ -55,7 +56,7 @@ struct Output {
   int vectors;  // 1: any four neighbours from a multiple of 4 are one aligned vector
 };
 
-// Each CTA prefetches the first `lines` lines of its K range in rows_per_cta rows of the weights into L2.
+// Each CTA prefetches the first `lines` lines of its K range in rows_per_cta rows of the weights, or of each expert's.
 struct WarmUp {
   char* data;
   i64 row_stride;
@@ -120,6 +121,7 @@ struct PrologueParams : GemmParams {
 // Each group is rasterised on its own. Of `raster`, only the sizes of a cluster tile and of a swizzle group apply.
 struct GroupedParams : GemmParams {
   Groups groups;
+  Matrices weights;    // for the warm-up
   char* a_flat;        // with flat operands: their addresses,
   char* b_flat;
   char* group_maps;    // and room for producer/flat.cuh's tensor maps; else null
@@ -138,6 +140,7 @@ struct Activation {
 };
 
 // The MoE layer's first product. The usual weights are the gate's. If it gathers, row r is row tokens[r] of `inputs`.
+// A lone token needs no `tokens`, and gives every row.
 struct GatedParams : GroupedParams {
   char* inputs;
   char* tokens;
@@ -146,6 +149,7 @@ struct GatedParams : GroupedParams {
   u32 row_bytes;
   int up_batched, power_of_two, has_limit;
   Activation activation;
+  Matrices up_weights;
   Scales up_scales;
   Widening up_widening;
   Columns up_scale, up_bias;

@@ -180,9 +180,10 @@ class Variant(NamedTuple):
 
     @property
     def has_stream_k(self) -> bool:
-        """Small tiles are for products too short to pay for it, and in FP8 there are no registers for it."""
-        is_plain = self.grouping == "dense" and not self.prologue
-        return bool(self.decoder) and not self.scaled and is_plain and self.block_m >= 128
+        """Small tiles are for products too short to pay for it, and the others left out have no registers for it."""
+        is_plain = self.grouping == "dense" and not (self.prologue or self.epilogue)
+        has_room = self.mainloop not in ("fp8_outer", "widening_fp8") and self.tma_dtype != torch.float32
+        return is_plain and has_room and self.block_m >= 128 and bool(self.decoder or self.tma_dtype)
 
     # Shared memory holds the barriers, any tile queue, any teams' sums, each stage's scales, each stage's tiles, and a
     # buffer for every 16 rows. What a prologue needs comes last.

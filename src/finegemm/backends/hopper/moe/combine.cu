@@ -1,7 +1,13 @@
 // Sums each token's weighted expert results in FP32, in the order of its slots. A thread has 8 columns.
 // The variant gives RESULT_TYPE. The results' rows are padded to whole vectors.
-#include "common/numbers.cuh"
+#include "common/groups.cuh"
 #include "variant.cuh"
+
+// Or -1, if the slot has no expert.
+DEVICE int row_of(const CombineParams& p, int token, int slot) {
+  if (!p.row_of_slot) return expert_of(p.slots, slot) < 0 ? -1 : slot;
+  return slot < p.top_k ? reinterpret_cast<const int*>(p.row_of_slot)[token * p.top_k + slot] : -1;
+}
 
 extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_constant__ CombineParams p) {
   const int token = divide(blockIdx.x, p.ctas_per_token);
@@ -16,8 +22,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
     int rows[AT_ONCE];
     float weights[AT_ONCE];
     uint4 results[AT_ONCE] = {};
-    UNROLL for (int i = 0; i < AT_ONCE; ++i)
-      rows[i] = first + i < p.top_k ? reinterpret_cast<const int*>(p.row_of_slot)[token * p.top_k + first + i] : -1;
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) rows[i] = row_of(p, token, first + i);
     // Streaming loads are evicted first, which leaves in L2 the results that are still to be read.
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       if (rows[i] >= 0) results[i] = __ldcs(reinterpret_cast<const uint4*>(element(p.results, 0, rows[i], column)));

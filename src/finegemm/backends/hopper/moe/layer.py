@@ -3,16 +3,18 @@
 A row is a slot, sorted by expert. Kernels that widen their weights have no time to gather, so one more does that.
 """
 
+import math
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from finegemm.backends.hopper.common.detours import Copies
 from finegemm.backends.hopper.gemm import formats, gated, grouped
 from finegemm.backends.hopper.moe import routing
-from finegemm.backends.hopper.quantize import quantizer
+from finegemm.backends.hopper.quantize import quantizer, row_passes
 from finegemm.backends.interface import Epilogue, Gating, GroupedProduct, Groups, Moe, Product, Prologue, Quantization
-from finegemm.backends.launches import Declined, Prepared, Workspace
+from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
 from finegemm.base.formats import BF16, ROW_BLOCK, Format, fp8
 from finegemm.base.layout import Layout
 from finegemm.base.operand import Operand
@@ -50,42 +52,80 @@ def _obstacle(job: Moe) -> Declined | None:
     return None if formats.has_even_groups(job.gate) and formats.has_even_groups(job.down) else formats.UNEVEN_GROUPS
 
 
-def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | Declined:
-    if obstacle := _obstacle(job):
-        return obstacle
-    (experts, hidden, inner), (_, tokens, top_k) = job.down.shape, job.ids.shape
-    rows, copies = tokens * top_k, Copies("moe", workspace)
+class _Routed(NamedTuple):
+    """The first product's left operand, and how its rows relate to the experts and to the slots."""
+
+    launches: list[Launch]
+    x: Operand
+    groups: Groups
+    token_of_row: Layout | None = None  # if the product gathers
+    row_of_slot: Layout | None = None
+
+
+def _sorted(
+    job: Moe, x: Operand, quantization: Quantization | None, settings: Settings, workspace: Workspace
+) -> _Routed:
+    (experts, hidden, _), rows = job.down.shape, math.prod(job.ids.shape)
     ends, token_of_row, row_of_slot = (workspace.rows((n,), torch.int32).matrices for n in (experts, rows, rows))
-    launches = [routing.sorting(job, ends, token_of_row, row_of_slot, settings)]
+    launches, groups = (
+        [routing.sorting(job, ends, token_of_row, row_of_slot, settings)],
+        Groups(ends, "ends", rows, experts),
+    )
+    if quantization:
+        launches += quantizer.prepare(quantization, settings, workspace, runs_beside=True).launches
+    if not _widens(job):
+        return _Routed(launches, x, groups, token_of_row, row_of_slot)
+    permuted = _unpadded(_operand(workspace, rows, hidden, _format_of_rows(job)), hidden)
+    launches.append(routing.permuting(job, x, permuted, row_of_slot, settings))
+    return _Routed(launches, permuted, groups, None, row_of_slot)
+
+
+def _alone(
+    job: Moe, x: Operand, quantization: Quantization | None, settings: Settings, workspace: Workspace
+) -> _Routed:
+    """One token needs no sorting: each of its slots is a row, and a group of its own."""
+    first = row_passes.prepare_quantization(quantization, settings, workspace) if quantization else None
+    assert not isinstance(first, Declined)
+    groups = Groups(job.ids, "slots", job.ids.shape[2], job.down.shape[0], known_early=bool(first))
+    return _Routed([*first.launches] if first else [], x, groups)
+
+
+def _format_of_rows(job: Moe) -> Format:
+    """A tile has only 128 values of a row, so FP8 rows cannot have one scale for all."""
+    return fp8(ROW_BLOCK, job.format.power_of_two) if job.format else job.x.format
+
+
+def _routed(job: Moe, copies: Copies, settings: Settings, workspace: Workspace) -> _Routed:
+    (_, tokens, hidden), quantization = job.out.shape, None
     if job.format and not job.x.scales:
         x = _unpadded(_operand(workspace, tokens, hidden, job.format), hidden)
         assert x.scales
-        first = Quantization(job.x.data, x.data, x.scales, job.format)
-        launches += quantizer.prepare(first, settings, workspace, runs_beside=True).launches
+        quantization = Quantization(job.x.data, x.data, x.scales, job.format)
     else:
         x = copies.gatherable("x", job.x)
-    # A tile has only 128 values of a row, so FP8 rows cannot have one scale for all.
-    widens, format = _widens(job), fp8(ROW_BLOCK, job.format.power_of_two) if job.format else job.x.format
-    x, prologue = x.in_blocks_of_128, Prologue(gather=token_of_row)
-    if widens:
-        unsorted, x, prologue = x, _unpadded(_operand(workspace, rows, hidden, format), hidden), Prologue()
-        launches.append(routing.permuting(job, unsorted, x, row_of_slot, settings))
-        format = BF16 if job.format else format  # the second product is no faster in FP8
+    return (_alone if tokens == 1 else _sorted)(job, x.in_blocks_of_128, quantization, settings, workspace)
+
+
+def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | Declined:
+    if obstacle := _obstacle(job):
+        return obstacle
+    (_, hidden, inner), copies, widens = job.down.shape, Copies("moe", workspace), _widens(job)
+    launches, x, groups, token_of_row, row_of_slot = _routed(job, copies, settings, workspace)
+    format = BF16 if widens and job.format else _format_of_rows(job)  # a widening second product is no faster in FP8
     readable = copies.widenable if widens else partial(copies.readable, k_major=True)
     (gate, gate_scale), (up, up_scale), (down, down_scale) = (
         formats.without_row_scales(readable(name, getattr(job, name))) for name in ("gate", "up", "down")
     )
 
-    activated, groups = _operand(workspace, rows, inner, format), Groups(ends, "ends", rows, experts)
-    results = _matrix(workspace, rows, hidden, torch.bfloat16 if job.format else format.dtype)
+    activated = _operand(workspace, groups.length, inner, format)
+    results = _matrix(workspace, groups.length, hidden, torch.bfloat16 if job.format else format.dtype)
     gating = Gating(job.activation, up, job.biases[1], up_scale)
     requantized = activated.scales and (format, activated.scales)
     epilogue = Epilogue(job.biases[0], activation=gating, quantize=requantized, scale=gate_scale)
-    inward = Product(x, gate, activated.data, epilogue, prologue)
+    inward = Product(x, gate, activated.data, epilogue, Prologue(gather=token_of_row))
     outward = Product(_unpadded(activated, inner), down, results, Epilogue(job.biases[2], scale=down_scale))
-    products = [
-        module.prepare(GroupedProduct(product, groups, cuts_k=False), settings, workspace)
-        for module, product in ((gated, inward), (grouped, outward))
-    ]
-    launches += *products[0].launches, *products[1].launches, routing.combining(job, results, row_of_slot, settings)
-    return copies.before(", ".join(product.kernel for product in products), *launches)
+    first = gated.prepare(GroupedProduct(inward, groups, cuts_k=False), settings, workspace)
+    groups = groups._replace(known_early=groups.form == "slots")
+    second = grouped.prepare(GroupedProduct(outward, groups, cuts_k=False), settings, workspace)
+    launches += *first.launches, *second.launches, routing.combining(job, results, groups, row_of_slot, settings)
+    return copies.before(f"{first.kernel}, {second.kernel}", *launches)

@@ -20,6 +20,7 @@ struct PermuteParams {
 
 struct CombineParams {
   Matrices results, weights, out;
+  Groups slots;  // of a lone token, if there is no row_of_slot
   char* row_of_slot;
   Divisor ctas_per_token;
   int top_k, columns, weight_type, out_type, out_vectors, triggers_pdl;

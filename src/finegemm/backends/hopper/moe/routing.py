@@ -8,7 +8,7 @@ import torch
 from finegemm.backends.hopper.common import device, sources
 from finegemm.backends.hopper.common.device import LARGEST_CLUSTER
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, divisor, matrices, structs, type_code
-from finegemm.backends.interface import Moe
+from finegemm.backends.interface import Groups, Moe
 from finegemm.backends.launches import Launch
 from finegemm.base.groups import MOST_GROUPS
 from finegemm.base.integers import ceil_div
@@ -87,13 +87,14 @@ def permuting(job: Moe, x: Operand, out: Operand, row_of_slot: Layout, settings:
     return Launch(Launcher(permute_program(), job.out.device.index, geometry, parameter).bind, (*layouts, row_of_slot))
 
 
-def combining(job: Moe, results: Layout, row_of_slot: Layout, settings: Settings) -> Launch:
+def combining(job: Moe, results: Layout, groups: Groups, row_of_slot: Layout | None, settings: Settings) -> Launch:
     _, tokens, columns = job.out.shape
     ctas_per_token = ceil_div(columns, 8 * THREADS)
     blank = structs().CombineParams(
         results=matrices(results),
         weights=matrices(job.weights),
         out=matrices(job.out),
+        slots=sources.groups(groups),
         ctas_per_token=divisor(ctas_per_token),
         top_k=job.ids.shape[2],
         columns=columns,
@@ -105,9 +106,9 @@ def combining(job: Moe, results: Layout, row_of_slot: Layout, settings: Settings
 
     def parameter(*addresses: int) -> Any:
         p = type(blank).from_buffer_copy(blank)
-        p.results.data, p.row_of_slot, p.weights.data, p.out.data = addresses
+        p.results.data, p.slots.data, p.row_of_slot, p.weights.data, p.out.data = addresses
         return p
 
     geometry = Geometry((tokens * ctas_per_token, 1, 1), THREADS, pdl=settings.overlap)
     launcher = Launcher(combine_program(results.dtype), job.out.device.index, geometry, parameter)
-    return Launch(launcher.bind, (results, row_of_slot, job.weights, job.out))
+    return Launch(launcher.bind, (results, groups.entries, row_of_slot, job.weights, job.out))

@@ -8,13 +8,24 @@ struct TileColumns {
 
   DEVICE bool exist() const { return first.data || (GATED && up.data); }
 
+  // Before a swapped tile's mainloop, which is so short that the memory's latency after it would count.
+  DEVICE void expect(const Tile& tile, const WarpTile& warp_tile) const {
+    const Columns& c = GATED && lane_index() >= 16 ? up : first;
+    const int column = tile.row + (warp_tile.row + lane_index() % 16) / (1 + GATED);
+    if (c.data && !is_empty(tile)) pull_into_l1(address_of(c, tile, column));
+  }
+
+  DEVICE static const char* address_of(const Columns& c, const Tile& tile, int column) {
+    return c.data + tile.batch * c.batch_stride + min(column, c.last) * c.stride;
+  }
+
   // total = combine(total, its column's value)
   template <class Combine>
   DEVICE void apply(Accumulator& total, const Tile& tile, const WarpTile& warp_tile, Combine combine) const {
     if (RAGGED_ROWS && is_empty(tile)) return;  // the rows belong to no group
     const auto value_at = [&](int column, bool is_up) {
       const Columns& c = GATED && is_up ? up : first;
-      return load_number(c.data + tile.batch * c.batch_stride + min(column, c.last) * c.stride, c.type, !GATED || c.data);
+      return load_number(address_of(c, tile, column), c.type, !GATED || c.data);
     };
     const int lane = lane_index();
     if constexpr (SWAPPED) {
@@ -36,11 +47,6 @@ struct TileColumns {
     }
   }
 };
-
-// Before the tile's mainloop, or the tensor cores would idle through a load's whole latency after it.
-DEVICE void prefetch(const Columns& c, const Tile& tile) {
-  if (!is_empty(tile)) pull_into_l1(c.data + tile.batch * c.batch_stride + min(tile.column + 8 * lane_index(), c.last) * c.stride);
-}
 
 template <class P> DEVICE TileColumns scales_of(const P& p) {
   if constexpr (GATED) return {p.out.scale, p.up_scale};

@@ -53,6 +53,7 @@ struct TmaStore : TmaWriter {
         if (COPIES) stage_and_send(copy[box], first_column(box));
         else store(total + first_column(box) / 2, first_column(box));
       }
+      if (STREAM_K && slice == SLICES - 1) rows_left = 0;  // if this is a helper's tile, the next one has none to store
     }
   }
 

@@ -1,8 +1,9 @@
-// The scales of weights that are widened, and any zero points. A stage has a slot for each row of the tile.
+// The scales of weights that are widened, and any zero points. Each row of the tile has a slot for a run of 16 bytes of
+// them, which lasts for several K steps; or for all those of one step, if they are more.
 //
-// A checkpoint's rows of scales start at any address, so a slot gets the two aligned vectors that hold the row's scales
-// for the K step, and its reader skips what comes before them. Whatever lies past the row's end arrives as zeros.
-// The scales of FP8 tokens follow, in one run for each scale block.
+// A checkpoint's rows of scales start at any address, so a slot gets the two aligned vectors that hold the run, and its
+// reader skips what comes before that. Whatever lies past the row's end arrives as zeros.
+// The scales of FP8 tokens come with every stage.
 #pragma once
 #include "gemm/pipeline.cuh"
 
@@ -40,6 +41,22 @@ DEVICE int bytes_before(const GemmParams& p, int k, bool zero_points) {
   return k >> p.widening.k_shift << (zero_points ? 0 : p.widening.size_shift);
 }
 
+// Each stage has a set of slots, and the runs take those in turn. No run is shorter than a K step, so once the stage of
+// a run's first step is empty, the next set is free too; and once that stage is full, so is the set.
+struct Slots {
+  int set = -1, run;
+
+  DEVICE void start_tile() { run = -1; }
+  // Gives whether K step k starts a run.
+  DEVICE bool move_to(const GemmParams& p, int k) {
+    const int last = run;
+    run = u32(bytes_before(p, k * BLOCK_K, false)) / 16;
+    if (run != last && ++set == p.shared.stages) set = 0;
+    return run != last;
+  }
+  DEVICE u32 first(const Ring& ring, bool zero_points) const { return ring.base + SCALES_AT + set * SCALE_BYTES + zero_points * SLOTS_BYTES; }
+};
+
 DEVICE u32 token_slot(const Ring& ring, int block, int token) { return ring.b_scales(SLOTS_BYTES) + (block * BLOCK_N + token) * 4; }
 
 // For K step k. Tokens and blocks past the end repeat the last one.
@@ -61,6 +78,7 @@ template <bool IS_FIRST> struct ScaleProducer {
   template <class Scheduler> DEVICE void run(Scheduler scheduler, Ring ring) const {
     wait_for_barriers(Scheduler::SIGNALS_OTHER_CTAS);
     const int own = lane_index() + 32 * !IS_FIRST;
+    Slots slots;
     scheduler.template for_each_tile<32>([&](const Tile& tile) {
       const char* rows[1 + HAS_ZERO_POINTS][ROWS];
       UNROLL for (int i = 0; i < ROWS; ++i)
@@ -68,11 +86,14 @@ template <bool IS_FIRST> struct ScaleProducer {
           rows[part][i] = WeightRow::at(p, tile, own + LANES * i).first(part);
           asm volatile("" : "+l"(rows[part][i]));
         }
+      slots.start_tile();
       pdl_wait();  // only here, so that the first tile's addresses are ready by then
       ROLLED for (int k = tile.first_k; k < tile.first_k + tile.k_steps; ++k, ring.advance()) {
         ring.wait_until_empty();
-        copy(ring.scales() + slot_of(own), rows[0], k, false);
-        if (HAS_ZERO_POINTS && p.widening.zero_points.at.data) copy(ring.scales() + SLOTS_BYTES + slot_of(own), rows[HAS_ZERO_POINTS], k, true);
+        if (slots.move_to(p, k)) {
+          copy(slots.first(ring, false) + slot_of(own), rows[0], k, false);
+          if (HAS_ZERO_POINTS && p.widening.zero_points.at.data) copy(slots.first(ring, true) + slot_of(own), rows[HAS_ZERO_POINTS], k, true);
+        }
         if (SCALED && !RESIDENT)
           UNROLL for (int i = 0; i < BLOCK_N; i += LANES)
             if (own + i < BLOCK_N) copy_token_scales(p, ring, tile, own + i, k);
@@ -83,14 +104,28 @@ template <bool IS_FIRST> struct ScaleProducer {
   }
 
   DEVICE void copy(u32 to, const char* const (&rows)[ROWS], int k, bool zero_points) const {
-    const int size = zero_points ? 1 : 1 << p.widening.size_shift, first = bytes_before(p, k * BLOCK_K, zero_points);
-    const int wanted = bytes_before(p, BLOCK_K - 1, zero_points) + size, left = p.widening.groups * size - first;
-    // Each instruction here delays a consumer warp, so only the steps near a row's end count their bytes.
+    const int size = zero_points ? 1 : 1 << p.widening.size_shift, first = bytes_before(p, k * BLOCK_K, zero_points) & ~15;
+    const int wanted = max(bytes_before(p, BLOCK_K, zero_points), 16), left = p.widening.groups * size - first;
+    // Each instruction here delays a consumer warp, so only the runs near a row's end count their bytes.
     if (left >= wanted + 15) for_each_vector(to, rows, first, wanted, [](u32 to, const char* from, int) { copy_cached_vector(to, from); });
     else for_each_vector(to, rows, first, wanted, [&](u32 to, const char* from, int offset) {
       const int bytes = max(min(left - offset, 16), 0);
-      copy_bytes(to, bytes ? from : from - 16, bytes);
+      if (bytes == 0) from -= 16;
+      if (UNLIKELY(ends_inside(p, from, zero_points))) copy_bytewise(to, from, bytes);
+      else copy_bytes(to, from, bytes);
     });
+  }
+
+  // Whether the tensor does, in that vector. Then memcheck would object to any cp.async of it.
+  template <class P> DEVICE static bool ends_inside(const P& p, const char* vector, bool zero_points) {
+    const auto ends = [&](const Scales& of) { return u64(of.at.data + of.bytes - vector) < 16; };
+    if constexpr (GATED) if (ends(zero_points ? p.up_widening.zero_points : p.up_scales)) return true;
+    return ends(zero_points ? p.widening.zero_points : p.a_scales);
+  }
+
+  DEVICE static void copy_bytewise(u32 to, const char* from, int bytes) {
+    ROLLED for (int i = 0; i < 16; ++i) store_shared_byte(to + i, i < bytes ? from[i] : 0);
+    __threadfence_block();  // the lane's arrival covers only cp.async
   }
 
   // Calls visit(to, from, how far that is past the row's byte `first`) for the vectors with the `wanted` bytes.

@@ -33,7 +33,8 @@ struct WideningReader : RingReader {
 
   const int line;  // the lane's, of each 8 rows
   const int team = TEAMS == 1 ? 0 : warp / TEAM_WARPS, first_row = warp % TEAM_WARPS * FRAGMENTS * (GATED ? 8 : 16) + line;
-  u32 first_scales[ROWS][1 + HAS_ZERO_POINTS];  // the low bits of each row's addresses in global memory
+  Slots slots;
+  u32 first_scales[ROWS][1 + HAS_ZERO_POINTS];  // where each row's run starts, in a set of slots
   float global_scales[2];
 
   DEVICE WideningReader(const Ring& ring, int warp, int line) : RingReader{ring, warp}, line(line) {}
@@ -48,20 +49,26 @@ struct WideningReader : RingReader {
   }
 
   DEVICE void start_tile(const Params& p, const Tile& tile) {
+    slots.start_tile();
     UNROLL for (int r = 0; r < ROWS; ++r) {
       const WeightRow weights = WeightRow::at(p, tile, GATED ? first_row % (BLOCK_M / 2) + down_to(r) : first_row + down_to(r));
-      UNROLL for (int part = 0; part <= HAS_ZERO_POINTS; ++part) first_scales[r][part] = reinterpret_cast<u64>(weights.first(part));
+      UNROLL for (int part = 0; part <= HAS_ZERO_POINTS; ++part)
+        first_scales[r][part] = slot_of(first_row) + slot_of(down_to(r)) + reinterpret_cast<u64>(weights.first(part)) % 16;
       first_scales[r][0] = __shfl_sync(~0u, first_scales[r][0], lane_index());  // or ptxas works it out again in every K step
       const Matrices& global = weights.widening.global_scale;
       if (IS_NVFP4 && r < 2) global_scales[r] = global.data ? *reinterpret_cast<const float*>(element(global, tile.batch, 0, 0)) : 1;
     }
   }
 
+  DEVICE void wait_for_step(const Params& p, int k) {
+    slots.move_to(p, k);
+    ring.wait_until_full();
+  }
+
   // Where row r has its scale or its zero point for value `own` + `further` of K step k. The latter is a constant.
   DEVICE u32 scale_at(const Params& p, int k, int r, int own, int further, bool zero_point) const {
-    const u32 slot = ring.scales() + zero_point * SLOTS_BYTES + slot_of(first_row) + slot_of(down_to(r));
-    const u32 skipped = (first_scales[r][zero_point] + bytes_before(p, k * BLOCK_K, zero_point)) % 16;
-    return slot + skipped + (ELEMENT == E2M1 ? u32(own) / GROUP + further / GROUP : bytes_before(p, own + further, zero_point));
+    const u32 step = slots.first(ring, zero_point) + u32(bytes_before(p, k * BLOCK_K, zero_point)) % 16;
+    return first_scales[r][zero_point] + step + (ELEMENT == E2M1 ? u32(own) / GROUP + further / GROUP : bytes_before(p, own + further, zero_point));
   }
 
   DEVICE u32 zero_point(const Params& p, int k, int r, int own, int further) const {

@@ -62,13 +62,13 @@ struct Mainloop : WideningReader {
       const bool ends_step = block == BLOCKS - 1, goes_on = !ends_step || ++k < end;
       if (ends_step) ring.advance();
       if (goes_on) {
-        if (ends_step) wait_until_full();
+        if (ends_step) wait_for_step(p, k);
         is_decoded = decode(p, next, k, (block + 1) % BLOCKS);
       }
       add_sum(total, sum, summed, block);
       return goes_on;
     };
-    wait_until_full();
+    wait_for_step(p, k);
     ROLLED while (add_block(0, even, odd) && add_block(BLOCKS - 1, odd, even));
   }
 

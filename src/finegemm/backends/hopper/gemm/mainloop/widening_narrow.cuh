@@ -26,7 +26,7 @@ struct Mainloop : WideningReader {
     Accumulator sums[FRAGMENTS] = {};
     int k = tile.first_k;
     ROLLED do {
-      ring.wait_until_full();
+      wait_for_step(p, k);
       add_step(p, sums, k);
       __syncwarp();  // the whole warp: every lane has read the stage
       releaser.release(ring.stage);

@@ -25,7 +25,7 @@ struct Mainloop : WideningReader {
     UNROLL for (float& value : total) clear(value);
     int k = tile.first_k, previous_stage = -1, slice = 0;
     ROLLED do {
-      wait_until_full();
+      wait_for_step(p, k);
       const u32 tokens = descriptor(ring.b_tile() + team * (TEAM_K / 64) * BLOCK_N * 128);
       UNROLL for (int batch = 0; batch < BATCHES; ++batch) {
         decode(p, fragments[batch % 2], k, batch);

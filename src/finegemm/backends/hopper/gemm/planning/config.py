@@ -85,6 +85,11 @@ class Config(NamedTuple):
         """Its cluster tiles, if it is partly empty."""
         return self.cluster_tiles(problem) % self.clusters
 
+    def partials(self, problem: Problem) -> int:
+        """Under stream-K, the most sums that a tile's owner adds."""
+        each, rest = divmod(self.helpers, self.last_wave(problem)) if self.helpers else (0, 0)
+        return each + 2 * bool(rest)
+
     @property
     def name(self) -> str:
         split = f" split {self.splits}" * (self.splits > 1) + f" helped by {self.helpers}" * bool(self.helpers)

@@ -31,6 +31,8 @@ class Demands(NamedTuple):
     reduced: float  # ... or the split-K epilogue
     sent: float  # ... and those that cross to another CTA through DSMEM
     splits: float
+    helped: float  # under stream-K: the K steps taken off the last tile
+    partials: float  # ... and the sums that an owner adds
     swapped: float
     busy: float  # the fraction of the device's SMs that has work, on average
     balance: float  # the average CTA's tiles over the busiest one's
@@ -67,6 +69,10 @@ class Rates(NamedTuple):
     split: float
     split_each: float
     split_element: float
+    stream_k: float
+    partial: float
+    partial_element: float
+    helped: float  # factor on the K steps that helpers take
     multicast: float
     swapping: float
     reading: float  # factor on the peak rate
@@ -102,6 +108,10 @@ FP8_RATES = Rates(
     split=0.102,
     split_each=0.0239,
     split_element=0.000124,
+    stream_k=0.5,
+    partial=0.4,
+    partial_element=3.5e-05,
+    helped=0.9,
     multicast=0.0566,
     swapping=0.11,
     reading=1.01,
@@ -136,6 +146,10 @@ HALF_RATES = Rates(
     split=0.00492,
     split_each=0.00661,
     split_element=9.62e-05,
+    stream_k=0.5,
+    partial=0.4,
+    partial_element=3.5e-05,
+    helped=0.9,
     multicast=0.0825,
     swapping=0.0476,
     reading=1.02,
@@ -165,7 +179,7 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
     rows, columns = config.sides(problem)
     cluster_tiles, ctas = config.cluster_tiles(problem), config.clusters * config.splits * config.multicast_ctas
     tiles = ceil_div(cluster_tiles, config.clusters)
-    balance = cluster_tiles / (tiles * config.clusters)
+    balance = (cluster_tiles + config.helpers) / (tiles * config.clusters)
     ctas_per_sm = ceil_div(ctas, device.sms)
     a_lines, b_lines = min(variant.block_m, rows), min(variant.block_n, columns)
     multicast_lines = {"a": variant.block_m, "b": variant.block_n, "": 0}[config.multicast]
@@ -192,6 +206,8 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         reduced=0 if variant.tma_dtype else elements / config.splits * care,
         sent=elements * (config.splits - 1) / config.splits,
         splits=config.splits,
+        helped=config.helped,
+        partials=config.partials(problem),
         swapped=variant.swapped,
         busy=balance * ctas / (ctas_per_sm * device.sms),
         balance=balance,
@@ -223,11 +239,12 @@ def microseconds(d: Demands, r: Rates) -> float:
     )
     tma_element = r.tma_element + d.spilled * distinct_lines * r.tma_element_line
     between_tiles = r.tile + d.tma_stored * tma_element + d.reduced * r.reduce_element
-    pipeline = d.tiles * d.k_steps * k_step + (d.tiles - 1) * between_tiles
+    pipeline = (d.tiles * d.k_steps - d.helped * r.helped) * k_step + (d.tiles - 1) * between_tiles
     memory = (d.read_us * r.reading + d.write_us * r.writing) * (1 + r.imbalance * (1 - d.balance))
     splitting = (d.splits > 1) * r.split + d.splits * r.split_each + d.sent * r.split_element
     ending = d.tma_stored * r.last_element + d.reduced * r.reduce_element + splitting + d.swapped * r.swapping
-    return r.launch + multicasts * r.multicast + _soft_max(r.memory_sharpness, pipeline, memory) + ending
+    helping = (d.partials > 0) * r.stream_k + d.partials * (r.partial + area * r.partial_element)
+    return r.launch + multicasts * r.multicast + _soft_max(r.memory_sharpness, pipeline, memory) + ending + helping
 
 
 def estimate(problem: Problem, config: Config, device: Device) -> float:

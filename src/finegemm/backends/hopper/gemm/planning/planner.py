@@ -15,7 +15,7 @@ from finegemm.base.options import Settings
 
 FEWEST_STAGES = 3
 MOST_HELPERS = 4  # for a tile, on average
-OWNERS_LEAD = 256  # values of K that a tile's owner sums while a helper hands its sums over
+OWNERS_LEAD = 4096  # bits of each of B's rows that a tile's owner sums while a helper hands its sums over
 COPYING = 0.8  # of the memory's peak rate
 LAUNCH_US = 2.0  # of a further kernel. An estimate; the host takes longer for it
 
@@ -38,9 +38,9 @@ def _suits(variant: Variant, problem: Problem, batch_invariant: bool) -> bool:
 def _helped(config: Config, problem: Problem) -> Iterator[Config]:
     """By all idle clusters, or by as many for each tile, which leaves its owner fewer sums to add."""
     tiles, steps = config.last_wave(problem), config.k_steps(problem)
-    idle = config.clusters - tiles
+    idle, lead = config.clusters - tiles, OWNERS_LEAD / (config.variant.block_k * config.variant.format.bits)
     for most in {min(idle, tiles * each) for each in range(1, MOST_HELPERS + 1)} if tiles else ():
-        helped = steps - math.ceil(steps * tiles / (tiles + most) + OWNERS_LEAD / config.variant.block_k)
+        helped = steps - math.ceil(steps * tiles / (tiles + most) + lead)
         if helped > 0:
             helpers = ceil_div(tiles * helped, ceil_div(tiles * helped, most))
             clusters = min(config.cluster_tiles(problem) + helpers, config.clusters)
@@ -73,9 +73,9 @@ def configs(variant: Variant, problem: Problem, device: Device, settings: Settin
             # Under PDL the next kernel would take any spare places on the SMs, and end up unevenly spread.
             leaves_places = ctas_per_sm == 2 and clusters * size < 1.8 * device.sms
             if clusters and stages >= FEWEST_STAGES and not leaves_places:
-                yield (config := Config(variant, splits, multicast, clusters, more if borrows else stages, borrows))
-                if variant.has_stream_k and splits == 1 and not settings.batch_invariant:
-                    yield from _helped(config._replace(clusters=room), problem)
+                yield Config(variant, splits, multicast, clusters, more if borrows else stages, borrows)
+                if variant.has_stream_k and splits == ctas_per_sm == 1 and not settings.batch_invariant:
+                    yield from _helped(Config(variant, splits, multicast, room, stages), problem)
 
 
 def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator[Config]:

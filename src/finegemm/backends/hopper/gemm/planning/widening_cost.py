@@ -100,7 +100,6 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
     cluster_tiles, tokens = config.cluster_tiles(problem), min(variant.block_n, problem.m)
     tiles, elements = ceil_div(cluster_tiles, config.clusters), variant.block_m * variant.block_n
     (batch, m, n, k), ctas, size = problem[:4], config.splits * config.multicast_ctas, variant.format.bits / 8
-    each, rest = divmod(config.helpers, config.last_wave(problem)) if config.helpers else (0, 0)
     return Demands(
         tiles=tiles,
         k_steps=tiles * ceil_div(config.k_steps(problem), config.splits) - config.helped,
@@ -117,7 +116,7 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         by_tma=bool(variant.tma_dtype),
         sent=elements * (config.splits - 1) / config.splits,
         splits=config.splits,
-        partials=each + 2 * bool(rest),
+        partials=config.partials(problem),
         multicasts=bool(config.multicast),
         busy=(cluster_tiles + config.helpers) * ctas / (tiles * device.sms),
         memory_us=batch

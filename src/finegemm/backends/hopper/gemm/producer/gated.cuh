@@ -42,7 +42,8 @@ struct Gatherer {
   // Rows are copied 32 at a time, and those past the tile's last repeat token 0.
   DEVICE Gatherer(const GatedParams& p, const Tile& tile) : p(p), rows(tile.extent) {
     const u32* const tokens = reinterpret_cast<const u32*>(p.tokens) + tile.row;
-    const auto token_of = [&](int first, int row) { return row < rows - first ? tokens[row + first] : 0; };
+    const int listed = p.tokens ? rows : 0;
+    const auto token_of = [&](int first, int row) { return row < listed - first ? tokens[row + first] : 0; };
     UNROLL for (int i = 0; i < 16; ++i) from[i] = offset_by(p.inputs + 16 * piece, token_of(8 * i, line), p.input_stride);
     UNROLL for (int i = 0; i < SCALE_COPIES; ++i) scales[i] = first_scale(p.a_scales, tile, token_of(64 * i, thread));
   }

@@ -1,6 +1,7 @@
 // Prefetches the start of the weights into L2. That needs no tensor map and no barrier, so the memory is busy well
 // before the first TMA load. L2 is coherent, so it is safe even while, under PDL, the previous kernel writes them.
 #pragma once
+#include "common/groups.cuh"
 #include "gemm/pipeline.cuh"
 
 DEVICE void warm_up(const Params& p) {
@@ -21,5 +22,25 @@ DEVICE void warm_up(const Params& p) {
   ROLLED for (int i = threadIdx.x; i < w.rows_per_cta * w.lines.value; i += 32 * CONSUMER_WARPS) {
     const int row = first_row + divide(i, w.lines), line = u32(first_k) * STEP_BYTES / 128 + remainder(i, w.lines);
     if (row < w.rows && line < w.row_lines) pull_into_l2(w.data + row * w.row_stride + i64(line) * 128);
+  }
+}
+
+// Likewise for the experts of a lone token, whose ids are known before the previous kernel ends.
+template <class P> DEVICE void warm_up_experts(const P& p) {
+  const WarmUp& w = p.warm_up;
+  const int first_row = (blockIdx.z * multicast_ctas() + multicast_index()) * w.rows_per_cta;
+  if (first_row >= w.rows) return;
+  const int experts = expert_of(p.groups, lane_index()), lines = min(w.rows_per_cta, w.rows - first_row) * w.lines.value;
+  ROLLED for (u32 slots = __ballot_sync(~0u, experts >= 0); slots; slots &= slots - 1) {
+    const int expert = __shfl_sync(~0u, experts, __ffs(slots) - 1);
+    ROLLED for (int i = threadIdx.x; i < lines; i += 32 * CONSUMER_WARPS) {
+      const int row = first_row + divide(i, w.lines), line = remainder(i, w.lines);
+      const auto pull = [&](const Matrices& weights, const Scales& scales) {
+        pull_into_l2(element(weights, expert, row, 0) + line * 128);
+        if (line == 0 && scales.at.data) pull_into_l2(element(scales.at, expert, row >> scales.row_shift, 0));
+      };
+      pull(p.weights, SWAPPED ? p.a_scales : p.b_scales);
+      if constexpr (GATED) pull(p.up_weights, p.up_scales);
+    }
   }
 }

@@ -10,6 +10,7 @@ template <class P> struct WidenedLoads {
   const P& p;
   const Tile& tile;
   const int height = (tile.extent - 1) / HEIGHT_STEP, lines = min((height + 1) * HEIGHT_STEP, BLOCK_N);
+  const int token = GATED && p.groups.form == SLOTS ? 0 : tile.column;
 
   DEVICE static void prefetch_maps(const P& p) {
     if (lane_index() < p.heights) prefetch_map(p.row_heights[lane_index()]);
@@ -25,7 +26,7 @@ template <class P> struct WidenedLoads {
       if constexpr (GATED) tma_load(to + BLOCK_M / 2 * A_LINE, p.up_map, {int(column), tile.row, tile.batch * p.up_batched}, ring.full(), policy);
     }
     UNROLL for (int i = 0; i < B_BOXES; ++i) {
-      const Box box{(k * B_BOXES + i) * (BLOCK_K / B_BOXES), tile.column, tile.batch * p.b.batched};
+      const Box box{(k * B_BOXES + i) * (BLOCK_K / B_BOXES), token, tile.batch * p.b.batched};
       tma_load(ring.tiles() + A_BYTES + i * BLOCK_N * 128, p.row_heights[height], box, ring.full(), p.b.cache_policy);
     }
   }

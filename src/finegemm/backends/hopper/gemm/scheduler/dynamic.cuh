@@ -19,7 +19,7 @@ template <class Scan> struct DynamicScheduler {
   Span padding = {};      // the rows to clear while the latest tile runs
 
   DEVICE static void run(const GroupedParams& p, TileQueue queue) {
-    if (lane_index() * 16 < p.groups.count) pull_into_l2(p.groups.data + lane_index() * 16 * p.groups.stride);
+    if (lane_index() * 16 < (p.groups.form == SLOTS ? p.groups.limit : p.groups.count)) pull_into_l2(p.groups.data + lane_index() * 16 * p.groups.stride);
     wait_for_barriers(true);
     if (multicast_index() > 0) return;
     pdl_wait();

@@ -31,10 +31,10 @@ struct Partials {
   DEVICE void add_to(Accumulator& total, const Tile& tile) const {
     const int t = tile.shared - 1, helped = s.helped.value;
     const int first = t + divide(t * helped, s.share), last = t + divide(t * helped + helped - 1, s.share);
-    if (const int slot = first + lane_index(); slot <= last) {
-      while (load_acquiring(flag(slot)) != WRITTEN) continue;
-      *flag(slot) = 0;
-    }
+    // The lanes wait together. Where they may part, ptxas keeps the whole mainloop out of its uniform registers.
+    u64* const awaited = flag(min(first + lane_index(), last));
+    while (!__all_sync(~0u, load_acquiring(awaited) == WRITTEN)) continue;
+    *awaited = 0;
     __syncwarp();  // the whole warp: each helper's flag has been seen by some lane
 #pragma unroll BLOCK_N <= 32 ? 2 : 1
     for (int slot = first; slot <= last; ++slot) {
