@@ -14,7 +14,7 @@ import transformers
 import finegemm as fg
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-RECIPES = {"dense": ["deepseek", "square_inputs"], "moe": ["deepseek"]}  # experts have only the first
+MODELS, RECIPES = ("dense", "moe"), ("deepseek", "square_inputs")
 
 
 def new_model(kind: str, width: int, seed: int) -> torch.nn.Module:
@@ -77,16 +77,16 @@ def main() -> None:
     held_out, rest = sequences[::20][: 8 * options.batch], sequences[torch.arange(len(sequences)) % 20 > 0]
 
     curves: dict[str, dict[str, list[float]]] = {}
-    for kind, seed in itertools.product(options.model or RECIPES, range(options.seeds)):
+    for kind, seed in itertools.product(options.model or MODELS, range(options.seeds)):
         chance = torch.Generator().manual_seed(seed)
         batches = rest[torch.randint(len(rest), (options.steps, options.batch), generator=chance)]
         models = {"BF16": (plain := new_model(kind, options.width, seed).to(DEVICE))}
-        for recipe in RECIPES[kind]:  # the head stays in BF16, as in DeepSeek-V3
+        for recipe in RECIPES:  # the head stays in BF16, as in DeepSeek-V3
             models[f"FP8 by {recipe}"] = fg.convert(copy.deepcopy(plain), training=True, skip="lm_head", recipe=recipe)
         curves[kind] = {precision: train(model, batches) for precision, model in models.items()}
         with torch.no_grad():
             bf16, *others = (loss_of(model, held_out).item() for model in models.values())
-        for recipe, fp8 in zip(RECIPES[kind], others, strict=True):
+        for recipe, fp8 in zip(RECIPES, others, strict=True):
             losses = f"{bf16:.4f} in BF16 and {fp8:.4f} in FP8 ({fp8 / bf16 - 1:+.2%})"
             print(f"{kind}, seed {seed}, {recipe}: held-out loss {losses}", flush=True)
         if options.save:

@@ -196,7 +196,8 @@ def grouped_case(form, kind, sizes, n, k, device, spare=5):
     for x in pair:
         x *= 0.5 + torch.rand(x.shape[1], device=device)
         poison_rows(x, slice(sum(sizes), None))
-    a, b = pair if dtype else (fg.quantize(x, (128, 1), offs=offs) for x in pair)
+    blocks = (128, 1), (128, 128 if kind == "square inputs" else 1)
+    a, b = pair if dtype else (fg.quantize(x, block, offs=offs) for x, block in zip(pair, blocks, strict=True))
     return a.mT, b, {"offs": offs}, (count, n, k)
 
 

@@ -95,10 +95,12 @@ def exact_experts(limit):
     return forward
 
 
-@pytest.mark.parametrize(("inner", "limit"), [(128, None), (256, 2.0), (72, None)])
+@pytest.mark.parametrize(
+    ("inner", "limit", "recipe"), [(128, None, "deepseek"), (256, 2.0, "square_inputs"), (72, None, "deepseek")]
+)
 @pytest.mark.parametrize("kind", ["experts", "sorted experts"])
-def test_experts_and_their_gradients(device, kind, inner, limit):
-    layer, x, call = case(kind, device, inner=inner, swiglu_limit=limit)
+def test_experts_and_their_gradients(device, kind, inner, limit, recipe):
+    layer, x, call = case(kind, device, inner=inner, swiglu_limit=limit, recipe=recipe)
     exact = copy.deepcopy(layer).double()
     exact.forward = lambda *arguments, **keywords: exact_experts(limit)(exact, *arguments, **keywords)
     found, expected = gradients(call, layer, x), gradients(call, exact, x.double())

@@ -37,8 +37,9 @@ def test_groups_and_ragged_edges(device, dtype):
     rowwise, result = cast_transpose(x, fp8(), {}, rowwise=fp8((1, 128)))
     assert_same(rowwise, reference.quantize(x)), assert_same(result, reference.quantize(x, (128, 128)))
     x[461:] = torch.nan
-    rowwise, result = cast_transpose(x, fp8((128, 1)), {}, offs)
-    assert_same(rowwise, reference.quantize(x), 461), assert_same(result, fg.quantize(x, (128, 1), offs=offs))
+    for block in (128, 1), (128, 128):
+        rowwise, result = cast_transpose(x, fp8(block), {}, offs, rowwise=fp8((1, 128)))
+        assert_same(rowwise, reference.quantize(x), 461), assert_same(result, fg.quantize(x, block, offs=offs))
 
 
 def assert_rounded_from(results, exact, rows):
@@ -51,7 +52,8 @@ def assert_rounded_from(results, exact, rows):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("limit", [None, 1.5])
 @pytest.mark.parametrize("inner", [256, 72])
-@pytest.mark.parametrize(("grouped", "block"), [(True, (128, 1)), (False, (128, 1)), (False, (128, 128))], ids=str)
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("block", [(128, 1), (128, 128)], ids=str)
 def test_swiglu_and_its_gradient(device, inner, limit, grouped, block):
     x, offs = 3 * operand((400, 2 * inner), BF16, device), ends_of([5, 0, 130, 256], device)
     x[391:], x[7, :2] = torch.nan, torch.tensor([-200, 9])

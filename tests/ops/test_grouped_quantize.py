@@ -4,13 +4,26 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, LAYOUTS, bits, ends_of, laid_out, operand, same_bits
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    LAYOUTS,
+    assert_grouped_right,
+    bits,
+    compiled,
+    ends_of,
+    laid_out,
+    operand,
+    same_bits,
+)
 
 import finegemm as fg
 from finegemm import reference
 
 pytestmark = pytest.mark.kernels
 
+BLOCKS = (128, 1), (128, 128)
 GROUPS = {
     "sizes": st.lists(st.integers(0, 2) | st.integers(0, 300), min_size=1, max_size=40),
     "columns": st.sampled_from([1, 24, 128, 203]),
@@ -20,13 +33,13 @@ GROUPS = {
 }
 
 
-@given(**GROUPS)
-def test_blocks_restart_at_each_group(device, sizes, columns, dtype, layout, power_of_two):
+@given(**GROUPS, block=st.sampled_from(BLOCKS))
+def test_blocks_restart_at_each_group(device, block, sizes, columns, dtype, layout, power_of_two):
     x, offs = operand((sum(sizes) + 3, columns), dtype, device), ends_of(sizes, device)
     x[-3:] = torch.nan
-    result = fg.quantize(laid_out(x, layout), (128, 1), power_of_two=power_of_two, offs=offs)
-    assert (result.shape, result.block, result.mT.shape, result.mT.block) == (x.shape, (128, 1), x.mT.shape, (1, 128))
-    groups = [reference.quantize(rows, (128, 1), power_of_two).dequantize() for rows in x[:-3].split(sizes)]
+    result = fg.quantize(laid_out(x, layout), block, power_of_two=power_of_two, offs=offs)
+    assert (result.shape, result.block, result.mT.shape, result.mT.block) == (x.shape, block, x.mT.shape, block[::-1])
+    groups = [reference.quantize(rows, block, power_of_two).dequantize() for rows in x[:-3].split(sizes)]
     expected = torch.cat((*groups, torch.zeros(3, columns, device=device)))
     assert same_bits(result.dequantize(), expected)
     assert same_bits(result.mT.to("cpu").dequantize(), expected.mT.cpu())
@@ -56,8 +69,22 @@ def test_only_the_counted_rows_are_quantised(device, sizes, columns, dtype, layo
 def test_groups_that_end_with_the_tensor(device, dtype):
     x, sizes = operand((2, 131, 203), dtype, device), torch.tensor([131, 262], device=device)
     assert same_bits(fg.quantize(x, counts=sizes).dequantize(), reference.quantize(x).dequantize())
-    in_groups = fg.quantize(x.flatten(0, 1), (128, 1), offs=sizes)
-    assert same_bits(in_groups.dequantize(), reference.quantize(x, (128, 1)).dequantize().flatten(0, 1))
+    for block in BLOCKS:
+        in_groups = fg.quantize(x.flatten(0, 1), block, offs=sizes)
+        assert same_bits(in_groups.dequantize(), reference.quantize(x, block).dequantize().flatten(0, 1))
+
+
+@pytest.mark.parametrize("blocks", [BLOCKS, BLOCKS[::-1], BLOCKS[1:] * 2], ids=str)
+def test_square_blocks_serve_either_side_of_a_ragged_sum(device, blocks):
+    offs = ends_of([5, 0, 130, 256], device)
+    x, y = (operand((400, width), FP32, device) * torch.arange(1, width + 1, device=device) for width in (136, 264))
+    a, b = (fg.quantize(z, block, offs=offs) for z, block in zip((x, y), blocks, strict=True))
+    assert_grouped_right(result := fg.grouped_mm(a.mT, b, offs=offs), a.mT, b, {"offs": offs})
+
+    def again(y):
+        return fg.grouped_mm(fg.quantize(x, blocks[0], offs=offs).mT, fg.quantize(y, b.block, offs=offs), offs=offs)
+
+    assert same_bits(compiled(again, device)(y), result)
 
 
 def test_out_takes_on_the_new_offsets(device):

@@ -255,7 +255,7 @@ class RowPass(NamedTuple):
 
 
 class Quantization(NamedTuple):
-    """Counts go with blocks of one row, and leave the other rows alone. Ends go with blocks of one column, and lay the
+    """Counts go with blocks of one row, and leave the other rows alone. Ends go with blocks of 128 rows, and lay the
     result out as base/groups.py says."""
 
     x: Layout

@@ -18,17 +18,14 @@ class Operand(NamedTuple):
     data: Layout
     scales: Layout | None
     format: Format
-    length: int | None = None  # where blocks restart at each group: of the axis that the groups cut
+    sides: Sizes | None = None  # of the values, where blocks restart at each group and so the data is longer
     zero_points: Layout | None = None  # in the shape of the scales
     global_scale: Layout | None = None  # FP32 [batch, 1, 1]
 
     @property
     def shape(self) -> Sizes:
         """Of the values."""
-        if self.length is None:
-            return self.format.values_shape(self.data.shape)
-        rows, columns = self.data.shape[-2:]
-        return (rows, self.length) if self.format.block[0] == 1 else (self.length, columns)
+        return self.sides or self.format.values_shape(self.data.shape)
 
     @property
     def ndim(self) -> int:
@@ -49,8 +46,9 @@ class Operand(NamedTuple):
 
     @property
     def mT(self) -> "Operand":  # noqa: N802
-        data, scales, format, length, zero_points, global_scale = self
-        return Operand(data.mT, scales and scales.mT, format.mT, length, zero_points and zero_points.mT, global_scale)
+        data, scales, format, sides, zero_points, global_scale = self
+        others = sides and sides[::-1], zero_points and zero_points.mT, global_scale
+        return Operand(data.mT, scales and scales.mT, format.mT, *others)
 
     @property
     def matrices(self) -> "Operand":
@@ -91,7 +89,8 @@ def as_operand(x: Described) -> Operand:
 
 def of_parts(parts: list[Any], format: Format, length: int | None = None) -> Operand:
     zero_points, global_scale = parts[2] if format.zero_points else None, parts[2] if format.global_scale else None
-    return Operand(parts[0], parts[1], format, length, zero_points, global_scale)
+    sides = None if length is None else (parts[0].shape[0], length)
+    return Operand(parts[0], parts[1], format, sides, zero_points, global_scale)
 
 
 def described(value: Any, describe: Callable[[Tensor], Any]) -> Any:

@@ -101,7 +101,7 @@ class Quantized:
     # `.mT` only flips `_transposed`, since making tensor views would cost more than a launch.
     __slots__ = ("_format", "_parts", "_transposed")
     _parts: tuple[Tensor, ...]  # the data, the scales, and the zero points or the global scale if it has them
-    _length: int | None = None  # as in Operand
+    _length: int | None = None  # where blocks restart at each group: of the axis that the groups cut
 
     def __init__(
         self,

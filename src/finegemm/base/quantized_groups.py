@@ -59,7 +59,7 @@ def _place(offs: Tensor) -> tuple[Any, ...]:
 
 
 class QuantizedGroups(Quantized):
-    """The result of quantize(x, (128, 1), offs=offs). It has x's shape; its data and scales lie as groups.py says."""
+    """The result of quantize with offs. It has x's shape; its data and scales lie as groups.py says."""
 
     __slots__ = ("_offsets",)
     _offsets: Offsets
@@ -112,7 +112,5 @@ def in_groups(parts: tuple[Tensor, ...], format: Format, offsets: Offsets, trans
 
 
 def with_offsets(blocks: Quantized, offsets: Offsets) -> QuantizedGroups:
-    """From an ordinary Quantized of a QuantizedGroups' data and scales."""
-    if blocks._format.block[0] == 1:
-        return in_groups(blocks._parts, blocks._format, offsets, blocks._transposed)
-    return in_groups(tuple(x.mT for x in blocks._parts), blocks._format.mT, offsets, not blocks._transposed)
+    """From an ordinary Quantized of a QuantizedGroups' data and scales, whose last axis the groups cut."""
+    return in_groups((blocks.data, blocks.scales), blocks._seen_format, offsets, transposed=False)

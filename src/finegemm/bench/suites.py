@@ -28,13 +28,14 @@ GROUPED_KINDS = ("contiguous", "masked", "skewed", "k_grouped", "contiguous bf16
 _FOUR_BIT_KINDS, _SMALL_BLOCK_KINDS = ("mxfp4 bf16", "nvfp4 bf16", "int4 bf16"), ("fp8-32x32 bf16", "mxfp8 bf16")
 FORMAT_KINDS = (*_FOUR_BIT_KINDS, "mxfp4 fp8", *_SMALL_BLOCK_KINDS, "fp8-row fp8")
 FORMAT_MOE_KINDS = ("moe mxfp4 bf16", "moe mxfp4 fp8")
-# A Linear by each recipe, and frozen in two formats; and Experts.
+# A Linear by each recipe, and frozen in two formats; and Experts by each recipe.
 TRAINING_KINDS = (
     "train linear",
     "train linear square_inputs",
     "train frozen fp8",
     "train frozen int8",
     "train experts",
+    "train experts square_inputs",
 )
 MLP_KINDS = ("mlp fp8 fp8", "mlp mxfp4 bf16")
 
@@ -174,8 +175,8 @@ SUITES = {
     "prenorm": _suite("prenorm", "prenorm", itertools.product((16, 128, 4096), [24], (7168, 28672), (1, 16))),
     "moe": _suite("moe", "moe", [(tokens, 8, *layer) for layer in _LAYERS for tokens in (1, 32, 512, 4096)]),
     "training": [
-        *(Case("training", kind, (8192, 4096, 7168)) for kind in TRAINING_KINDS[:-1]),
-        Case("training", "train experts", (32, 1024, 7168, 2048)),
+        *(Case("training", kind, (8192, 4096, 7168)) for kind in TRAINING_KINDS[:-2]),
+        *(Case("training", kind, (32, 1024, 7168, 2048)) for kind in TRAINING_KINDS[-2:]),
     ],
     "training_step": [Case("training_step", f"step qwen3-8b {x}", (8, 4, 2048)) for x in ("deepseek", "square_inputs")],
     "lora": [Case("lora", "lora qwen3-8b fp8", (8, 4, 2048))],

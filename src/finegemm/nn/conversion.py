@@ -14,11 +14,12 @@ from finegemm.nn.experts import Experts
 from finegemm.nn.fused import BIASES, FUSED, FUSED_BIASES, activation_of, is_llama4, layout_of, unfused
 from finegemm.nn.fusion import fuse
 from finegemm.nn.layer import Layer
-from finegemm.nn.linear import Dense, Linear, check_recipe
+from finegemm.nn.linear import Linear
 from finegemm.nn.obstacles import Skip, is_conv1d, is_experts, reasons_to_skip, shardings_of
 from finegemm.nn.sharding import whole
 from finegemm.nn.siblings import amax_of, sets_of
 from finegemm.nn.weight import format_for_layers, title
+from finegemm.ops.training import check_recipe
 
 Model = TypeVar("Model", bound=Module)
 
@@ -117,7 +118,7 @@ def convert(
         skip: parts of the names of modules to leave alone, such as "lm_head" or "layers.0.*_proj"; or a function of a
             name and its module.
         format, block: of frozen weights, as for `finegemm.Quantized`.
-        recipe: with `training`, that of each linear layer that is not skipped, as for `finegemm.nn.Linear`.
+        recipe: with `training`, that of each layer that is not skipped, as for `finegemm.nn.Linear`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
@@ -143,7 +144,7 @@ def convert(
 
     def replace(module: Any) -> Layer:
         layer = module if is_done(module) else replacement(module, training, wanted, amaxes.pop(id(module), None))
-        if recipe and isinstance(layer, Dense):
+        if recipe:
             layer.recipe = recipe
         return layer
 

@@ -36,6 +36,7 @@ class Experts(Layer):
         swiglu_limit, activation: as for `finegemm.moe`. Training needs "swiglu".
         bias: a frozen layer has `gate_proj_bias`, `up_proj_bias` and `down_proj_bias`, with a row for each expert.
         format, block: of frozen weights, as for `finegemm.Quantized`.
+        recipe: as for `finegemm.nn.Linear`.
     """
 
     gate_up_proj: Tensor
@@ -59,6 +60,7 @@ class Experts(Layer):
         bias: bool = False,
         format: str = "fp8",
         block: tuple[int | None, int | None] | None = None,
+        recipe: str = training.DEFAULT_RECIPE,
     ) -> None:
         super().__init__(trainable, format_for_layers(format, block, trainable), dtype or torch.get_default_dtype())
         check_swiglu_limit(swiglu_limit)
@@ -70,7 +72,7 @@ class Experts(Layer):
             if misfit := self._format.misfit((1, size)):
                 raise ValueError(f"{name} is {size}, but {misfit}")
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.swiglu_limit, self.activation, self.has_bias = swiglu_limit, activation, bias
+        self.swiglu_limit, self.activation, self.has_bias, self.recipe = swiglu_limit, activation, bias, recipe
         one = torch.empty((), device=device, dtype=dtype)
         if trainable:
             self.gate_up_proj = torch.nn.Parameter(one.new_empty(num_experts, 2 * intermediate_size, hidden_size))
@@ -198,7 +200,8 @@ class Experts(Layer):
 
     def _sorted(self, x: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
         if self.trainable:
-            return training.mlp(x, [self._trained(name) for name in FUSED], dtype, limit=self.swiglu_limit, offs=offs)
+            weights = [self._trained(name) for name in FUSED]
+            return training.mlp(x, weights, dtype, self.recipe, limit=self.swiglu_limit, offs=offs)
         x, biases = self._operand(x, dtype), dict(zip(PROJECTIONS, self._biases(), strict=True))
 
         def product(rows: Tensor, name: str, out_dtype: torch.dtype | None = None) -> Tensor:

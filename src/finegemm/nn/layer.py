@@ -18,12 +18,13 @@ from finegemm.nn.storage import MULTIPLIER, Storage
 from finegemm.nn.values import Values, warn_of_no_gradient
 from finegemm.nn.weight import Weight
 from finegemm.ops.checks import FLOATS, HALVES, RESULT_TYPES, check_tensor
-from finegemm.ops.training import Weights
+from finegemm.ops.training import DEFAULT_RECIPE, Weights, check_recipe
 
 
 class Layer(Storage):
     keeps_weights = True  # in FP8, from the forward to the backward pass
     transposed = False  # the module that it replaced had its float weights as [K, N]
+    _recipe = DEFAULT_RECIPE
     _is_offloaded = _is_walked = False
     _snapshots: Mapping[str, Snapshot] = {}  # by its masters' names, inside `quantized_once`
     _MASTERS: tuple[str, ...]  # a trainable layer's parameters that are multiplied in FP8
@@ -55,9 +56,18 @@ class Layer(Storage):
         """Of its weights' values. peft gives adapters this type."""
         return self._data.dtype if self.trainable else self._dtype
 
+    @property
+    def recipe(self) -> str:
+        return self._recipe
+
+    @recipe.setter
+    def recipe(self, name: str) -> None:
+        check_recipe(name)
+        self._recipe = name
+
     def extra_repr(self) -> str:
         format = "" if self._format.is_block_fp8 else f", format={self.format!r}, block={self.block}"
-        return f"trainable={self.trainable}{format}"
+        return f"trainable={self.trainable}{format}" + f", recipe={self.recipe!r}" * (self.recipe != DEFAULT_RECIPE)
 
     def weights(self) -> dict[str, Weight]:
         """Views of its matrices, by their keys in published checkpoints."""

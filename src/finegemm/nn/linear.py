@@ -20,11 +20,6 @@ from finegemm.ops.checks import FLOATS
 Kind = TypeVar("Kind", bound="Dense")
 
 
-def check_recipe(name: Any) -> None:
-    if not isinstance(name, str) or name not in training.RECIPES:
-        raise ValueError(f"recipe is {name!r}; expected {' or '.join(map(repr, training.RECIPES))}")
-
-
 class Dense(Layer):
     """One matrix and a bias."""
 
@@ -33,7 +28,6 @@ class Dense(Layer):
     in_features: int
     out_features: int
     _MATRICES = _MASTERS = ("weight",)
-    _recipe = training.DEFAULT_RECIPE
 
     @classmethod
     def of(
@@ -81,15 +75,6 @@ class Dense(Layer):
             if key in state and (self._format.is_block_fp8 or state[key].dtype in FLOATS):
                 state[key] = state[key].transpose(0, -1)
 
-    @property
-    def recipe(self) -> str:
-        return self._recipe
-
-    @recipe.setter
-    def recipe(self, name: str) -> None:
-        check_recipe(name)
-        self._recipe = name
-
     def _checked_result_type(self, input: Tensor) -> torch.dtype:
         dtype = self._result_type(input)
         # A rank of tensor parallelism may get a part of the features, which the product then checks.
@@ -116,8 +101,7 @@ class Dense(Layer):
 
     def extra_repr(self) -> str:
         sides = f"in_features={self.in_features}, out_features={self.out_features}"
-        recipe = f", recipe={self.recipe!r}" * (self.recipe != training.DEFAULT_RECIPE)
-        return f"{sides}, bias={self.bias is not None}, {super().extra_repr()}{recipe}"
+        return f"{sides}, bias={self.bias is not None}, {super().extra_repr()}"
 
 
 def projected(layers: Sequence[Dense], x: Tensor) -> list[Tensor]:

@@ -48,8 +48,8 @@ def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None =
 
 
 def check_quantized(name: str, value: Operand, in_groups: bool = False) -> None:
-    data, scales, format, length, zero_points, global_scale = value
-    if length is not None and not in_groups:
+    data, scales, format, sides, zero_points, global_scale = value
+    if sides and not in_groups:
         raise ValueError(f"{name} was quantised with offs, which serves only where grouped_mm's groups split the sum")
     # module.to(dtype) casts parameters in place, behind the back of a Quantized that wraps them.
     assert scales is not None
@@ -171,9 +171,9 @@ def check_quantize(x: Layout, offs: Layout | None, counts: Layout | None, out: O
         raise ValueError(f"x has shape {x.shape}, but {misfit}")
     if format.name != "fp8" and not (offs is None and counts is None):
         raise ValueError(f"format is {format.name!r}, but offs and counts need 'fp8'; leave them out")
-    if offs is not None and (x.ndim != 2 or block != COLUMN_BLOCK):
+    if offs is not None and (x.ndim != 2 or block not in (COLUMN_BLOCK, SQUARE_BLOCK)):
         raise ValueError(
-            f"x has shape {x.shape} and block is {block}; offs needs two axes and block=(128, 1). "
+            f"x has shape {x.shape} and block is {block}; offs needs two axes and block=(128, 1) or (128, 128). "
             "Blocks of one row need no offs"
         )
     if counts is not None and (x.ndim != 3 or x.shape[0] != counts.shape[0] or block != ROW_BLOCK):
@@ -198,9 +198,7 @@ def check_quantize(x: Layout, offs: Layout | None, counts: Layout | None, out: O
             f"out has shape {out.shape}, block {out.format.public_block} and power_of_two={out.format.power_of_two}; "
             f"expected {x.shape}, {block} and {format.power_of_two}"
         )
-    if offs is not None and (
-        out.length is None or out.data.shape[0] != 128 * room_for_blocks(x.shape[0], offs.shape[0])
-    ):
+    if offs is not None and (not out.sides or out.data.shape[0] != 128 * room_for_blocks(x.shape[0], offs.shape[0])):
         raise ValueError(f"out has no room for these groups; pass a result of quantize with {offs.shape[0]} offs")
 
 

@@ -59,7 +59,7 @@ def check_grouped_mm(
         raise ValueError(f"{shapes}, but {name} has {count} entries; expected one for each group")
     rows, columns = product_shape(a.shape, b.shape)[-2:]
     for operand_name, operand in ("a", a), ("b", b):
-        if cuts_k and isinstance(operand, Operand) and operand.length is None:
+        if cuts_k and isinstance(operand, Operand) and not operand.sides:
             raise ValueError(
                 f"{operand_name}'s blocks do not restart at each group, so its scales would mix groups; "
                 "make it with quantize(x, block=(128, 1), offs=offs)"

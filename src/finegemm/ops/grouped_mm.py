@@ -46,7 +46,7 @@ def grouped_mm(
 
     Args:
         a, b: BF16, FP16 or Quantized, as for `matmul`. For the last form, a Quantized comes from
-            quantize(x, block=(128, 1), offs=offs).
+            quantize with the same offs.
         offs: the groups' cumulative ends, int32 or int64.
         counts: the groups' rows, int32 or int64.
         bias: [N] or [G, N].
@@ -187,7 +187,8 @@ _operation = Operation(("a", "b", "offs", "counts", "out", "bias"), check_groupe
 def _grouped_mm_into(out: Tensor, *arguments: Any, **settings: Any) -> Tensor:
     (a, b), (bias, sizes, k, accumulate, format, clears_tail) = library.unflattened(arguments, 2)
     if b.ndim == 2:
-        a, b = (with_offsets(x, Offsets(sizes, k)) if isinstance(x, Quantized) else x for x in (a, b))
+        a, b = (with_offsets(x, Offsets(sizes, k)) if isinstance(x, Quantized) else x for x in (a, b.mT))
+        b = b.mT
     offs, counts = (None, sizes) if a.ndim == 3 else (sizes, None)
     return _operation.eagerly(
         (a, b, offs, counts, out, bias), (None, accumulate, library.format_in(format), clears_tail), settings

@@ -68,8 +68,8 @@ def quantize(
         format: "fp8", "mxfp8", "mxfp4", "nvfp4", "int4" or "int8". The default block is (1, 32) for the MX formats,
             (1, 16) for NVFP4, (1, 128) for INT4 and (1, None) for INT8.
         power_of_two: round each FP8 scale up to a power of two.
-        offs: for x [T, columns] and block=(128, 1), the groups' cumulative ends. Blocks then restart at each
-            group, and the result serves only `grouped_mm` with the same offs.
+        offs: for x [T, columns] and block=(128, 1) or (128, 128), the groups' cumulative ends. Blocks then restart
+            at each group, and the result serves only `grouped_mm` with the same offs.
         counts: for x [G, rows, columns] and block=(1, 128), how many rows of each matrix to quantise. The
             others are zero in a new result, and untouched in `out`.
         out: a Quantized of the same shape, format, block and power_of_two to write into.
@@ -83,7 +83,7 @@ def quantize(
     made = format_of(format, ROW_BLOCK if block is None and format == "fp8" else block, power_of_two)
     made = made._replace(global_scale=True) if made.name == "nvfp4" else made
     if out is None:
-        return laid_out(x, made, _is_row_major(x, made), settings, offs, counts, weight, eps)
+        return laid_out(x, made, offs is None and _is_row_major(x, made), settings, offs, counts, weight, eps)
     _operation((x, offs, counts, out, weight), (made, None, eps), settings)
     if offs is not None:
         out._offsets.remember(offs)  # type: ignore[attr-defined]
@@ -259,5 +259,5 @@ def _quantize(*arguments: Any, **settings: Any) -> list[Tensor]:
 def _quantize_into(data: Tensor, scales: Tensor, global_scale: Any, *others: Any, **settings: Any) -> None:
     x, offs, counts, format, weight, eps = others
     out: Any = library.joined(data, scales, global_scale, format)
-    out = out if offs is None else with_offsets(out, Offsets(offs, len(x)))
+    out = out if offs is None else with_offsets(out.mT, Offsets(offs, len(x))).mT
     _operation.eagerly((x, offs, counts, out, weight), (from_text(format), None, eps), settings)

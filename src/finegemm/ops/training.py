@@ -50,6 +50,11 @@ class _Call(NamedTuple):
     limit: float | None = None
 
 
+def check_recipe(name: Any) -> None:
+    if not isinstance(name, str) or name not in RECIPES:
+        raise ValueError(f"recipe is {name!r}; expected {' or '.join(map(repr, RECIPES))}")
+
+
 def _call(weights: Sequence[Weights], dtype: torch.dtype, recipe: str, settings: Settings, limit: Any = None) -> _Call:
     """The backward pass may run on another thread, so it is told the settings. Compiled code reads them as it runs."""
     settings = settings if torch.compiler.is_compiling() else options.current(settings)._asdict()
@@ -205,7 +210,7 @@ def mlp(
     """residual + down(swiglu(gate(x), up(x))) + bias, for x [T, H].
 
     The weights are gate_up and down; or gate, up and down, with whole blocks between them. With `offs` they are two
-    stacks of experts, which take only the default recipe and nothing to add, and rows in no group give zeros.
+    stacks of experts, which take nothing to add, and rows in no group give zeros.
     """
     for name, w in zip(("gate_up", "down") if len(weights) == 2 else ("gate", "up", "down"), weights, strict=True):
         check_traceable(**{name: w.master})

@@ -46,7 +46,7 @@ SIDES = st.integers(1, 300) | st.integers(1, 1 << 20)
 )
 def test_every_config_can_run_without_a_new_kernel(grouping, sides, count, dtype, out_dtype, switches, num_sms):
     tma_store, cumulative, column_scales, b_k_major = switches
-    column_scales = dtype == FP8 and (grouping == "k" or (grouping == "rows" and column_scales))
+    column_scales = dtype == FP8 and grouping != "gated" and column_scales
     b_k_major = dtype == FP8 or grouping == "gated" or (grouping == "rows" and b_k_major)
     format = families.FP8_BY_ROW if column_scales else formats.UNSCALED.get(dtype, families.FP8)
     fusions = ("gather", "gated") if grouping == "gated" else ()
@@ -84,7 +84,8 @@ def test_few_groups_get_a_tile_that_fills_the_device(m, n, form, alignment, tile
 )
 @pytest.mark.memcheck
 def test_runs_in_every_kind_of_launch(hopper, variant):
-    kind = "wgrad" if variant.column_scales else variant.format.name
+    is_square = variant.grouping == "k" and variant.scaled
+    kind = "wgrad" if variant.column_scales else "square inputs" if is_square else variant.format.name
     for form in ["summed"] if variant.grouping == "k" else ["rows", "masked"]:
         a, b, sizes, shape = grouped_case(form, kind, [1, 0, 70, 150, 530, 16, 200], 664, 816, hopper)
         if form != "summed" and not variant.b_k_major:

@@ -51,6 +51,15 @@ def test_the_recipe_picks_the_kernel_of_the_weights_gradient(kernels_of, recipe,
     assert ("colscaled" in backward) == (recipe == "deepseek")
 
 
+@pytest.mark.parametrize("recipe", ["deepseek", "square_inputs"])
+def test_and_of_the_experts_gradients(kernels_of, recipe):
+    layer = fg.convert(fg.nn.Experts(2, 1024, 256, dtype=BF16), training=True, recipe=recipe)
+    forward, backward = kernels_of(lambda x: layer(x, offs=ends_of([1000, 1048], "cpu")))
+    assert re.fullmatch(r"(quantize\w+cast_transpose\w+ ){3}gemm_fp8\w+ quantize\w+swiglu\w* gemm_fp8\w+", forward)
+    assert backward.count("raggedk") == 2
+    assert ("colscaled" in backward) == (recipe == "deepseek")
+
+
 def test_mlp_is_quantisers_and_products_alone(kernels_of):
     gate, up, down = (torch.empty(1024, 1024, dtype=BF16, requires_grad=True) for _ in range(3))
     forward, backward = kernels_of(lambda x: fg.mlp(x, (gate, up), down, fp8=True))

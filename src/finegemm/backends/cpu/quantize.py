@@ -10,6 +10,7 @@ from finegemm.backends.cpu.tasks import Part, Tasks, constants_of
 from finegemm.backends.interface import Quantization
 from finegemm.backends.launches import Declined, Launch, Prepared, Workspace
 from finegemm.backends.segments import Segment, segments
+from finegemm.base.formats import SQUARE_BLOCK
 from finegemm.base.integers import ceil_div, float_bits
 from finegemm.base.layout import Buffers
 from finegemm.base.options import Settings
@@ -34,10 +35,10 @@ def prepare_quantization_by_row(job: Quantization, settings: Settings, workspace
 
 def prepare_quantization(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
     (batch, rows, columns), groups, host = job.x.shape, job.groups, target.host()
-    # The kernel reads along rows, so it gets a column-major x transposed.
-    turns = job.x.is_column_major
-    block = (job.format.mT if turns else job.format).block
     restarts = groups is not None and groups.form == "ends"
+    # The kernel reads along rows, so it gets a column-major x transposed. But it moves square blocks only downwards.
+    turns = job.x.is_column_major and not (restarts and job.format.block == SQUARE_BLOCK)
+    block = (job.format.mT if turns else job.format).block
 
     kernel = compiled(quantize, host, dtype=job.x.dtype, block=block)
     own = _constants(job, SIDE * restarts)

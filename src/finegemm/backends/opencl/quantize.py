@@ -32,7 +32,7 @@ def _groups(job: Quantization, regions: list[Region], entries: Tensor | None) ->
 def prepare(job: Quantization, settings: Settings, workspace: Workspace) -> Prepared:
     device = devices.chosen(settings.opencl_device)
     is_square = job.format.block == SQUARE_BLOCK
-    transposed = job.format.block == COLUMN_BLOCK or (is_square and not job.x.is_row_major)
+    transposed = job.format.block == COLUMN_BLOCK or (is_square and (bool(job.groups) or not job.x.is_row_major))
     layouts = [layout.mT if transposed else layout for layout in (job.x, job.data, job.scales)]
     axes = "grk", "grk", "gRK" if is_square else "grK"
     program = Program("quantize", job.x.dtype, 1 if device.limits.kind == "CPU" else device.limits.simple_items)

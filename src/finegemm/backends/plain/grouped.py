@@ -80,7 +80,8 @@ def _ragged_sum(
         if x.scales is None:
             return Values(torch.where(block_rows[block] < 0, 0, x.data[..., block_rows[block]]), None, 1)
         if job.groups.form == "ends":
-            return Values(x.data[..., 128 * block : 128 * block + 128], x.scales[..., block : block + 1], 1)
+            data = x.data[..., 128 * block : 128 * block + 128]
+            return Values(data, x.scales[..., block : block + 1], x.rows_per_scale)
         k = block_rows[block].clamp(min=0)
         if not job.flat:
             return Values(x.data[..., k], x.scales[..., k[:1] // 128], 1)

@@ -48,8 +48,6 @@ class Workload:
             layer = fg.nn.Linear(k, n, False, device, torch.bfloat16)
             if kind == "frozen":
                 layer = fg.convert(layer, format=choice[0])
-            elif choice:
-                layer.recipe = choice[0]
             weight = layer.weight if layer.trainable else layer.weight.dequantize()
             self.flops = 2 * (2 + layer.trainable) * tokens * n * k
             self.ours, self.peers = lambda: layer(x), {BF16: lambda: torch.nn.functional.linear(x, weight)}
@@ -67,6 +65,8 @@ class Workload:
             self.ours, self.peers = lambda: layer(x, offs=offs), {BF16: with_torch(_swiglu)}
             if device.type == "cuda":
                 self.peers[f"{BF16} compiled SwiGLU"] = with_torch(torch.compile(_swiglu, dynamic=False))
+        if choice and layer.trainable:
+            layer.recipe = choice[0]
         x, self.gradient = normal((tokens, k), device, 0).requires_grad_(), normal((tokens, n), device, 1)
         self.inputs = x, *layer.parameters()
         self.bytes = 2 * (self.gradient.nbytes + sum(tensor.nbytes for tensor in (*self.inputs, *layer.buffers())))

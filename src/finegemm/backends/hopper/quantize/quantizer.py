@@ -42,12 +42,12 @@ QUANTIZERS = [
     *(Quantizer(*choice) for choice in itertools.product(_TYPES, map(fp8, BLOCKS), (False, True))),
     *(Quantizer(dtype, fp8((1, WHOLE)), transposes=False) for dtype in _TYPES),
     *(Quantizer(dtype, _BY_ROW, transposes=False, grouped=True) for dtype in _TYPES),
-    *(Quantizer(dtype, _BY_COLUMN, transposes=True, grouped=True) for dtype in _TYPES),
+    *(Quantizer(dtype, format, True, grouped=True) for dtype in _TYPES for format in (_BY_COLUMN, _SQUARE)),
     *(Quantizer(dtype, format, True, grouped, "plain") for dtype in _TYPES for format, grouped in _CAST_TRANSPOSES),
-    *(Quantizer(dtype, _SQUARE, True, False, "plain", mixed=True) for dtype in _TYPES),
+    *(Quantizer(dtype, _SQUARE, True, grouped, "plain", mixed=True) for dtype in _TYPES for grouped in (False, True)),
     *(Quantizer(torch.bfloat16, _BY_COLUMN, True, grouped, "swiglu") for grouped in (False, True)),
     *(Quantizer(torch.bfloat16, _BY_COLUMN, True, grouped, "swiglu_gradient") for grouped in (False, True)),
-    Quantizer(torch.bfloat16, _SQUARE, True, False, "swiglu", mixed=True),
+    *(Quantizer(torch.bfloat16, _SQUARE, True, grouped, "swiglu", mixed=True) for grouped in (False, True)),
 ]
 
 
@@ -123,7 +123,7 @@ def prepare(job: Quantization, settings: Settings, workspace: Workspace, runs_be
         return _prepared(job, Quantizer(job.x.dtype, job.format.as_read, False), settings, runs_beside=runs_beside)
     if job.x.is_column_major and not job.groups:  # the kernel reads along rows
         job = job._replace(x=job.x.mT, data=job.data.mT, scales=job.scales.mT, format=job.format.mT)
-    transposes = job.format.block[1] == 1 if job.groups else job.data.is_column_major
+    transposes = job.groups.form == "ends" if job.groups else job.data.is_column_major
     quantizer = Quantizer(job.x.dtype, job.format.as_read, transposes, bool(job.groups))
     return _prepared(job, quantizer, settings, runs_beside=runs_beside)
 

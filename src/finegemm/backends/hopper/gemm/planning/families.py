@@ -182,7 +182,7 @@ def dense_variants() -> list[Variant]:
 
 
 def grouped_variants() -> list[Variant]:
-    kinds: list[tuple[Any, ...]] = [("rows", FP8, True), ("rows", FP8_BY_ROW, True), ("k", FP8_BY_ROW, True)]
+    kinds: list[tuple[Any, ...]] = [*itertools.product(["rows", "k"], (FP8, FP8_BY_ROW), [True])]
     kinds += *itertools.product(["rows"], _HALVES, _SWITCH), *itertools.product(["k"], _HALVES, [False])
     kinds += itertools.product(["rows"], (FP8, *_HALVES), [True], ["gated"])
     found = (grouped_variant(form, format, out, *rest) for form, format, *rest in kinds for out in (None, *_RESULTS))
