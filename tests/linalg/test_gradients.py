@@ -96,6 +96,21 @@ def test_one_device_gives_torchs_gradients_by_emulated_products(device, monkeypa
     assert any(row.moduli for row in rows)
 
 
+@pytest.mark.parametrize("name", ["eigh", "svd", "inv", "qr", "cholesky"])
+def test_second_derivatives_of_a_graph_that_another_thread_recorded(device, name):
+    """As on a GPU. Autograd ranks nodes by each thread's own count, so only the graph's edges order them."""
+    a, found = matrix("cond 2", 4, 4, FP64, device).requires_grad_(), []
+
+    def first(loss):
+        found.extend(torch.autograd.grad(loss, a, create_graph=True))
+
+    for library, where in (fg.linalg, on(device, 2)), (Torch(), {}):
+        loss = DIFFERENTIABLE[name](library, a, a, **where).cos().sum()
+        (thread := threading.Thread(target=first, args=[loss])).start()
+        thread.join()
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), a) for x in found))
+
+
 def test_choleskys_gradient_is_as_accurate_as_torchs_on_a_kernel_matrix(device, monkeypatch):
     halve_early(monkeypatch)
     points, y = torch.rand(100, 2, device=device), torch.randn(100, 1, device=device)

@@ -84,8 +84,6 @@ def _as_outside_the_mode() -> Iterator[None]:
 
 
 class _Rerouted(TorchDispatchMode):
-    """Below autograd, so a formula's own gradient is recorded as ever."""
-
     def __init__(self, job: Job) -> None:
         super().__init__()
         self._job = job
@@ -127,34 +125,39 @@ class Backward(NamedTuple):
 
 
 class OnOurSteps(torch.autograd.Function):
-    """Takes results that have torch's formula attached, and runs that formula rerouted."""
+    """Takes the same results twice, each with a node of torch's formula attached.
+
+    It runs the `private` node rerouted. Gradients that are to be differentiated, or are not plain, pass on to the other
+    node, which is in the graph. One node would not do: autograd may free it before we have run it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, how: Backward, attached: Sequence[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = tuple(x.detach() for x in attached)
-        ctx.how, ctx.differentiable = how, [x.requires_grad for x in attached]
+    def forward(ctx: Any, how: Backward, private: Sequence[Tensor], *results_and_tensors: Tensor) -> tuple[Tensor, ...]:
+        results, tensors = tuple(x.detach() for x in private), results_and_tensors[len(private) :]
+        ctx.how, ctx.differentiable = how, [x.requires_grad for x in private]
         ctx.are_pivots = [x.dtype == torch.int32 for x in tensors]
         ctx.mark_non_differentiable(*(x for x, wanted in zip(results, ctx.differentiable, strict=True) if not wanted))
         ctx.set_materialize_grads(False)
         # Saved, the result keeps its node for just as long as torch would keep it.
         ctx.save_for_backward(
-            attached[ctx.differentiable.index(True)], *tensors[how.shortcut.keeps] if how.shortcut else ()
+            private[ctx.differentiable.index(True)], *tensors[how.shortcut.keeps] if how.shortcut else ()
         )
         return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        (job, work, shortcut, options), (result, *kept) = ctx.how, ctx.saved_tensors
-        job, given = job.fresh(), list(itertools.compress(gradients, ctx.differentiable))
+        given = list(itertools.compress(gradients, ctx.differentiable))
         defined = [x for x in given if x is not None]
+        if torch.is_grad_enabled() or not (defined and all(are_plain([x]) for x in defined)):
+            return None, None, *gradients, *(None for _ in ctx.are_pivots)
+        (job, work, shortcut, options), (result, *kept) = ctx.how, ctx.saved_tensors
+        job = job.fresh()
         with DisableTorchFunction(), DisableAutocast(), job.monitored(work, result.device):
-            if not (defined and all(are_plain([x]) for x in defined)):
-                found = result.grad_fn(*given)
-            elif shortcut and not torch.is_grad_enabled():
+            if shortcut:
                 with full_precision():
                     found = shortcut.formula(job, *(x.detach() for x in (*given, result, *kept)), **options)
             else:
                 with _Rerouted(job):
                     found = result.grad_fn(*given)
         each = iter(found if isinstance(found, tuple) else (found,))
-        return None, None, *(None if is_pivots else next(each) for is_pivots in ctx.are_pivots)
+        return None, None, *(None for _ in gradients), *(None if x else next(each) for x in ctx.are_pivots)

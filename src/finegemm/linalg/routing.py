@@ -113,7 +113,9 @@ def by_ourselves(call: Call, job: Job) -> Sequence[Tensor]:
     work = gradients.backward_work(routine.name, call.matrix)
     is_lone_and_real = job.team.size == 1 and not call.matrix.is_complex()
     shortcut = routine.shortcut if is_lone_and_real and call.matrix.requires_grad else None
-    return gradients.OnOurSteps.apply(gradients.Backward(job.fresh(), work, shortcut, keywords), results, *tensors)
+    private = gradients.as_results_of(routine.operator, tensors, keywords, found)
+    how = gradients.Backward(job.fresh(), work, shortcut, keywords)
+    return gradients.OnOurSteps.apply(how, private, *results, *tensors)
 
 
 def _monitored(call: Call, job: Job) -> Sequence[Tensor]:
