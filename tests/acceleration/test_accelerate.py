@@ -113,7 +113,8 @@ def test_other_calls_stay_torchs_own(device, call):
         (lambda x: x @ x, {"emulate": "never"}, "matmul", "emulation is off"),
         (lambda x: x.mm(x), {"workspace_bytes": 0}, "mm", "workspace_bytes is too small"),
         (lambda x: x.view(-1, 64, 16).bmm(x.view(-1, 16, 64)), {}, "bmm", "too small to gain"),
-        (lambda x: x.to_sparse() @ x, {}, "matmul", "no plain tensors of one type and device"),
+        # A GPU sums a sparse product in any order, which only integers do not show.
+        (lambda x: x.round().to_sparse() @ x.round(), {}, "matmul", "no plain tensors of one type and device"),
         (lambda x: x.clone().addmm_(x, x, alpha=0), {}, "addmm_", "alpha is 0"),
         (lambda x: torch.mm(x, x, out=x.new_empty(0)), {}, "mm", "out has shape (0,)"),
         (lambda x: torch.einsum("ij,j", x, x[0]), {}, "einsum", "too small to gain"),

@@ -18,7 +18,7 @@ def test_named_tuples_keep_their_names(library):
     x = pytest.importorskip(library).asarray(RANDOM.normal(size=(5, 3)).astype("complex64") * 1j)
     factors = arrays.call(torch.linalg.qr, {"A": x})
     assert type(factors.Q) is type(factors.R) is type(x)
-    assert np.allclose(factors.Q @ factors.R, x, atol=1e-5)
+    assert np.allclose(np.asarray(factors.Q) @ np.asarray(factors.R), x, atol=1e-5)  # JAX would multiply in TF32
     pair = arrays.call(lambda x: Pair(x.mH, x[::2, :2].conj().imag), {"A": x})
     assert np.array_equal(pair.first, x.conj().T)
     assert np.array_equal(pair.second, -x.imag[::2, :2])
@@ -87,3 +87,5 @@ def test_without_memory_on_the_gpu_the_cpu_does_it(moved, monkeypatch):
     monkeypatch.setattr("finegemm.base.notices._given", set())
     with pytest.warns(fg.SlowPathWarning, match="stays on the CPU"):
         assert np.array_equal(arrays.call(double, {"a": a}, work=large), 2 * a)
+    with pytest.raises(torch.OutOfMemoryError):
+        arrays.call(double, {"a": a}, work=large, settings={"backend": "triton"})

@@ -158,6 +158,8 @@ def call(
             try:
                 result = function(*_on_gpu(tensors))
             except torch.OutOfMemoryError:
+                if options.current(settings or {}).backend not in ("auto", "torch"):  # the named one serves no CPU
+                    raise
                 warn_once("a NumPy problem stays on the CPU, for lack of memory on the GPU")
         result = function(*tensors) if result is None else result
         results = result if isinstance(result, tuple) else (result,)

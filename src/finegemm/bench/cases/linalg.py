@@ -52,8 +52,15 @@ def _qr_sides(a: Tensor, x: Tensor, result: Pair) -> Pair:
 
 
 def _squares(a: Tensor, x: Tensor, values: Tensor) -> Pair:
-    """Another route to the values' squares, so that torch's are not compared with themselves."""
-    return values.square().sort().values, torch.linalg.eigvalsh(a.mT @ a)
+    """Another route to the singular values, so that torch's are not compared with themselves."""
+    return values * values.abs(), torch.linalg.eigvalsh(a.mT @ a).flip(0)
+
+
+def _shifted_squares(a: Tensor, x: Tensor, values: Tensor) -> Pair:
+    """Likewise for eigenvalues. The shift makes them all positive, so that their signs and order count."""
+    shifted, shift = a.clone(), 2 * values.abs().max()
+    shifted.diagonal().add_(shift)
+    return (values + shift).square(), torch.linalg.eigvalsh(shifted @ shifted)
 
 
 def _likelihood_gradient(library: Any, a: Tensor, x: Tensor, **where: Any) -> Tensor:
@@ -86,7 +93,7 @@ PROBLEMS = {
         1, _likelihood_gradient, lambda a, x, y: (a @ (y @ (a @ x)), a @ x - x[:, :1] * (x[:, 0] @ x)), "definite"
     ),
     "eigh": Problem(4, _plainly("eigh"), lambda a, x, y: (y[1] @ (y[0][:, None] * (y[1].mT @ x)), a @ x), "symmetric"),
-    "eigvalsh": Problem(4 / 3, _plainly("eigvalsh"), _squares, "symmetric"),
+    "eigvalsh": Problem(4 / 3, _plainly("eigvalsh"), _shifted_squares, "symmetric"),
     "svd": Problem(
         26, _plainly("svd"), lambda a, x, y: (y.U @ (y.S[:, None] * (y.Vh @ x)), a @ x), drivers=SVD_DRIVERS
     ),
