@@ -65,6 +65,7 @@ def on(device, parts):
 def halve_early(monkeypatch):
     """Lets small matrices reach the recursion on triangles."""
     monkeypatch.setattr(config, "LEAF_TRIANGLE", 16)
+    monkeypatch.setattr(config, "SOLVED_TRIANGLE", 16)
     monkeypatch.setattr(config, "STAIR", 8)
 
 

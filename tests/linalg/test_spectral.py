@@ -218,6 +218,7 @@ def test_eigh_holds_under_five_matrices_besides_its_input(monkeypatch):
     """With blocks that are as wide in proportion as those of n = 8192."""
     monkeypatch.setattr(config, "BLOCKS", {method: [(0, 32)] for method in config.BLOCKS})
     monkeypatch.setattr(config, "LEAF_TRIANGLE", 32)
+    monkeypatch.setattr(config, "SOLVED_TRIANGLE", 8)
     monkeypatch.setattr(config, "LARGEST_LEAF", 192)
     a = matrix("random", 256, 256, FP64, "cpu", hermitian=True)
     with PeakMemory() as memory:

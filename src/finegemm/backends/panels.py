@@ -1,4 +1,4 @@
-"""The panel kernels: the steps of LU, Cholesky and QR that go column by column, which a back end supplies to linalg/.
+"""The panel kernels: the steps of linalg/ that go column by column, which a back end supplies.
 
 A panel is row-major, and at least as high as wide. A subpanel is its columns first:stop from row `first` down, which
 one kernel factors. All updates from the left have been applied to it.
@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 Method = Literal["lu", "cholesky", "qr"]
+BANDWIDTH = 64  # diagonals below the main one, of a band whose eigenvalues are wanted
 
 
 class PanelKernels(Protocol):
@@ -26,7 +27,7 @@ class PanelKernels(Protocol):
     def take_rows(self, matrix: Tensor, order: Tensor, count: int) -> Tensor:
         """matrix[order[:count]]. Each row below those becomes matrix[order[i]]. `order` comes from `count` pivots."""
 
-    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
+    def solve(self, triangle: Tensor, upper: bool, unit: bool, b: Tensor) -> None:
         """In place, in any strides, and for a triangle of a few hundred rows. Several streams may call it at once."""
 
     def product_and_bound(self, a: Tensor, x: Tensor) -> Tensor:
@@ -37,3 +38,9 @@ class PanelKernels(Protocol):
 
     def qr(self, panel: Tensor, first: int, stop: int, v: Tensor, tau: Tensor) -> Tensor | None:
         """As geqrf. The same part of `v` gets the reflectors with their ones and zeros. It may return their T."""
+
+    def band_eigenvalues(self, band: Tensor) -> Tensor:
+        """In rising order, of the Hermitian matrix whose entry (j + d, j) is band[j, d], for d up to BANDWIDTH.
+
+        The matrix is not empty, its norm is not far from 1, and `band` has zeros where it reaches past the last row.
+        """

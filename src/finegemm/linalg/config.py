@@ -28,12 +28,13 @@ SMALLEST = {"lu_factor": 3072, "solve": 3072, "cholesky": 6144, "geqrf": 2048, "
 # The rest are estimates.
 SMALLEST |= {"lu": 3072, "slogdet": 3072, "inv": 4096, "lstsq": 4096, "cholesky_inverse": 4096}
 SMALLEST |= {"solve_triangular": 8192, "cholesky_solve": 8192, "lu_solve": 8192}
-SMALLEST |= {"eigh": 8192, "eigvalsh": 8192, "svd": 2048, "svdvals": 4096}
+SMALLEST |= {"eigh": 8192, "eigvalsh": 4096, "svd": 2048, "svdvals": 4096}
 SMALLEST_WITH_GRADIENT = {"cholesky": 4096, "cholesky_solve": 4096}  # their backward passes take far fewer flops
 SMALLEST_OF_ALL = min(SMALLEST.values())
 MANY_COLUMNS = 4096  # right-hand sides, from which a solve with given factors is mostly emulated products
-REAL_ONLY = "eigh", "eigvalsh"  # complex numbers take us 4 times as long, and torch, bound by memory, about 2.5 times
-LEAF_TRIANGLE = 1024  # side up to which a triangle is not halved
+REAL_ONLY = ("eigh",)  # complex numbers take us 4 times as long, and torch, bound by memory, about 2.5 times
+LEAF_TRIANGLE = 1024  # side up to which a triangle is multiplied whole
+SOLVED_TRIANGLE = 256  # side up to which the back end solves with one at once
 
 # A Halley step brings the singular values above its reach near 1. A lower reach takes fewer steps, which round more.
 FILTER_REACH = 0.055  # of the two steps that part a spectrum
@@ -43,11 +44,14 @@ MOST_WORK = 0.4  # of a split's two subproblems, as a share of the whole's; 0.25
 NARROWEST = 2e-4  # of the spectrum's width: the middle half of the eigenvalues can then be parted in three zooms
 COUPLING = 2.0  # the most that a deflation drops, in sqrt(n) eps |A|. On a CPU, rounding leaves about 0.3.
 LARGEST_LEAF = 6144  # side up to which torch solves a subproblem of eigh or svd
+LARGEST_JACOBI = 512  # side up to which torch's eigh may use Jacobi's method
 SMALLEST_SPLIT = 32  # side below which eigh and svd are one leaf, whatever the settings say
 
 
 def pays(name: str, side: int, columns: int | None, is_complex: bool, has_gradient: bool) -> bool:
     """On one GPU. `columns` counts the right-hand sides of a solve with given factors."""
+    if has_gradient and name == "eigvalsh":  # that needs the vectors
+        name = "eigh"
     if has_gradient and name in SMALLEST_WITH_GRADIENT:
         return side >= SMALLEST_WITH_GRADIENT[name]
     is_wide = columns is None or columns >= MANY_COLUMNS
@@ -62,6 +66,12 @@ def block_for(method: Method, rows: int, columns: int, parts: int) -> int:
         return block
     most = max(ceil_div(columns, 4 * parts), 1)
     return min(block, WIDEST_SENT, round_up(most, 16 if most < 256 else 256))
+
+
+def halves(side: int, upper: bool = False) -> tuple[slice, slice]:
+    """Of a triangle, in the order of substitution. The cut keeps addresses aligned, and the products' tiles whole."""
+    cut = round_up(side // 2, SOLVED_TRIANGLE)
+    return (slice(cut, None), slice(cut)) if upper else (slice(cut), slice(cut, None))
 
 
 def panels(method: Method, rows: int, cyclic: BlockCyclic) -> list[Span]:

@@ -27,7 +27,7 @@ NEARLY_SIGN = 1e-3  # from where squaring the filter is cheaper than a Halley st
 UNDERSAMPLING = 0.98  # a basis for all of the filter's range would be badly conditioned
 LEAST_PROGRESS = 1 / 8  # a subproblem that is not smaller by this share is a leaf
 
-Pairs = tuple[Tensor, Spread | None]  # the eigenvalues in rising order, on the host, and the eigenvectors if wanted
+Pairs = tuple[Tensor, Spread]  # the eigenvalues in rising order, on the host, and the eigenvectors
 
 
 def _radius(density: Density, shift: Tensor) -> Tensor:
@@ -56,6 +56,11 @@ def _pays(a: Spread) -> bool:
     return a.rows > config.LARGEST_LEAF and not a.dtype.is_complex  # as in config.REAL_ONLY
 
 
+def widened(leaf: Tensor) -> Tensor:
+    """On a GPU, torch solves small problems in FP32 by Jacobi's method, which rounds several times as much."""
+    return leaf.to(torch.promote_types(leaf.dtype, torch.float64)) if len(leaf) <= config.LARGEST_JACOBI else leaf
+
+
 class Eigensolver:
     """For a matrix whose largest entry is near 1. If it `insists`, it splits that one whether or not this pays."""
 
@@ -67,46 +72,43 @@ class Eigensolver:
     @property
     def route(self) -> str:
         if not self._splits:
-            return "one leaf" if self._largest_leaf else "diagonal"
+            return "one leaf"
         return f"{self._splits} split{'s' * (self._splits > 1)}, leaves of up to {self._largest_leaf}"
 
-    def solve(self, a: Spread, vectors: bool) -> Pairs:
-        algebra = self._algebra
-        if algebra.is_diagonal(a):
-            values, order = algebra.diagonal(a).real.sort(stable=True)
-            return values, algebra.columns([algebra.identity(a.rows, a.rows)], order) if vectors else None
-        return self._pairs(a, vectors, self._insists or _pays(a))
+    def solve(self, a: Spread) -> Pairs:
+        return self._pairs(a, self._insists or _pays(a))
 
-    def _subproblem(self, a: Spread, whole: int, vectors: bool) -> Pairs:
-        return self._pairs(a, vectors, _pays(a) and a.rows <= (1 - LEAST_PROGRESS) * whole)
+    def _subproblem(self, a: Spread, whole: int) -> Pairs:
+        return self._pairs(a, _pays(a) and a.rows <= (1 - LEAST_PROGRESS) * whole)
 
-    def _leaf(self, a: Spread, vectors: bool) -> Pairs:
+    def _leaf(self, a: Spread) -> Pairs:
         algebra, self._largest_leaf = self._algebra, max(self._largest_leaf, a.rows)
         whole = algebra.gathered(a)
-        values, found = torch.linalg.eigh(whole) if vectors else (torch.linalg.eigvalsh(whole), None)
-        return algebra.team.agreed(values).cpu(), None if found is None else algebra.scattered(found)
+        values, found = torch.linalg.eigh(widened(whole))
+        values, order = algebra.team.agreed(values.to(a.dtype.to_real())).cpu().sort(stable=True)  # cuSOLVER may not
+        del whole
+        return values, algebra.columns([algebra.scattered(found.to(a.dtype))], order)
 
-    def _pairs(self, a: Spread, vectors: bool, splits: bool) -> Pairs:
+    def _pairs(self, a: Spread, splits: bool) -> Pairs:
         algebra, side = self._algebra, a.rows
         if not (splits and side >= config.SMALLEST_SPLIT and (bases := self._bases(a))):
-            return self._leaf(a, vectors)
+            return self._leaf(a)
         self._splits += 1
         upper, lower = bases
         image = algebra.inner(a, lower)
         coupling, block = algebra.inner(upper, image), algebra.hermitian_inner(lower, image)
         del bases, image
-        values, ritz = self._subproblem(block, side, vectors=True)
-        assert ritz
+        values, ritz = self._subproblem(block, side)
         deflates = self._are_negligible(algebra.norms(algebra.times(coupling, ritz)), side)
         done, left = (mask.nonzero()[:, 0] for mask in (deflates, ~deflates))
         mixtures = algebra.times(lower, algebra.columns([ritz], left))
-        found = [algebra.times(lower, algebra.columns([ritz], done))] if vectors else []
+        found = algebra.times(lower, algebra.columns([ritz], done))
         upper = algebra.columns([mixtures, upper], torch.arange(side - len(done), device="cpu"))
         del coupling, block, ritz, lower, mixtures
 
-        more, ritz = self._subproblem(algebra.hermitian_inner(upper, algebra.inner(a, upper)), side, vectors)
+        more, ritz = self._subproblem(algebra.hermitian_inner(upper, algebra.inner(a, upper)), side)
         values, order = torch.cat([values[done], more]).sort(stable=True)
-        return values, ritz and algebra.columns([*found, algebra.times(upper, ritz)], order)
+        return values, algebra.columns([found, algebra.times(upper, ritz)], order)
 
     def _are_negligible(self, couplings: Tensor, side: int) -> Tensor:
         """Most Ritz vectors are eigenvectors, so the median coupling shows how much rounding has left."""

@@ -15,7 +15,7 @@ from finegemm.base.monitoring import Work
 from finegemm.base.options import Settings
 from finegemm.jit.cache import seconds_compiling
 from finegemm.linalg import config, lookahead
-from finegemm.linalg.lookahead import Chosen
+from finegemm.linalg.lookahead import Chosen, Listener
 from finegemm.linalg.spread import Spread
 from finegemm.linalg.sweeps import PartsUpdates, Sides, updates_for
 from finegemm.linalg.teams import Team
@@ -58,12 +58,14 @@ class Job:
     def block(self, method: Method, a: Tensor) -> int:
         return config.block_for(method, a.shape[0], a.shape[1], self.team.size)
 
-    def factor(self, a: Tensor, method: type[Chosen], adjoint: bool = False) -> Chosen:
+    def factor(
+        self, a: Tensor, method: type[Chosen], adjoint: bool = False, listener: Listener | None = None
+    ) -> Chosen:
         matrix = self.team.spread(a, self.block(method.METHOD, a), adjoint, method.READS_ABOVE_THE_DIAGONAL)
-        return self.factor_in_place(matrix, method)
+        return self.factor_in_place(matrix, method, listener)
 
-    def factor_in_place(self, matrix: Spread, method: type[Chosen]) -> Chosen:
-        return self.noted(lookahead.factor(self.team, matrix, method, self.settings))
+    def factor_in_place(self, matrix: Spread, method: type[Chosen], listener: Listener | None = None) -> Chosen:
+        return self.noted(lookahead.factor(self.team, matrix, method, self.settings, listener))
 
     def noted(self, worker: Chosen, how: str = "") -> Chosen:
         self.route = f"blocks of {worker.matrix.cyclic.block}{how}"

@@ -4,6 +4,7 @@ Each part has two streams. In the urgent one the next panel is updated, factored
 trailing update runs in the other. The panels' messages are double-buffered.
 """
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from finegemm.linalg.streams import current_stream, side_stream
 from finegemm.linalg.teams import Team
 
 Chosen = TypeVar("Chosen", bound=Worker)
+Listener = Callable[[Worker, Span, Message], None]  # gets each panel on each part, in the bulk stream
 
 
 def _message(worker: Worker, span: Span, in_place: bool, buffer: Tensor) -> tuple[Tensor, Message]:
@@ -30,7 +32,9 @@ def _message(worker: Worker, span: Span, in_place: bool, buffer: Tensor) -> tupl
     ]
 
 
-def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings) -> Chosen:
+def factor(
+    team: Team, matrix: Spread, method: type[Chosen], settings: Settings, listener: Listener | None = None
+) -> Chosen:
     """In place. Gives the home part's worker, which knows the rest of the result."""
     cyclic = matrix.cyclic
     workers = {part: method(matrix, part, settings, team.colocated(device)) for part, device in team.devices.items()}
@@ -64,6 +68,8 @@ def factor(team: Team, matrix: Spread, method: type[Chosen], settings: Settings)
                 if cyclic.before(part, rest) < cyclic.share(part):
                     worker.update(span, message, rest, cyclic.columns)
                 worker.finish(span, message)
+                if listener:
+                    listener(worker, span, message)
 
     for side, current in forks:
         side.wait_for(current)

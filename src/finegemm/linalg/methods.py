@@ -123,7 +123,7 @@ class Lu(Worker):
 
     def _eliminate(self, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         rest, lower, upper = _around(panel, first, stop, end)
-        self.updates.solve_unit_lower(_block(panel, first, stop, first, stop), upper)
+        self.updates.solve(_block(panel, first, stop, first, stop), False, True, upper)
         self.updates.subtract(rest, lower, upper)
 
     def update(self, span: Span, message: Message, first: int, end: int) -> None:
@@ -133,7 +133,7 @@ class Lu(Worker):
     def _update_columns(self, span: Span, message: Message, columns: Tensor) -> None:
         panel, _, order = message
         top = self.updates.kernels.take_rows(columns, order, span.width)
-        self.updates.solve_unit_lower(panel[: span.width], top)
+        self.updates.solve(panel[: span.width], False, True, top)
         columns[: span.width] = top
         self.updates.subtract(columns[span.width :], panel[span.width :], top)
 

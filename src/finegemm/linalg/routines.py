@@ -10,8 +10,9 @@ from finegemm.linalg import config, sweeps
 from finegemm.linalg.algebra import Algebra
 from finegemm.linalg.job import Job
 from finegemm.linalg.lookahead import diagonal_of, first_of, first_zero
-from finegemm.linalg.methods import Cholesky, Lu, Qr
+from finegemm.linalg.methods import Cholesky, Lu, Message, Qr, Worker
 from finegemm.linalg.solver import Solver
+from finegemm.linalg.spread import Span, Spread
 from finegemm.linalg.sweeps import Sides
 
 
@@ -126,18 +127,23 @@ def _squared_norms(job: Job, sides: Sides, first: int) -> Tensor:
 
 def lstsq(job: Job, a: Tensor, b: Tensor, **_: Any) -> tuple[Tensor, ...]:
     """LAPACK's gels: by the QR factorization of A, or of its adjoint if that is the tall one."""
-    team, (rows, columns) = job.team, a.shape
-    worker, sides = job.factor(a, Qr, adjoint=rows < columns), job.sides_of(b)
-    packed, residuals = worker.matrix, torch.empty(0, dtype=a.dtype.to_real(), device=team.home)
+    team, (rows, columns), sides = job.team, a.shape, job.sides_of(b)
+    shares = sides.shares if isinstance(sides, Spread) else {next(iter(team.devices)): sides}
+
+    def reflect(worker: Worker, span: Span, message: Message) -> None:
+        """While the panel's V and T are at hand."""
+        if worker.part in shares:
+            worker.updates.reflect(message[0], message[1].mH, shares[worker.part][span.first :])
+
+    worker = job.factor(a, Qr, adjoint=rows < columns, listener=reflect if rows >= columns else None)
+    packed = worker.matrix
     check_linalg_errors(first_zero(team, packed), "torch.linalg.lstsq", is_matrix=True)
-    # Forming a block's T takes as long as applying it to half its width of columns.
-    block = config.INNER_BLOCK if b.shape[1] <= config.INNER_BLOCK else packed.cyclic.block
-    if rows >= columns:
-        sweeps.reflect(team, packed, worker.tau, sides, block, True, job.updates)
-        residuals = _squared_norms(job, sides, columns) if rows > columns else residuals
-    sides = _with_rows(sides, columns)
+    none = torch.empty(0, dtype=a.dtype.to_real(), device=team.home)
+    residuals, sides = _squared_norms(job, sides, columns) if rows > columns else none, _with_rows(sides, columns)
     sweeps.substitute(team, packed, sides, packed.cyclic.block, True, rows < columns, False, job.updates)
     if rows < columns:
+        # Forming a block's T takes as long as applying it to half its width of columns.
+        block = config.INNER_BLOCK if b.shape[1] <= config.INNER_BLOCK else packed.cyclic.block
         sweeps.reflect(team, packed, worker.tau, sides, block, False, job.updates)
     rest = residuals, residuals.new_empty(0, dtype=torch.int64), residuals.new_empty(0)
     return job.result_of(sides, b), *(team.replicated(x, b) for x in rest)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from finegemm.base.torch_private import check_linalg_errors
-from finegemm.linalg import config, polar
+from finegemm.linalg import band, config, polar
 from finegemm.linalg.algebra import Algebra, scale, together
-from finegemm.linalg.eigensolver import Eigensolver, Pairs
+from finegemm.linalg.eigensolver import Eigensolver, widened
 from finegemm.linalg.job import Job
 from finegemm.linalg.spread import Spread
 
@@ -37,10 +37,16 @@ def _values(job: Job, values: Tensor, powers: tuple[float, float], like: Tensor)
     return job.team.replicated((values * powers[0] * powers[1]).to(job.team.home), like)
 
 
-def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool) -> Pairs:
+def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, Spread | None]:
+    """It may overwrite the matrix."""
     job = algebra.job
+    if algebra.is_diagonal(a):
+        job.route, (values, order) = "diagonal", algebra.diagonal(a).real.sort(stable=True)
+        return values, algebra.columns([algebra.identity(a.rows, a.rows)], order) if vectors else None
+    if not vectors:
+        return band.eigenvalues(job, a), None
     solver = Eigensolver(algebra, insists=job.team.size > 1 or job.settings.emulate == "always")
-    pairs = solver.solve(a, vectors)
+    pairs = solver.solve(a)
     job.route = solver.route
     return pairs
 
@@ -78,9 +84,10 @@ def _diagonalized(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Spread, T
 def _square_svd(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, list[Spread]]:
     """The values on the host, and U and V if wanted."""
     if a.rows < config.SMALLEST_SPLIT:
-        left, values, right = torch.linalg.svd(algebra.gathered(a))
+        left, values, right = torch.linalg.svd(widened(algebra.gathered(a)))
         algebra.job.route = "one leaf"
-        return algebra.team.agreed(values).cpu(), [algebra.scattered(x) for x in (left, right.mH.resolve_conj())]
+        bases = [algebra.scattered(x.to(a.dtype)) for x in (left, right.mH.resolve_conj())]
+        return algebra.team.agreed(values.to(a.dtype.to_real())).cpu(), bases
     unitary, signed, v = _diagonalized(algebra, a, vectors)
     values, order = signed.abs().sort(descending=True, stable=True)  # rounding may leave the smallest negative
     if not v:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finegemm.base.options import Settings
-from finegemm.linalg import triangles
+from finegemm.linalg import config
 from finegemm.linalg.spread import Span, Spread
 from finegemm.linalg.teams import Team
 from finegemm.linalg.updates import Updates
@@ -61,7 +61,10 @@ def substitute(
         triangle, x, has_others = panel[own].mH if adjoint else panel[own], b[own], len(panel) > span.width
         if adjoint and has_others:
             updates[part].subtract(x, panel[others].mH, b[others])
-        triangles.solve(updates[part], triangle, upper != adjoint, unit, x)
+        if x.shape[1] <= config.FEW_COLUMNS:
+            x.copy_(torch.linalg.solve_triangular(triangle, x, upper=upper != adjoint, unitriangular=unit))
+        else:
+            updates[part].solve(triangle, upper != adjoint, unit, x)
         if not adjoint and has_others:
             updates[part].subtract(b[others], panel[others], x)
 

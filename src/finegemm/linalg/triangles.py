@@ -6,30 +6,12 @@ Each works in place on its last argument, whose rows are contiguous.
 import torch
 from torch import Tensor
 
-from finegemm.base.integers import round_up
 from finegemm.linalg import config
 from finegemm.linalg.updates import Updates
 
 
-def _halves(side: int, upper: bool = False) -> tuple[slice, slice]:
-    """In the order of substitution. The cut keeps the addresses aligned, and the products' tiles whole."""
-    cut = round_up(side // 2, config.LEAF_TRIANGLE // 4)
-    return (slice(cut, None), slice(cut)) if upper else (slice(cut), slice(cut, None))
-
-
 def _is_leaf(triangle: Tensor) -> bool:
     return len(triangle) <= config.LEAF_TRIANGLE
-
-
-def solve(updates: Updates, triangle: Tensor, upper: bool, unit: bool, b: Tensor) -> None:
-    """BLAS's trsm."""
-    if _is_leaf(triangle) or b.shape[1] <= config.FEW_COLUMNS:
-        b.copy_(torch.linalg.solve_triangular(triangle, b, upper=upper, unitriangular=unit))
-        return
-    first, second = _halves(len(b), upper)
-    solve(updates, triangle[first, first], upper, unit, b[first])
-    updates.subtract(b[second], triangle[second, first], b[first])
-    solve(updates, triangle[second, second], upper, unit, b[second])
 
 
 def subtract_times_triangle(updates: Updates, a: Tensor, triangle: Tensor, upper: bool, out: Tensor) -> None:
@@ -37,7 +19,7 @@ def subtract_times_triangle(updates: Updates, a: Tensor, triangle: Tensor, upper
     if _is_leaf(triangle):
         out.addmm_(a, triangle, alpha=-1)
         return
-    first, second = _halves(len(triangle), upper)
+    first, second = config.halves(len(triangle), upper)
     updates.subtract(out[:, first], a[:, second], triangle[second, first])
     for half in first, second:
         subtract_times_triangle(updates, a[:, half], triangle[half, half], upper, out[:, half])
@@ -53,7 +35,7 @@ def subtract_gram(updates: Updates, lower: Tensor, out: Tensor) -> None:
     if _is_leaf(lower):
         out.addmm_(lower.mH, lower, alpha=-1)
         return
-    first, second = _halves(len(lower))
+    first, second = config.halves(len(lower))
     below, right = lower[second, first], out[first, second].copy_(out[second, first].mH)
     subtract_times_triangle(updates, below.mH, lower[second, second], False, right)
     out[second, first] = right.mH
@@ -63,25 +45,25 @@ def subtract_gram(updates: Updates, lower: Tensor, out: Tensor) -> None:
 
 
 def solve_for_triangle(updates: Updates, triangle: Tensor, upper: bool, unit: bool, b: Tensor) -> None:
-    """As `solve`, where b is such a triangle too, with zeros in its other half. That takes a third of the work."""
+    """As `Updates.solve`, where b is such a triangle too, with zeros in its other half, in a third of the work."""
     if _is_leaf(triangle):
-        solve(updates, triangle, upper, unit, b)
+        updates.solve(triangle, upper, unit, b)
         return
-    first, second = _halves(len(b), upper)
+    first, second = config.halves(len(b), upper)
     solve_for_triangle(updates, triangle[first, first], upper, unit, b[first, first])
     subtract_times_triangle(updates, triangle[second, first], b[first, first], upper, b[second, first])
-    solve(updates, triangle[second, second], upper, unit, b[second, first])
+    updates.solve(triangle[second, second], upper, unit, b[second, first])
     solve_for_triangle(updates, triangle[second, second], upper, unit, b[second, second])
 
 
 def solve_lower_part(updates: Updates, upper: Tensor, b: Tensor) -> None:
-    """As `solve`, but in a third of the work only for the solution's lower triangle. Above it b may get anything."""
+    """As `Updates.solve`, in a third of the work, for the solution's lower triangle. Above it b may get anything."""
     if _is_leaf(upper):
-        solve(updates, upper, True, False, b)
+        updates.solve(upper, True, False, b)
         return
-    first, second = _halves(len(b))
+    first, second = config.halves(len(b))
     solve_lower_part(updates, upper[second, second], b[second, second])
-    solve(updates, upper[second, second], True, False, b[second, first])
+    updates.solve(upper[second, second], True, False, b[second, first])
     subtract_lower_part(updates, upper[first, second], b[second, first], b[first, first])
     solve_lower_part(updates, upper[first, first], b[first, first])
 
@@ -95,14 +77,14 @@ def cholesky_backward(updates: Updates, lower: Tensor, gradient: Tensor) -> None
     if _is_leaf(lower):
         middle = (lower.mH @ gradient.tril()).tril_()
         gradient.copy_(middle + middle.tril(-1).mH).div_(2)
-        solve(updates, lower.mH, True, False, gradient)
+        updates.solve(lower.mH, True, False, gradient)
         gradient.copy_(torch.linalg.solve_triangular(lower, gradient, upper=False, left=False))
         return
-    first, second = _halves(len(lower))
+    first, second = config.halves(len(lower))
     below, right, factor_below = gradient[second, first], gradient[first, second], lower[second, first]
     cholesky_backward(updates, lower[second, second], gradient[second, second])
     updates.subtract(below.div_(2), gradient[second, second], factor_below)
-    solve(updates, lower[first, first].mH, True, False, right.copy_(below.mH))
+    updates.solve(lower[first, first].mH, True, False, right.copy_(below.mH))
     below.copy_(right.mH)
     subtract_lower_part(updates, right, factor_below, gradient[first, first].div_(2))
     cholesky_backward(updates, lower[first, first], gradient[first, first].mul_(2))

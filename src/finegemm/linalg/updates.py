@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from finegemm import backends
+from finegemm.base.integers import ceil_div, round_up
 from finegemm.base.options import Settings
 from finegemm.linalg import config
 from finegemm.ops.emulation import choice, cost, devices, product
@@ -21,13 +22,13 @@ MOST_COLUMNS = 4096  # of a piece: wider ones only take more memory
 FEWEST_COLUMNS = 128  # of a temporary, however small the workspace is
 FEWEST_TERMS = 1 << 26  # M * N * K, below which emulation never pays
 HOST_SECONDS = 200e-6  # an emulated product's launches, and the wait for its guard
-LARGEST_TRIANGLE = 256  # that the back end solves with at once
 
 
 @functools.lru_cache(4096)
 def pieces_for(shape: Shape, moduli: int, room: int, rates: Rates | None, widest: int) -> Pieces | None:
     """None if the product is to run natively. Without rates, only lack of room is a reason."""
-    fitting = cost.pieces_within(room, shape._replace(n=min(shape.n, widest)), moduli, rates or devices.H100)
+    even = round_up(ceil_div(shape.n, ceil_div(shape.n, widest)), 256)  # the model counts a narrow last piece as whole
+    fitting = cost.pieces_within(room, shape._replace(n=min(shape.n, widest, even)), moduli, rates or devices.H100)
     if fitting is None or rates is None:
         return fitting
     seconds = cost.emulated_seconds(shape, moduli, fitting, rates) + cost.pass_seconds(shape, rates) + HOST_SECONDS
@@ -113,20 +114,20 @@ class Updates:
                 row, columns = first_row(column), slice(column, column + stair)
                 out[row:, columns].addmm_(a[row:], b[:, columns], alpha=-1)
 
-    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
-        """In place."""
-        if triangle.shape[0] <= LARGEST_TRIANGLE:
-            self.kernels.solve_unit_lower(triangle, b)
+    def solve(self, triangle: Tensor, upper: bool, unit: bool, b: Tensor) -> None:
+        """BLAS's trsm, in place. It recurses on halves, so most of the work is in large products."""
+        if len(triangle) <= config.SOLVED_TRIANGLE:
+            self.kernels.solve(triangle, upper, unit, b)
             return
-        half = triangle.shape[0] // 2
-        self.solve_unit_lower(triangle[:half, :half], b[:half])
-        self.subtract(b[half:], triangle[half:, :half], b[:half])
-        self.solve_unit_lower(triangle[half:, half:], b[half:])
+        first, second = config.halves(len(b), upper)
+        self.solve(triangle[first, first], upper, unit, b[first])
+        self.subtract(b[second], triangle[second, first], b[first])
+        self.solve(triangle[second, second], upper, unit, b[second])
 
     def triangle_of(self, v: Tensor, tau: Tensor) -> Tensor:
         """The T for which the reflectors' product is I - V T V^H."""
         transposed = torch.diag(tau)  # T's inverse has 1 / tau on its diagonal and V^H V above it, but tau may be 0
-        self.solve_unit_lower(self.product(v.mH, v).mul_(tau).mT, transposed)
+        self.solve(self.product(v.mH, v).mul_(tau).mT, False, True, transposed)
         return transposed.mT
 
     def reflect(self, v: Tensor, t: Tensor, columns: Tensor) -> None:

@@ -30,10 +30,10 @@ class PanelKernels:
         targets, origins = torch.tensor([*zip(*sources.items(), strict=True)], device=panel.device)
         panel[targets], order[targets] = panel[origins], order[origins]
         subpanel.copy_(factors)
-        self.solve_unit_lower(factors[: stop - first], panel[first:stop, stop:solved])
+        self.solve(factors[: stop - first], False, True, panel[first:stop, stop:solved])
 
-    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
-        b.copy_(torch.linalg.solve_triangular(triangle, b, upper=False, unitriangular=True))
+    def solve(self, triangle: Tensor, upper: bool, unit: bool, b: Tensor) -> None:
+        b.copy_(torch.linalg.solve_triangular(triangle, b, upper=upper, unitriangular=unit))
 
     def take_rows(self, matrix: Tensor, order: Tensor, count: int) -> Tensor:
         taken = order[:count].long()
@@ -57,3 +57,9 @@ class PanelKernels:
         panel[first:, first:stop] = packed
         v[first:, first:stop].copy_(packed.tril_(-1)).diagonal().fill_(1)
         return None
+
+    def band_eigenvalues(self, band: Tensor) -> Tensor:
+        side, count = band.shape
+        dense = band.new_zeros(side + count, side, dtype=torch.promote_types(band.dtype, torch.float64))
+        dense.as_strided((side, count), (side + 1, side)).copy_(band)
+        return torch.linalg.eigvalsh(dense[:side]).sort().values.to(band.dtype.to_real())  # cuSOLVER's may be unsorted

@@ -1,4 +1,4 @@
-"""Chooses and launches the panel kernels of the factorizations."""
+"""Chooses and launches the panel kernels of the factorizations, and of the eigenvalues of a band."""
 
 import functools
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finegemm.backends.hopper.common import device, sources
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, structs
-from finegemm.backends.panels import Method
+from finegemm.backends.panels import BANDWIDTH, Method
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
@@ -30,9 +30,13 @@ class Kernel(NamedTuple):
     rows_each: int = 1  # of a thread
     cta_rows: tuple[int, int] = 0, 0  # of a subpanel, for the first CTA and for each other one
     cooperative: bool = False  # its CTAs wait for each other, so each needs an SM
+    is_unit: bool = False  # its triangle has ones on the diagonal
 
     def ctas(self, rows: int) -> int:
         return 1 + ceil_div(max(rows - self.cta_rows[0], 0), self.cta_rows[1])
+
+
+BISECTOR = Kernel("bisect", "BisectParams", torch.float64, 256, width=8)  # that many threads share an eigenvalue
 
 
 @functools.cache
@@ -64,8 +68,13 @@ def taker(dtype: torch.dtype) -> Kernel:
     return Kernel("lu_take_rows", "TakeRowsParams", dtype, 256)
 
 
-def solver(dtype: torch.dtype) -> Kernel:
-    return Kernel("solve_unit_lower", "SolveParams", dtype, 4 * TILE, 2 * TILE_ROOM * dtype.itemsize)
+def solver(dtype: torch.dtype, is_unit: bool) -> Kernel:
+    return Kernel("solve_lower", "SolveParams", dtype, 4 * TILE, 2 * TILE_ROOM * dtype.itemsize, is_unit=is_unit)
+
+
+def chaser(dtype: torch.dtype) -> Kernel:
+    room = 2 * BANDWIDTH * (BANDWIDTH + 16) * dtype.itemsize  # for two padded squares, and some vectors
+    return Kernel("chase_bulges", "ChaseParams", dtype, 256, room, BANDWIDTH, cooperative=True)
 
 
 def bounder(dtype: torch.dtype) -> Kernel:
@@ -77,6 +86,7 @@ def program(kernel: Kernel) -> Program:
     real = kernel.dtype.to_real()
     constants = {
         "IS_COMPLEX": kernel.dtype.is_complex,
+        "IS_UNIT": kernel.is_unit,
         "WIDTH": kernel.width,
         "THREADS": kernel.threads,
         "ROWS_EACH": kernel.rows_each,
@@ -87,7 +97,7 @@ def program(kernel: Kernel) -> Program:
         "MAILBOX_BYTES": MAILBOX_BYTES,
     }
     name = f"linalg_{kernel.file}_{'c' * kernel.dtype.is_complex}{SHORT_NAMES[real]}"
-    name += f"_{kernel.width}x{kernel.rows_each}" * (kernel.width > 0)
+    name += f"_{kernel.width}x{kernel.rows_each}" * (kernel.width > 0) + "_unit" * kernel.is_unit
     types = f"using Real = {'double' if real == torch.float64 else 'float'};"
     return sources.program(name, f"linalg/{kernel.file}.cu", kernel.parameter, constants, types)
 
@@ -96,7 +106,9 @@ def every_program() -> list[Program]:
     methods: tuple[Method, ...] = "lu", "cholesky", "qr"
     kernels = [kernel for dtype in DTYPES for method in methods for kernel in choices(method, dtype)]
     kernels += [follower(kernel) for dtype in DTYPES for kernel in choices("lu", dtype)]
-    kernels += [make(dtype) for make in (taker, solver, bounder) for dtype in DTYPES]
+    kernels += [make(dtype) for make in (taker, bounder) for dtype in DTYPES]
+    kernels += [solver(dtype, is_unit) for dtype in DTYPES for is_unit in (False, True)]
+    kernels += [chaser(torch.float64), chaser(torch.complex128), BISECTOR]
     return list(map(program, kernels))
 
 
@@ -113,9 +125,13 @@ def _corner(panel: Tensor, first: int) -> tuple[int, int]:
     return panel.data_ptr() + first * (pitch + panel.itemsize), pitch
 
 
-def _with_strides(matrix: Tensor) -> tuple[int, int, int]:
+def _with_strides(matrix: Tensor, backwards: bool = False) -> tuple[int, int, int]:
+    """If `backwards`, with the rows and the columns in reverse."""
     (down, across), size = matrix.stride(), matrix.itemsize
-    return matrix.data_ptr(), down * size, across * size
+    if not backwards:
+        return matrix.data_ptr(), down * size, across * size
+    last = (matrix.shape[0] - 1) * down + (matrix.shape[1] - 1) * across
+    return matrix.data_ptr() + last * size, -down * size, -across * size
 
 
 class PanelKernels:
@@ -152,9 +168,11 @@ class PanelKernels:
         start(*_corner(matrix, 0), order.data_ptr(), top.data_ptr(), count, columns)
         return top
 
-    def solve_unit_lower(self, triangle: Tensor, b: Tensor) -> None:
-        start = _launcher(solver(self._dtype), ceil_div(b.shape[1], TILE), 1, self._gpu)
-        start(*_with_strides(triangle), *_with_strides(b), *b.shape)
+    def solve(self, triangle: Tensor, upper: bool, unit: bool, b: Tensor) -> None:
+        triangle = triangle.resolve_conj().resolve_neg()
+        if b.numel():  # read backwards, an upper triangle is a lower one
+            start = _launcher(solver(self._dtype, unit), ceil_div(b.shape[1], TILE), 1, self._gpu)
+            start(*_with_strides(triangle, upper), *_with_strides(b, upper), *b.shape)
 
     def product_and_bound(self, a: Tensor, x: Tensor) -> Tensor:
         a, columns = a.resolve_neg(), x.mT.clone(memory_format=torch.contiguous_format)
@@ -172,3 +190,18 @@ class PanelKernels:
         t = panel.new_empty(stop - first, stop - first)
         self._factor("qr", panel, first, stop, *_corner(v, first), tau.data_ptr() + first * tau.itemsize, t.data_ptr())
         return t
+
+    def band_eigenvalues(self, band: Tensor) -> Tensor:
+        side, wide = len(band), torch.promote_types(band.dtype, torch.float64)
+        padded = band.new_zeros(side + BANDWIDTH, 2 * BANDWIDTH, dtype=wide)
+        padded[:side, : BANDWIDTH + 1] = band
+        finished = band.new_zeros(side, dtype=torch.int32)
+        sweeps = side // (2 * BANDWIDTH) + 1  # at a time, since each follows two steps behind the one before
+        _launcher(chaser(wide), min(sweeps, self._sms), 1, self._gpu)(padded.data_ptr(), finished.data_ptr(), side)
+
+        diagonal, beside = padded[:side, 0].real.contiguous(), padded[:side, 1].abs().roll(1)
+        radius = 1.01 * (diagonal.abs().max() + 2 * beside.max())
+        tensors = diagonal, beside.square(), radius, torch.empty_like(diagonal)
+        start = _launcher(BISECTOR, ceil_div(side * BISECTOR.width, BISECTOR.threads), 1, self._gpu)
+        start(*(x.data_ptr() for x in tensors), side)
+        return tensors[-1].to(band.dtype.to_real())

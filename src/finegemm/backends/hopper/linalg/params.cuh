@@ -54,3 +54,17 @@ struct SolveParams {
   i64 b_row_stride, b_column_stride;
   int side, columns;
 };
+
+struct ChaseParams {
+  char* band;
+  char* finished;  // each sweep's count of steps; zero at first
+  int side;
+};
+
+struct BisectParams {
+  char* diagonal;
+  char* squares;  // of the entry left of each of the diagonal's; the first is 0
+  char* radius;   // above every eigenvalue's magnitude
+  char* values;
+  int side;
+};

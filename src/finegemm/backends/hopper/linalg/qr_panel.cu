@@ -4,11 +4,10 @@
 // For each column x, one sum over all CTAs gives x^H times every column below the diagonal: its norm, the updates of
 // the later columns, and from the earlier ones a column of V^H V. Finished columns are scaled only at the end.
 #include "linalg/mail.cuh"
+#include "linalg/reflector.cuh"
 
 constexpr int WARPS = THREADS / 32, STRIPS = THREADS / WIDTH, ROW_PARTS = WIDTH * PARTS;
 static_assert(2 * ROW_PARTS <= THREADS && WIDTH % STRIPS == 0);
-// Columns are first scaled to entries up to about 1. What is left of one counts as 0 once its squares would underflow.
-constexpr Real NEGLIGIBLE = sizeof(Real) == 8 ? 0x1p-900 : 0x1p-100;
 
 struct Mailbox {
   Packet partials[2][ROW_PARTS][MOST_CTAS];
@@ -58,18 +57,6 @@ DEVICE Real power_near(Real value) {
   constexpr u64 EXPONENT = sizeof(Real) == 8 ? 0x7FFull << 52 : 0xFFu << 23;
   return value_of({bits_of(fmin(fmax(value, LEAST), 1 / LEAST)) & EXPONENT, 0, 0});
 }
-
-// I - tau v v^H takes (alpha, x) to (beta, 0), where v = (1, x * scale) and `squares` is x^H x.
-struct Reflector {
-  Number beta, tau, scale;
-
-  DEVICE Reflector(Number alpha, Real squares) : beta(as_number(real_part(alpha))), tau{}, scale{} {
-    const Real all = real_part(conjugate(alpha) * alpha) + squares;
-    if (all < NEGLIGIBLE || (squares == 0 && imaginary_part(alpha) == 0)) return;
-    const Real length = -copysign(sqrt(all), real_part(alpha));
-    beta = as_number(length), tau = (beta - alpha) / length, scale = as_number(1) / (alpha - beta);
-  }
-};
 
 template <bool ON_TOP> DEVICE void factor(const Params& p, Shared& shared, Mailbox& mail) {
   constexpr int ROWS = ON_TOP ? WIDTH / STRIPS : ROWS_EACH;

@@ -66,7 +66,7 @@ struct Piece {
   // Multiplies by the inverse of a lower triangle's conjugate transpose. `strict` is zero on and above its diagonal.
   template <class Reciprocal> DEVICE void solve(const Tile& strict, Reciprocal of_diagonal) {
     UNROLL for (int j = 0; j < 8; ++j) {
-      const Real reciprocal = of_diagonal(column(j));
+      const auto reciprocal = of_diagonal(column(j));
       _Pragma("unroll 4") for (int c = 0; c < 8; ++c) {
         Number solved[2];
         UNROLL for (int i = 0; i < 2; ++i) solved[i] = from_lane(at[i][j] * reciprocal, 4 * c + lane_index() % 4);

@@ -1,8 +1,9 @@
-// B = L^-1 B, for a lower triangle L with ones on its diagonal. A CTA takes TILE columns of B, as the rows of its tiles.
+// B = L^-1 B, for a lower triangle L. A CTA takes TILE columns of B, as the rows of its tiles.
 #include "linalg/tiles.cuh"
 
 struct Shared {
   Tile own, other;
+  Number reciprocals[TILE];  // of the diagonal, unless IS_UNIT says that it holds ones
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -18,10 +19,17 @@ extern "C" __global__ __launch_bounds__(THREADS, IS_COMPLEX ? 1 : 2) void KERNEL
       __syncthreads();  // every thread: the staged tiles are read
       Piece(lower, across, k).stage(shared.other, k == across, true);
       if (k < across) Piece(sides, own, k).stage(shared.own);
+      else if (!IS_UNIT && threadIdx.x < TILE) {
+        const int corner = k * TILE + threadIdx.x;
+        const Number one = as_number(1);
+        shared.reciprocals[threadIdx.x] =
+            corner < p.side ? one / *reinterpret_cast<Number*>(element(lower.at, 0, corner, corner)) : one;
+      }
       __syncthreads();  // every thread: the tiles are staged
       if (k < across) piece.subtract_product(shared.own, shared.other);
     }
-    piece.solve(shared.other, [](int) { return Real(1); });
+    if constexpr (IS_UNIT) piece.solve(shared.other, [](int) { return Real(1); });
+    else piece.solve(shared.other, [&](int c) { return shared.reciprocals[c]; });
     piece.store(sides, own, across);
   }
 }
