@@ -32,11 +32,6 @@ KINDS = [
 ]
 
 
-# Where torch's ratios say little, they count as at least this. Its reflectors hardly round on a graded or tridiagonal
-# matrix, and where a few vectors carry the norm, a ratio is the luck of a few roundings.
-FLOORS = {"graded": 0.6, "wilkinson": 0.6, "ones": 0.25, "outlier": 0.1, "clustered": 0.1, "geometric": 0.1}
-
-
 def matrix(kind, rows, columns, dtype, device, hermitian=False):
     number, wide, side = torch.finfo(dtype), torch.promote_types(dtype, FP64), min(rows, columns)
     first, _, rest = kind.partition(" ")
@@ -68,21 +63,18 @@ def matrix(kind, rows, columns, dtype, device, hermitian=False):
 
 
 def ratios(name, a, library, **where):
-    if name == "eigh":
-        found = library.eigh(a, **where)
-        assert (found.eigenvalues.diff() >= 0).all()
-        return residuals.eigh_ratios(a, *found)
-    found = library.svd(a, **where)
-    assert (found.S.diff() <= 0).all()
-    assert (found.S >= 0).all()
-    return residuals.svd_ratios(a, *found)
+    found = getattr(library, name)(a, **where)
+    if library is fg.linalg:  # cuSOLVER's may be out of order by a rounding
+        assert (found.eigenvalues.diff() >= 0).all() if name == "eigh" else (found.S.diff() <= 0).all()
+        assert name == "eigh" or (found.S >= 0).all()
+    return (residuals.eigh_ratios if name == "eigh" else residuals.svd_ratios)(a, *found)
 
 
-def check(name, a, floor=0, **where):
+def check(name, a, **where):
     """Gives the monitor's row."""
     before = a.clone()
     found, (row,) = routed(lambda: ratios(name, a, fg.linalg, **where))
     assert same_bits(a, before)
     for ours, torchs in zip(found, ratios(name, a, torch.linalg), strict=True):
-        assert_as_good_as_torch(ours, max(torchs, floor))
+        assert_as_good_as_torch(ours, torchs)
     return row

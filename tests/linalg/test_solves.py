@@ -12,7 +12,6 @@ import finegemm as fg
 from finegemm.reference import residuals
 
 SWITCH = False, True
-FEW_ROUNDINGS = 0.06  # a ratio below this is luck, for a side of 50
 
 
 def assert_close(ours, torchs):
@@ -133,8 +132,7 @@ def test_inverses_determinants_and_least_squares_on_lapacks_matrices(device, mon
     factor = torch.linalg.cholesky(square)
     inverses = fg.linalg.cholesky_inverse(factor, **where), torch.cholesky_inverse(factor)
     assert torch.equal(inverses[0], inverses[0].mH)
-    ours, torchs = (residuals.inverse_ratio(square, x) for x in inverses)
-    assert_as_good_as_torch(ours, max(torchs, FEW_ROUNDINGS))
+    assert_as_good_as_torch(*(residuals.inverse_ratio(square, x) for x in inverses))
 
     wide = a.to(torch.promote_types(dtype, FP64))
     error = 30 * torch.finfo(dtype).eps * torch.linalg.cond(wide / wide.abs().max(), 1).item()
@@ -145,8 +143,7 @@ def test_inverses_determinants_and_least_squares_on_lapacks_matrices(device, mon
         a = matrix(kind, *shape, dtype, device)
         b = a @ matrix("random", shape[1], 3, dtype, device)
         solutions = fg.linalg.lstsq(a, b, driver="gels", **where)[0], torch.linalg.lstsq(a, b, driver="gels")[0]
-        ours, torchs = (residuals.solve_ratio(a, x, b) / max(shape) for x in solutions)
-        assert_as_good_as_torch(ours, max(torchs, FEW_ROUNDINGS))
+        assert_as_good_as_torch(*(residuals.solve_ratio(a, x, b) / max(shape) for x in solutions))
 
 
 @pytest.mark.parametrize("parts", [1, 3])

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lapack import DTYPES, assert_same_error, halve_early, on
-from spectra import FLOORS, KINDS, check, matrix
+from spectra import KINDS, check, matrix
 from support import FP32, FP64, routed, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,7 +36,7 @@ def as_by_default(a):
 @pytest.mark.parametrize("kind", KINDS)
 def test_lapacks_matrices_and_hard_spectra(device, name, dtype, kind):
     a = matrix(kind, 100, 100, dtype, device, name == "eigh")
-    row = check(name, a, FLOORS.get(kind, 0), **on(device, 2))
+    row = check(name, a, **on(device, 2))
     assert ("diagonal" if torch.equal(a, a.diag().diag()) else "1 split") in row.kernel
 
 
@@ -54,9 +54,9 @@ def test_subproblems_are_split_in_turn(device, monkeypatch, kind):
     a = matrix(kind, 400, 400, FP64, device, hermitian=True)
     found = spectral.eigh(job := as_by_default(a), a, "L")
     assert 3 <= int(job.route.split()[0]) <= 5
-    assert int(job.route.split()[-1]) <= 140
+    assert int(job.route.removesuffix(", refined").split()[-1]) <= 140
     ours, torchs = (residuals.eigh_ratios(a, *x) for x in (found, torch.linalg.eigh(a)))
-    assert all(x <= 3 * max(y, FLOORS.get(kind, 0)) for x, y in zip(ours, torchs, strict=True))
+    assert all(x <= 3 * y for x, y in zip(ours, torchs, strict=True))
 
 
 @pytest.mark.parametrize("kind", ["geometric", "clustered", "ones"])
@@ -64,9 +64,28 @@ def test_a_crowded_spectrum_goes_to_torch_before_any_product(device, monkeypatch
     monkeypatch.setattr(config, "LARGEST_LEAF", 140)
     monkeypatch.setattr(polar, "halley_step", None)
     a = matrix(kind, 400, 400, FP64, device, hermitian=True)
+    a /= 2 ** math.frexp(a.abs().max())[1]  # as torch then gets it
     found = spectral.eigh(job := as_by_default(a), a, "L")
     assert job.route == "one leaf"
+    values, vectors = torch.linalg.eigh(a)
+    values, order = values.sort(stable=True)
+    assert all(map(torch.equal, found, (values, vectors[:, order])))
+
+
+def test_a_leafs_eigenvalues_are_sorted(device, monkeypatch):
+    torchs = torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda a: [x.flip(-1) for x in torchs(a)])
+    found = fg.linalg.eigh(a := matrix("random", 20, 20, FP64, device, hermitian=True), emulate="always")
+    assert (found.eigenvalues.diff() > 0).all()
     assert max(residuals.eigh_ratios(a, *found)) < 3
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("kind", "is_refined"), [("random", False), ("wilkinson", True)])
+def test_only_a_high_residual_is_refined(device, monkeypatch, name, kind, is_refined):
+    monkeypatch.setattr(config, "POLISHED_RATIO", 0.3)  # ratios fall as the side grows
+    row = check(name, matrix(kind, 100, 100, FP64, device, name == "eigh"), **on(device, 3))
+    assert ("refined" in row.kernel) == is_refined
 
 
 @pytest.mark.parametrize("width", [0.5, 3])

@@ -27,6 +27,13 @@ def scale(matrix: Spread, factor: float) -> None:
         share.mul_(factor)
 
 
+def add(target: Spread, term: Spread, factor: float = 1) -> Spread:
+    """In place."""
+    for share, other in together(target, term):
+        share.add_(other, alpha=factor)
+    return target
+
+
 class Algebra:
     def __init__(self, job: Job) -> None:
         self.job, self.team = job, job.team
@@ -98,6 +105,12 @@ class Algebra:
             start += source.cyclic.columns
         return result
 
+    def side_by_side(self, left: Spread, right: Spread) -> Spread:
+        count = left.cyclic.columns + right.cyclic.columns
+        if self.team.size == 1:
+            return left._replace(cyclic=self.cyclic(count), shares={0: torch.cat([left.shares[0], right.shares[0]], 1)})
+        return self.columns([left, right], torch.arange(count, device="cpu"))
+
     def norms(self, matrix: Spread, order: float = 2) -> Tensor:
         """Of the columns, on the host."""
         norms = {part: torch.linalg.vector_norm(share, order, 0) for part, share in matrix.shares.items()}
@@ -110,10 +123,11 @@ class Algebra:
     def is_diagonal(self, matrix: Spread) -> bool:
         return bool((self.norms(matrix, 0) == (self.diagonal(matrix) != 0)).all())
 
-    def add_to_diagonal(self, matrix: Spread, value: float) -> None:
+    def add_to_diagonal(self, matrix: Spread, value: float | Tensor) -> None:
         for span in matrix.cyclic.spans(min(matrix.rows, matrix.cyclic.columns)):
             if span.owner in matrix.shares:
-                matrix.view(span).diagonal(-span.first).add_(value)
+                own = matrix.view(span).diagonal(-span.first)
+                own.add_(value[span.first : span.end].to(own.device) if isinstance(value, Tensor) else value)
 
     def mirror(self, matrix: Spread) -> None:
         """Makes it Hermitian, from its lower triangle."""
@@ -159,12 +173,22 @@ class Algebra:
         return result
 
     def gram_of_lower(self, lower: Spread) -> Spread:
-        """lower.mH @ lower, which has zeros above its diagonal."""
+        """lower.mH @ lower, which has zeros above its diagonal, and is changed for a while.
+
+        The diagonal's terms come last, since every term after a dominant one would round at its size.
+        """
+        diagonal = diagonal_of(self.team, lower).clone()
+        self.add_to_diagonal(lower, -diagonal)
         if self.team.size > 1:
-            return self.hermitian_inner(lower, lower)
-        result = self.blank(lower.rows, lower.rows).map(Tensor.zero_)
-        triangles.subtract_gram(self.job.updates[0], lower.shares[0], result.shares[0])
-        self.mirror(result.map(Tensor.neg_))
+            result = self.hermitian_inner(lower, lower)
+        else:
+            result = self.blank(lower.rows, lower.rows).map(Tensor.zero_)
+            triangles.subtract_gram(self.job.updates[0], lower.shares[0], result.shares[0])
+            result.map(Tensor.neg_)
+        self.add_to_diagonal(lower, diagonal)
+        for share, terms in together(result, lower):
+            share.addcmul_(diagonal.conj().to(share.device)[:, None], terms)
+        self.mirror(result)
         return result
 
     def times(self, a: Spread, b: Spread) -> Spread:

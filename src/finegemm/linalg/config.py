@@ -43,6 +43,7 @@ LANCZOS_STEPS, POLAR_LANCZOS_STEPS = 48, 16  # to choose a shift, and to bound t
 MOST_WORK = 0.4  # of a split's two subproblems, as a share of the whole's; 0.25 at best
 NARROWEST = 2e-4  # of the spectrum's width: the middle half of the eigenvalues can then be parted in three zooms
 COUPLING = 2.0  # the most that a deflation drops, in sqrt(n) eps |A|. On a CPU, rounding leaves about 0.3.
+POLISHED_RATIO = 0.02  # LAPACK's, for the residual of eigh or svd, above which a step of refinement follows
 LARGEST_LEAF = 6144  # side up to which torch solves a subproblem of eigh or svd
 LARGEST_JACOBI = 512  # side up to which torch's eigh may use Jacobi's method
 SMALLEST_SPLIT = 32  # side below which eigh and svd are one leaf, whatever the settings say

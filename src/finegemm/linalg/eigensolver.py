@@ -27,7 +27,7 @@ NEARLY_SIGN = 1e-3  # from where squaring the filter is cheaper than a Halley st
 UNDERSAMPLING = 0.98  # a basis for all of the filter's range would be badly conditioned
 LEAST_PROGRESS = 1 / 8  # a subproblem that is not smaller by this share is a leaf
 
-Pairs = tuple[Tensor, Spread]  # the eigenvalues in rising order, on the host, and the eigenvectors
+Pairs = tuple[Tensor, Spread]  # the eigenvalues, on the host and in any order, and the eigenvectors
 
 
 def _radius(density: Density, shift: Tensor) -> Tensor:
@@ -67,13 +67,13 @@ class Eigensolver:
     def __init__(self, algebra: Algebra, insists: bool) -> None:
         self._algebra, self._insists = algebra, insists
         self._norm = 0.0  # of the whole matrix, estimated
-        self._splits, self._largest_leaf = 0, 0
+        self.splits, self._largest_leaf = 0, 0
 
     @property
     def route(self) -> str:
-        if not self._splits:
+        if not self.splits:
             return "one leaf"
-        return f"{self._splits} split{'s' * (self._splits > 1)}, leaves of up to {self._largest_leaf}"
+        return f"{self.splits} split{'s' * (self.splits > 1)}, leaves of up to {self._largest_leaf}"
 
     def solve(self, a: Spread) -> Pairs:
         return self._pairs(a, self._insists or _pays(a))
@@ -83,17 +83,14 @@ class Eigensolver:
 
     def _leaf(self, a: Spread) -> Pairs:
         algebra, self._largest_leaf = self._algebra, max(self._largest_leaf, a.rows)
-        whole = algebra.gathered(a)
-        values, found = torch.linalg.eigh(widened(whole))
-        values, order = algebra.team.agreed(values.to(a.dtype.to_real())).cpu().sort(stable=True)  # cuSOLVER may not
-        del whole
-        return values, algebra.columns([algebra.scattered(found.to(a.dtype))], order)
+        values, found = torch.linalg.eigh(widened(algebra.gathered(a)))
+        return algebra.team.agreed(values.to(a.dtype.to_real())).cpu(), algebra.scattered(found.to(a.dtype))
 
     def _pairs(self, a: Spread, splits: bool) -> Pairs:
         algebra, side = self._algebra, a.rows
         if not (splits and side >= config.SMALLEST_SPLIT and (bases := self._bases(a))):
             return self._leaf(a)
-        self._splits += 1
+        self.splits += 1
         upper, lower = bases
         image = algebra.inner(a, lower)
         coupling, block = algebra.inner(upper, image), algebra.hermitian_inner(lower, image)
@@ -103,12 +100,11 @@ class Eigensolver:
         done, left = (mask.nonzero()[:, 0] for mask in (deflates, ~deflates))
         mixtures = algebra.times(lower, algebra.columns([ritz], left))
         found = algebra.times(lower, algebra.columns([ritz], done))
-        upper = algebra.columns([mixtures, upper], torch.arange(side - len(done), device="cpu"))
+        upper = algebra.side_by_side(mixtures, upper)
         del coupling, block, ritz, lower, mixtures
 
         more, ritz = self._subproblem(algebra.hermitian_inner(upper, algebra.inner(a, upper)), side)
-        values, order = torch.cat([values[done], more]).sort(stable=True)
-        return values, algebra.columns([found, algebra.times(upper, ritz)], order)
+        return torch.cat([values[done], more]), algebra.side_by_side(found, algebra.times(upper, ritz))
 
     def _are_negligible(self, couplings: Tensor, side: int) -> Tensor:
         """Most Ritz vectors are eigenvectors, so the median coupling shows how much rounding has left."""

@@ -9,7 +9,7 @@ import math
 import torch
 
 from finegemm.linalg import config
-from finegemm.linalg.algebra import Algebra, scale, together
+from finegemm.linalg.algebra import Algebra, add, scale, together
 from finegemm.linalg.density import density_of
 from finegemm.linalg.spread import Spread
 
@@ -44,8 +44,7 @@ def halley_step(algebra: Algebra, x: Spread, gram: Spread, least: float, hermiti
 
 def perturb(algebra: Algebra, x: Spread) -> None:
     """By as much as rounding would, for a norm near 1. No step could part equal eigenvalues, or lift a zero."""
-    for share, noise in together(x, algebra.random(x.rows, x.rows)):
-        share.add_(noise, alpha=torch.finfo(x.dtype).eps / 2 / math.sqrt(x.rows))
+    add(x, algebra.random(x.rows, x.rows), torch.finfo(x.dtype).eps / 2 / math.sqrt(x.rows))
 
 
 def _distance_from_identity(algebra: Algebra, gram: Spread) -> float:
@@ -66,8 +65,7 @@ def to_polar_factor(algebra: Algebra, x: Spread) -> int | None:
             break
         if distance <= NEARLY_UNITARY:
             algebra.add_to_diagonal(gram, -1)
-            for share, excess in together(x, algebra.inner(gram, x)):
-                share.sub_(excess, alpha=0.5)
+            add(x, algebra.inner(gram, x), -0.5)
             if distance <= last:
                 return step
             continue

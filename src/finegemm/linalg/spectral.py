@@ -11,6 +11,7 @@ from finegemm.linalg import band, config, polar
 from finegemm.linalg.algebra import Algebra, scale, together
 from finegemm.linalg.eigensolver import Eigensolver, widened
 from finegemm.linalg.job import Job
+from finegemm.linalg.polishing import polish
 from finegemm.linalg.spread import Spread
 
 NOT_CONVERGED, NOT_FINITE = 1, -4  # LAPACK's info. Only the SVD has the second.
@@ -37,25 +38,28 @@ def _values(job: Job, values: Tensor, powers: tuple[float, float], like: Tensor)
     return job.team.replicated((values * powers[0] * powers[1]).to(job.team.home), like)
 
 
-def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, Spread | None]:
+def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool, polishes: bool = False) -> tuple[Tensor, Spread | None]:
     """It may overwrite the matrix."""
-    job = algebra.job
+    job, found = algebra.job, None
     if algebra.is_diagonal(a):
-        job.route, (values, order) = "diagonal", algebra.diagonal(a).real.sort(stable=True)
-        return values, algebra.columns([algebra.identity(a.rows, a.rows)], order) if vectors else None
-    if not vectors:
-        return band.eigenvalues(job, a), None
-    solver = Eigensolver(algebra, insists=job.team.size > 1 or job.settings.emulate == "always")
-    pairs = solver.solve(a)
-    job.route = solver.route
-    return pairs
+        job.route, values = "diagonal", algebra.diagonal(a).real
+        found = algebra.identity(a.rows, a.rows) if vectors else None
+    elif vectors:
+        solver = Eigensolver(algebra, insists=job.team.size > 1 or job.settings.emulate == "always")
+        values, found = solver.solve(a)
+        job.route = solver.route
+        values = polish(algebra, a, found, values, found) if polishes and solver.splits else values
+    else:
+        values = band.eigenvalues(job, a)
+    values, order = values.sort(stable=True)  # even cuSOLVER's may be out of order by a rounding
+    return values, found and algebra.columns([found], order)
 
 
 def _eigh(job: Job, a: Tensor, triangle: str, vectors: bool) -> tuple[Tensor, ...]:
     algebra = Algebra(job)
     algebra.mirror(matrix := algebra.spread(a, adjoint=triangle.upper() == "U"))
     powers = _normalize(algebra, matrix, "linalg.eigh", NOT_CONVERGED)
-    values, found = _eigenpairs(algebra, matrix, vectors)
+    values, found = _eigenpairs(algebra, matrix, vectors, polishes=True)
     return _values(job, values, powers, a), *([job.team.collect(found, a)] if found else [])
 
 
@@ -67,18 +71,22 @@ def eigvalsh(job: Job, a: Tensor, UPLO: str) -> tuple[Tensor, ...]:  # noqa: N80
     return _eigh(job, a, UPLO, vectors=False)
 
 
-def _diagonalized(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Spread, Tensor, Spread | None]:
-    """W, D and V for A = W V D V^H, where W and V are unitary and D is diagonal."""
+def _diagonalized(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, list[Spread]]:
+    """The diagonal D for which A = U D V^H, and the unitary U and V if wanted."""
     if algebra.is_diagonal(a):
         algebra.job.route = "diagonal"
-        return (eye := algebra.identity(a.rows, a.rows)), algebra.diagonal(a), eye if vectors else None
+        return algebra.diagonal(a), [algebra.identity(a.rows, a.rows)] * 2 if vectors else []
     unitary = a.map(torch.clone)
     if (steps := polar.to_polar_factor(algebra, unitary)) is None:
         _fail("linalg.svd", NOT_CONVERGED)
     algebra.symmetrize(hermitian := algebra.inner(unitary, a))
-    pairs = _eigenpairs(algebra, hermitian, vectors)
+    values, v = _eigenpairs(algebra, hermitian, vectors)
     algebra.job.route = f"{steps} polar steps, {algebra.job.route}"
-    return unitary, *pairs
+    if not v:
+        return values, []
+    u = algebra.times(unitary, v)
+    del unitary, hermitian
+    return polish(algebra, a, u, values, v), [u, v]
 
 
 def _square_svd(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, list[Spread]]:
@@ -88,12 +96,11 @@ def _square_svd(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, lis
         algebra.job.route = "one leaf"
         bases = [algebra.scattered(x.to(a.dtype)) for x in (left, right.mH.resolve_conj())]
         return algebra.team.agreed(values.to(a.dtype.to_real())).cpu(), bases
-    unitary, signed, v = _diagonalized(algebra, a, vectors)
+    signed, bases = _diagonalized(algebra, a, vectors)
     values, order = signed.abs().sort(descending=True, stable=True)  # rounding may leave the smallest negative
-    if not v:
+    if not vectors:
         return values, []
-    v = algebra.columns([v], order)
-    u, signs = algebra.times(unitary, v), signed[order].sgn().where(values > 0, 1)
+    (u, v), signs = (algebra.columns([basis], order) for basis in bases), signed[order].sgn().where(values > 0, 1)
     for part, share in u.shares.items():
         share.mul_(signs[u.cyclic.owned(part, signs.device)].to(share.device))
     return values, [u, v]

@@ -1,0 +1,74 @@
+"""One step of iterative refinement for A = U S V^H, after Ogita and Aishima. For eigenvectors, U is V.
+
+Our splits spread their rounding over all entries. That shows in LAPACK's ratio where a few entries or vectors carry the
+norm, as in a sparse or graded matrix, and at small sizes. The step is taken only if that ratio is estimated high.
+"""
+
+import torch
+from torch import Tensor
+
+from finegemm.linalg import config
+from finegemm.linalg.algebra import Algebra, add, scale
+from finegemm.linalg.spread import Spread
+from finegemm.linalg.system import System
+
+PROBES = 16
+
+
+def _is_accurate(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> bool:
+    """Random vectors point to the worst columns of A - U S V^H, and those are measured."""
+    team, settings, generator = algebra.team, algebra.job.settings, algebra.generator(next(iter(a.shares)))
+
+    def error_times(x: Tensor, adjoint: bool) -> Tensor:
+        left, right = (v, u) if adjoint else (u, v)
+        scaled = System(team, right, True, settings).times(x) * values.to(x.device)[:, None]
+        return System(team, a, adjoint, settings).times(x) - System(team, left, False, settings).times(scaled)
+
+    x = team.agreed(torch.randn(a.rows, PROBES, dtype=a.dtype, device=team.home, generator=generator))
+    worst = team.agreed(torch.linalg.vector_norm(error_times(x, True), dim=1).topk(PROBES).indices)
+    error = team.agreed(error_times(x.zero_().scatter_(0, worst[None], 1), False).abs().sum(0).max())
+    return error.item() <= config.POLISHED_RATIO * a.rows * torch.finfo(a.dtype).eps * algebra.norms(a, 1).max().item()
+
+
+def _residual(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> Spread:
+    """U^H (A V - U S)."""
+    image = algebra.times(a, v)
+    for part, share in image.shares.items():
+        share.addcmul_(u.shares[part], values[u.cyclic.owned(part, values.device)].to(share.device), value=-1)
+    return algebra.inner(u, image)
+
+
+def _to_angles(couplings: Spread, values: Tensor, sign: int) -> None:
+    """Divides entry (i, j) by s_j + sign s_i. A pair whose angle would be too large for one step is not turned."""
+    most = torch.finfo(values.dtype).eps ** 0.25 / couplings.rows**0.5
+    for span in couplings.cyclic.spans():
+        if span.owner in couplings.shares:
+            view = couplings.view(span)
+            here = values.to(view.device)
+            view.div_(here[span.first : span.end] + sign * here[:, None])
+            view.masked_fill_(~(view.abs() < most), 0)
+
+
+def polish(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> Tensor:
+    """Changes U and V in place, and gives the values, on the host. They may have any sign and order."""
+    if _is_accurate(algebra, a, u, values, v):
+        return values
+    algebra.job.route += ", refined"
+    common, opposite = _residual(algebra, a, u, values, v), None
+    if u is not v:  # the mean of both sides' residuals is, to first order, that of orthonormal bases
+        scale(add(common, algebra.adjoint(_residual(algebra, algebra.adjoint(a), v, values, u))), 0.5)
+        opposite = common.map(torch.clone)
+    algebra.symmetrize(common)  # the Hermitian part turns U and V alike, and the rest turns them apart
+    better = values + algebra.diagonal(common).real
+    if opposite:
+        _to_angles(add(opposite, common, -1), values, 1)
+    _to_angles(common, values, -1)
+    if opposite:
+        add(u, algebra.times(u, add(common.map(torch.clone), opposite)))
+        add(common, opposite, -1)
+    add(v, algebra.times(v, common))
+    del common, opposite
+    for basis in (v,) if u is v else (u, v):
+        algebra.add_to_diagonal(excess := algebra.hermitian_inner(basis, basis), -1)
+        add(basis, algebra.times(basis, excess), -0.5)  # a Newton-Schulz step
+    return better
