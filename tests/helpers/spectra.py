@@ -78,3 +78,18 @@ def check(name, a, **where):
     for ours, torchs in zip(found, ratios(name, a, torch.linalg), strict=True):
         assert_as_good_as_torch(ours, torchs)
     return row
+
+
+def check_values(a, **where):
+    """Of eigvalsh. Gives the monitor's row.
+
+    The reference is eigh's values, corrected by their residuals' Rayleigh quotients, which round far less.
+    """
+    before, wide = a.clone(), a.to(torch.promote_types(a.dtype, FP64))
+    values, vectors = torch.linalg.eigh(wide)
+    exact = (values + torch.linalg.vecdot(vectors, wide @ vectors - vectors * values, dim=0).real).sort().values
+    found, (row,) = routed(lambda: fg.linalg.eigvalsh(a, **where))
+    assert same_bits(a, before)
+    assert (found.diff() >= 0).all()
+    assert_as_good_as_torch(*(residuals.values_ratio(x, exact) for x in (found, torch.linalg.eigvalsh(a))))
+    return row

@@ -11,8 +11,10 @@ from lapack import DTYPES, KINDS, ROUTINES, assert_same_error, check, draws, mat
 from support import FP32, FP64, LAYOUTS, laid_out, routed, same_bits
 
 import finegemm as fg
-from finegemm.linalg import config, placement
+from finegemm.linalg import config, placement, updates
 from finegemm.linalg.spread import BlockCyclic
+from finegemm.ops.emulation.cost import Shape
+from finegemm.ops.emulation.devices import H100
 
 
 @pytest.mark.parametrize("name", ROUTINES)
@@ -35,6 +37,12 @@ def test_edges_of_subpanels_and_blocks_with_emulated_updates(device, name, dtype
     a = matrix("random", side, side, dtype, device, name == "cholesky")
     row = check(name, a, devices=[device] * parts, emulate="always")
     assert side <= 256 or row.moduli >= (15 if dtype.to_real() == FP64 else 7)
+
+
+@pytest.mark.parametrize("columns", [4096, 4200, 6144, 9000])
+def test_an_update_is_emulated_whatever_its_last_piece_would_hold(columns):
+    pieces = updates.pieces_for(Shape(4608, columns, 4392, 8), 15, 6 << 30, H100, updates.MOST_COLUMNS)
+    assert -columns % pieces.columns < 512
 
 
 @pytest.mark.parametrize("name", ROUTINES)

@@ -101,6 +101,7 @@ def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
         ("eigh", "random", FP64, (13001, 13001)),
         ("eigh", "even", FP32, (8200, 8200)),
         ("eigh", "repeated", FP64, (8200, 8200)),
+        ("eigh", "wilkinson", FP64, (8200, 8200)),
         ("svd", "random", FP64, (8200, 8200)),
         ("svd", "half rank", FP64, (5000, 4100)),
         ("svd", "geometric", torch.complex64, (2100, 3000)),
@@ -110,7 +111,16 @@ def test_eigenvalues_and_singular_values(hopper, name, kind, dtype, shape):
     row = spectra.check(name, spectra.matrix(kind, *shape, dtype, hopper, name == "eigh"))
     assert ("polar steps" if name == "svd" else "split") in row.kernel
     if kind == "random":  # or too little was deflated
+        assert "refined" not in row.kernel
         assert int(row.kernel.partition("up to ")[2].split(",")[0]) <= config.LARGEST_LEAF
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "side"),
+    [("random", FP64, 8201), ("geometric", FP64, 6200), ("even", FP32, 6200), ("random", torch.complex64, 6200)],
+)
+def test_eigenvalues_alone(hopper, kind, dtype, side):
+    assert "band" in spectra.check_values(spectra.matrix(kind, side, side, dtype, hopper, hermitian=True)).kernel
 
 
 def test_eigh_holds_five_matrices_and_the_workspace(hopper):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lapack import DTYPES, assert_same_error, halve_early, on
-from spectra import KINDS, check, matrix
+from spectra import KINDS, check, check_values, matrix
 from support import FP32, FP64, routed, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -115,6 +115,22 @@ def test_values_alone_are_the_known_ones(device, shape):
     values = torch.cat([-values[:30], values.new_zeros(len(left) - 40), values[:10].flip(0)])
     vectors = torch.linalg.qr(matrix("random", len(left), len(left), FP64, device)).Q
     assert residuals.values_ratio(fg.linalg.eigvalsh(vectors * values @ vectors.mT, **on(device, 3)), values) < 1
+
+
+@pytest.mark.rotating(every=4)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_eigvalsh_on_lapacks_matrices_and_hard_spectra(device, dtype, kind):
+    check_values(matrix(kind, 200, 200, dtype, device, hermitian=True), **on(device, 2))
+
+
+@pytest.mark.parametrize("dtype", [FP32, torch.complex128])
+@pytest.mark.parametrize(("side", "parts"), [(2, 3), (64, 2), (65, 1), (66, 4), (128, 2), (129, 1), (193, 3)])
+def test_eigvalsh_at_the_edges_of_the_band(device, dtype, side, parts):
+    a = matrix("random", side, side, dtype, device, hermitian=True)
+    found, (row,) = routed(lambda: fg.linalg.eigvalsh(a.triu(), "U", **on(device, parts)))
+    assert row.kernel.startswith("a band of 64")
+    assert residuals.values_ratio(found, torch.linalg.eigvalsh(a.to(torch.complex128))) < 2
 
 
 @pytest.mark.parametrize("triangle", ["L", "U", "u"])

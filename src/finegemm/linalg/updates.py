@@ -35,6 +35,15 @@ def pieces_for(shape: Shape, moduli: int, room: int, rates: Rates | None, widest
     return fitting if seconds < cost.native_seconds(shape, rates) else None
 
 
+def _reflect_a_few(v: Tensor, t: Tensor, columns: Tensor) -> None:
+    """The terms of V's ones come last, as in LAPACK. Every term after a dominant one would round at its size."""
+    width = len(t)
+    square, top, rest = v[:width].tril(-1), columns[:width], columns[width:]
+    weights = t @ (square.mH @ top).addmm_(v[width:].mH, rest).add_(top)
+    top.sub_((square @ weights).add_(weights))
+    rest.addmm_(v[width:], weights, alpha=-1)
+
+
 class Updates:
     """For one part. `colocated` parts divide its device's workspace, and `taken` bytes of its share are in use.
 
@@ -132,6 +141,9 @@ class Updates:
 
     def reflect(self, v: Tensor, t: Tensor, columns: Tensor) -> None:
         """columns = (I - V T V^H) columns. The guard would refuse the triangles, T and V's top, for their zeros."""
+        if columns.shape[1] <= config.FEW_COLUMNS:
+            _reflect_a_few(v, t, columns)
+            return
         most = self.columns_at_a_time(2 * len(t))
         most = min(most, MOST_COLUMNS) if columns.is_complex() else most  # which bounds the copies
         for some in columns.split(most, 1) if columns.shape[1] > most else (columns,):

@@ -1,0 +1,57 @@
+"""A back end's triangular solves and eigenvalues of a band, by themselves."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from lapack import DTYPES
+from spectra import matrix
+from support import FP64, same_bits
+
+from finegemm import backends
+from finegemm.backends.panels import BANDWIDTH
+from finegemm.base import options
+from finegemm.reference import residuals
+
+
+def kernels_for(dtype, device, **changes):
+    settings = options.current(changes)
+    return backends.choose(settings.backend, device).panel_kernels(dtype, device, settings)
+
+
+def band_of(a):
+    return torch.stack([torch.cat([a.diagonal(-d), a.new_zeros(min(d, len(a)))]) for d in range(BANDWIDTH + 1)], 1)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("side", "count"), [(1, 1), (65, 3), (256, 70), (5, 0)])
+def test_a_triangular_solve_in_any_strides(device, dtype, side, count):
+    a = torch.randn(side, side, dtype=dtype) / side + 2 * torch.randn(side, dtype=dtype).sgn().diag()
+    for upper, unit, adjoint in itertools.product((False, True), repeat=3):
+        half, whole = a.triu() if upper != adjoint else a.tril(), torch.randn(side, count + 3, dtype=dtype)
+        given, found = half.where(half != 0, math.nan).to(device), whole.to(device, copy=True)
+        kernels_for(dtype, device).solve(given.mH if adjoint else given, upper, unit, found[:, 1:-2])
+        expected, triangle = whole.to(torch.complex128, copy=True), (half.mH if adjoint else half).to(torch.complex128)
+        expected[:, 1:-2] = torch.linalg.solve_triangular(triangle, expected[:, 1:-2], upper=upper, unitriangular=unit)
+        assert (found.cpu() - expected).abs().max() <= 20 * torch.finfo(dtype).eps * expected.abs().max()
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("side", [1, 2, 3, 64, 66, 131, 300])
+def test_a_bands_eigenvalues(device, dtype, side):
+    a = matrix("random", side, side, dtype, "cpu", hermitian=True).tril().triu(-BANDWIDTH)
+    found = kernels_for(dtype, device).band_eigenvalues(band_of(a).to(device)).cpu()
+    assert found.dtype == dtype.to_real()
+    assert (found.diff() >= 0).all()
+    assert residuals.values_ratio(found, torch.linalg.eigvalsh(a.to(torch.complex128))) < 2
+
+
+@pytest.mark.parametrize(("dtype", "side"), [(FP64, 5001), (torch.complex128, 2050)])
+def test_a_long_band_has_the_same_bits_however_many_sweeps_run_at_once(hopper, dtype, side):
+    band = band_of(matrix("random", side, side, dtype, hopper, hermitian=True))
+    found = [kernels_for(dtype, hopper, num_sms=sms).band_eigenvalues(band) for sms in (0, 0, 7)]
+    assert all(same_bits(x, found[0]) for x in found[1:])
+    assert residuals.values_ratio(found[0], kernels_for(dtype, hopper, backend="torch").band_eigenvalues(band)) < 0.1
