@@ -49,6 +49,17 @@ def _to_angles(couplings: Spread, values: Tensor, sign: int) -> None:
             view.masked_fill_(~(view.abs() < most), 0)
 
 
+def _with_largest_fitted(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> Tensor:
+    """A sum of like terms rounds with a bias, as A v does for a dominant v. Here its term first cancels in A itself."""
+    largest = values.abs().topk(PROBES).indices
+    left, right = (algebra.columns([basis], largest) for basis in (u, v))
+    scaled = algebra.adjoint(right).map(lambda share: share * values[largest, None].to(share.device))
+    excess = add(algebra.times(left, scaled), a, -1)
+    return values.index_add(
+        0, largest, algebra.diagonal(algebra.inner(left, algebra.times(excess, right))).real, alpha=-1
+    )
+
+
 def polish(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> Tensor:
     """Changes U and V in place, and gives the values, on the host. They may have any sign and order."""
     if _is_accurate(algebra, a, u, values, v):
@@ -71,4 +82,5 @@ def polish(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) ->
     for basis in (v,) if u is v else (u, v):
         algebra.add_to_diagonal(excess := algebra.hermitian_inner(basis, basis), -1)
         add(basis, algebra.times(basis, excess), -0.5)  # a Newton-Schulz step
-    return better
+        del excess
+    return _with_largest_fitted(algebra, a, u, better, v)
