@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lapack import DTYPES, assert_same_error, halve_early, on
-from spectra import FLOORS, KINDS, check, matrix
+from spectra import KINDS, check, check_values, matrix
 from support import FP32, FP64, routed, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,7 +36,7 @@ def as_by_default(a):
 @pytest.mark.parametrize("kind", KINDS)
 def test_lapacks_matrices_and_hard_spectra(device, name, dtype, kind):
     a = matrix(kind, 100, 100, dtype, device, name == "eigh")
-    row = check(name, a, FLOORS.get(kind, 0), **on(device, 2))
+    row = check(name, a, **on(device, 2))
     assert ("diagonal" if torch.equal(a, a.diag().diag()) else "1 split") in row.kernel
 
 
@@ -54,9 +54,9 @@ def test_subproblems_are_split_in_turn(device, monkeypatch, kind):
     a = matrix(kind, 400, 400, FP64, device, hermitian=True)
     found = spectral.eigh(job := as_by_default(a), a, "L")
     assert 3 <= int(job.route.split()[0]) <= 5
-    assert int(job.route.split()[-1]) <= 140
+    assert int(job.route.removesuffix(", refined").split()[-1]) <= 140
     ours, torchs = (residuals.eigh_ratios(a, *x) for x in (found, torch.linalg.eigh(a)))
-    assert all(x <= 3 * max(y, FLOORS.get(kind, 0)) for x, y in zip(ours, torchs, strict=True))
+    assert all(x <= 3 * y for x, y in zip(ours, torchs, strict=True))
 
 
 @pytest.mark.parametrize("kind", ["geometric", "clustered", "ones"])
@@ -64,9 +64,28 @@ def test_a_crowded_spectrum_goes_to_torch_before_any_product(device, monkeypatch
     monkeypatch.setattr(config, "LARGEST_LEAF", 140)
     monkeypatch.setattr(polar, "halley_step", None)
     a = matrix(kind, 400, 400, FP64, device, hermitian=True)
+    a /= 2 ** math.frexp(a.abs().max())[1]  # as torch then gets it
     found = spectral.eigh(job := as_by_default(a), a, "L")
     assert job.route == "one leaf"
+    values, vectors = torch.linalg.eigh(a)
+    values, order = values.sort(stable=True)
+    assert all(map(torch.equal, found, (values, vectors[:, order])))
+
+
+def test_a_leafs_eigenvalues_are_sorted(device, monkeypatch):
+    torchs = torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda a: [x.flip(-1) for x in torchs(a)])
+    found = fg.linalg.eigh(a := matrix("random", 20, 20, FP64, device, hermitian=True), emulate="always")
+    assert (found.eigenvalues.diff() > 0).all()
     assert max(residuals.eigh_ratios(a, *found)) < 3
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("kind", "is_refined"), [("random", False), ("wilkinson", True)])
+def test_only_a_high_residual_is_refined(device, monkeypatch, name, kind, is_refined):
+    monkeypatch.setattr(config, "POLISHED_RATIO", 0.3)  # ratios fall as the side grows
+    row = check(name, matrix(kind, 100, 100, FP64, device, name == "eigh"), **on(device, 3))
+    assert ("refined" in row.kernel) == is_refined
 
 
 @pytest.mark.parametrize("width", [0.5, 3])
@@ -96,6 +115,22 @@ def test_values_alone_are_the_known_ones(device, shape):
     values = torch.cat([-values[:30], values.new_zeros(len(left) - 40), values[:10].flip(0)])
     vectors = torch.linalg.qr(matrix("random", len(left), len(left), FP64, device)).Q
     assert residuals.values_ratio(fg.linalg.eigvalsh(vectors * values @ vectors.mT, **on(device, 3)), values) < 1
+
+
+@pytest.mark.rotating(every=4)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_eigvalsh_on_lapacks_matrices_and_hard_spectra(device, dtype, kind):
+    check_values(matrix(kind, 200, 200, dtype, device, hermitian=True), **on(device, 2))
+
+
+@pytest.mark.parametrize("dtype", [FP32, torch.complex128])
+@pytest.mark.parametrize(("side", "parts"), [(2, 3), (64, 2), (65, 1), (66, 4), (128, 2), (129, 1), (193, 3)])
+def test_eigvalsh_at_the_edges_of_the_band(device, dtype, side, parts):
+    a = matrix("random", side, side, dtype, device, hermitian=True)
+    found, (row,) = routed(lambda: fg.linalg.eigvalsh(a.triu(), "U", **on(device, parts)))
+    assert row.kernel.startswith("a band of 64")
+    assert residuals.values_ratio(found, torch.linalg.eigvalsh(a.to(torch.complex128))) < 2
 
 
 @pytest.mark.parametrize("triangle", ["L", "U", "u"])
@@ -218,6 +253,7 @@ def test_eigh_holds_under_five_matrices_besides_its_input(monkeypatch):
     """With blocks that are as wide in proportion as those of n = 8192."""
     monkeypatch.setattr(config, "BLOCKS", {method: [(0, 32)] for method in config.BLOCKS})
     monkeypatch.setattr(config, "LEAF_TRIANGLE", 32)
+    monkeypatch.setattr(config, "SOLVED_TRIANGLE", 8)
     monkeypatch.setattr(config, "LARGEST_LEAF", 192)
     a = matrix("random", 256, 256, FP64, "cpu", hermitian=True)
     with PeakMemory() as memory:
