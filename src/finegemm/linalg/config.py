@@ -28,7 +28,7 @@ SMALLEST = {"lu_factor": 3072, "solve": 3072, "cholesky": 6144, "geqrf": 2048, "
 # The rest are estimates.
 SMALLEST |= {"lu": 3072, "slogdet": 3072, "inv": 4096, "lstsq": 4096, "cholesky_inverse": 4096}
 SMALLEST |= {"solve_triangular": 8192, "cholesky_solve": 8192, "lu_solve": 8192}
-SMALLEST |= {"eigh": 8192, "eigvalsh": 6144, "svd": 2048, "svdvals": 4096}
+SMALLEST |= {"eigh": 8192, "eigvalsh": 4096, "svd": 2048, "svdvals": 4096}
 SMALLEST_WITH_GRADIENT = {"cholesky": 4096, "cholesky_solve": 4096}  # their backward passes take far fewer flops
 SMALLEST_OF_ALL = min(SMALLEST.values())
 MANY_COLUMNS = 4096  # right-hand sides, from which a solve with given factors is mostly emulated products

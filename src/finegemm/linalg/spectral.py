@@ -49,8 +49,10 @@ def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool, polishes: bool = Fal
         values, found = solver.solve(a)
         job.route = solver.route
         values = polish(algebra, a, found, values, found) if polishes and solver.splits else values
-    else:
-        values = band.eigenvalues(job, a)
+    else:  # the reduction rounds in proportion to the norm, which is least around the mean
+        mean = algebra.diagonal(a).real.mean().item()
+        algebra.add_to_diagonal(a, -mean)
+        values = band.eigenvalues(job, a) + mean
     values, order = values.sort(stable=True)  # even cuSOLVER's may be out of order by a rounding
     return values, found and algebra.columns([found], order)
 

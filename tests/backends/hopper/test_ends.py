@@ -110,9 +110,10 @@ def test_a_prologue_gives_the_bits_of_a_ready_operand(hopper, monkeypatch, varia
 
 @pytest.mark.parametrize("kind", ["fp8", "fp8-row", "bf16", "mxfp4", "nvfp4", "int4-32z", "int8", "mxfp8"])
 def test_a_token_takes_one_launch(kind):
-    x, w = torch.empty(1, 4096, dtype=BF16), weights_of(kind, (1024, 4096), "cpu")
+    k = 4096 if kind in ("fp8", "fp8-row", "bf16") else 3072
+    x, w = torch.empty(1, k, dtype=BF16), weights_of(kind, (1024, k), "cpu")
     with cold_caches(), recording() as driver:
-        fg.matmul(x, w.mT, rms_norm=norm_for(4096, BF16, "cpu"), residual=x[:, :1024], backend="hopper")
+        fg.matmul(x, w.mT, rms_norm=norm_for(k, BF16, "cpu"), residual=x[:, :1024], backend="hopper")
     assert len(driver.launches) == 1
 
 

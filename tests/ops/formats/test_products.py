@@ -161,7 +161,7 @@ def test_every_code_with_every_extreme_scale(device, kind, dtype):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("m", [2, 70])
+@pytest.mark.parametrize("m", [2, 40, 70])
 @pytest.mark.parametrize("kind", [*WIDENED, "fp8-row"])
 def test_nan_shows_in_its_own_outputs_only(device, kind, m):
     k = round_up(288, group_of(kind))
@@ -171,7 +171,8 @@ def test_nan_shows_in_its_own_outputs_only(device, kind, m):
         w.scales[row, column, None].view(torch.uint8).fill_(255)
         expected[:, row * height : (row + 1) * height] = True
     if w.data.dtype == FP8:
-        w.data.view(torch.uint8)[40, 77], expected[:, 40] = 127, True
+        for row, column, code in (40, 77, 127), (33, 2, 255), (47, -1, 255):
+            w.data.view(torch.uint8)[row, column], expected[:, row] = code, True
     x[1, -1], expected[1] = torch.nan, True
     assert torch.equal(fg.matmul(x, w.mT).isnan(), expected)
 

@@ -9,7 +9,7 @@ from finegemm.backends.hopper.common.detours import Copies, can_tma_store
 from finegemm.backends.hopper.common.sources import divisor, structs
 from finegemm.backends.hopper.common.tensor_maps import can_map
 from finegemm.backends.hopper.gemm import ends
-from finegemm.backends.hopper.gemm.launch import launch_of
+from finegemm.backends.hopper.gemm.launch import has_powers_of_two, launch_of
 from finegemm.backends.hopper.gemm.planning import planner, sweeps
 from finegemm.backends.hopper.gemm.planning.config import Problem
 from finegemm.backends.hopper.gemm.planning.families import FP8_BY_ROW
@@ -49,6 +49,7 @@ def problem_of(job: Product, operation: str = "matmul") -> Problem:
         epilogue="gaps" if epilogue.gaps else "gated" if epilogue.activation else "",
         decoder=decoder_of(job.b.format) if widens else "",
         longest_step=min(map(_longest_step, weights)) if widens else 0,
+        powers_of_two=widens and has_powers_of_two(job.b),
     )
 
 

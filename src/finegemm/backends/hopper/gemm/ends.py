@@ -65,7 +65,8 @@ def with_prologue(job: Product, problem: Problem, plain: Config) -> tuple[Config
     # A kernel that left room for a second CTA still must.
     is_small = plain.variant.shared_bytes(plain.stages, plain.splits) <= shared_bytes_of(2) and not variant.decoder
     stages = variant.stages_within((shared_bytes_of(2) if is_small else SHARED_BYTES) - sum(parts), plain.splits)
-    if problem.m * staged * passes > MOST_VALUES or stages < planner.FEWEST_STAGES:
+    most = MOST_VALUES // 2 if variant.decoder else MOST_VALUES  # a 4-bit model 4096 wide is 3% faster apart
+    if problem.m * staged * passes > most or stages < planner.FEWEST_STAGES:
         return None
     _, of_spans, first_staged, _ = itertools.accumulate(parts, initial=variant.shared_bytes(stages, plain.splits))
     tokens = structs().Tokens(

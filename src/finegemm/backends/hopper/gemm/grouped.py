@@ -28,9 +28,9 @@ SWIZZLE = 8  # rows of cluster tiles in a swizzle group
 # Weights that only one cluster tile reads are evict-first. That costs 3% once the other operand or the result fills L2.
 # Padded groups do, and counts, which bound nothing, could.
 MASKED_STREAMING_ROWS = 32
-# Of a lone token's experts: what the memory delivers until the first tiles load, and the CTAs that ask for it.
-# Those of the second product start early only on the SMs that the first leaves free.
-WARM_UP_BYTES, WARMING_CTAS = 12 << 20, {"gated": 132, "": 32}
+# Of a lone token's second product: the weights that are prefetched, and the CTAs that ask for them. Only those start
+# early that find an SM free of the first product.
+WARM_UP_BYTES, WARMING_CTAS = 6 << 20, 32
 
 _counters: dict[tuple[int, ...], int] = {}
 _unused_counters = itertools.count()
@@ -45,11 +45,11 @@ def counter_for(device: int) -> int:
     return counter if counter < COUNTERS else -1
 
 
-def _warm_up(job: GroupedProduct, problem: Problem, config: Config) -> Any:
+def _warm_up(job: GroupedProduct, config: Config) -> Any:
     weights = job.product.b.data
-    rows = job.groups.length * weights.shape[1] * (1 + (problem.epilogue == "gated"))
+    rows = job.groups.length * weights.shape[1]
     lines = min(WARM_UP_BYTES // (rows * LINE_BYTES), ceil_div(weights.shape[2] * weights.dtype.itemsize, LINE_BYTES))
-    ctas = min(config.clusters * config.multicast_ctas, WARMING_CTAS[problem.epilogue])
+    ctas = min(config.clusters * config.multicast_ctas, WARMING_CTAS)
     return structs().WarmUp(
         rows=weights.shape[1], rows_per_cta=ceil_div(weights.shape[1], ctas), lines=divisor(max(lines, 1))
     )
@@ -71,7 +71,7 @@ def template(job: GroupedProduct, problem: Problem, config: Config, settings: Se
     p.raster.swizzle, p.raster.per_swizzle = divisor(SWIZZLE), divisor(SWIZZLE * p.across)
     p.clears = not job.product.epilogue.accumulate or bool(job.product.epilogue.bias) if job.cuts_k else job.clears_tail
     if job.groups.known_early:
-        p.warm_up, p.weights = _warm_up(job, problem, config), matrices(job.product.b.data)
+        p.warm_up, p.weights = _warm_up(job, config), matrices(job.product.b.data)
     return p
 
 

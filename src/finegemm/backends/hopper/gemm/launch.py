@@ -89,6 +89,13 @@ def _scales(operand: Operand, layout: Layout | None) -> Any:
     )
 
 
+def has_powers_of_two(weights: Operand) -> bool:
+    """As scales, in a type that the packed decoder of e4m3 reads."""
+    assert weights.scales
+    dtype = weights.scales.dtype
+    return dtype.itemsize == 1 or (dtype == torch.float32 and weights.format.power_of_two)
+
+
 def scaling(weights: Operand, variant: variants.Variant) -> tuple[Any, Any]:
     """Their Scales and their Widening."""
     scales = weights.scales
@@ -101,7 +108,7 @@ def scaling(weights: Operand, variant: variants.Variant) -> tuple[Any, Any]:
         groups=scales.shape[2],
         scale_type=scale_code(scales.dtype),
         size_shift=scales.dtype.itemsize.bit_length() - 1,
-        powers_of_two=scales.dtype.itemsize == 1 or (scales.dtype == torch.float32 and weights.format.power_of_two),
+        powers_of_two=has_powers_of_two(weights),
     )
 
 

@@ -16,6 +16,17 @@ static_assert(MOST_STAGES * 16 + CONSUMER_WARPS * 8 <= QUEUE_AT && TILES_AT % 10
 
 using Accumulator = Sum[BLOCK_N / 2];
 
+// Four totals, for a trip through memory. A vector ties its values to the registers' banks, and FP8 loses 3% unless
+// each total is in another bank than the wgmma's sum that it adds. So there, neighbours change places.
+struct alignas(16) Four {
+  static constexpr int SWAP = SCALED && !WIDENS;
+  float values[4];
+
+  DEVICE static Four of(const Sum* v) { return of(make_float4(v[SWAP], v[1 ^ SWAP], v[2 ^ SWAP], v[3 ^ SWAP])); }
+  DEVICE static Four of(float4 v) { return {v.x, v.y, v.z, v.w}; }
+  DEVICE float operator[](int i) const { return values[i ^ SWAP]; }
+};
+
 // One CTA's piece of work. In a grouped product, `batch` is the group.
 struct Tile {
   int batch, row, column, first_k, k_steps;

@@ -12,8 +12,6 @@ DEVICE int row_of(const CombineParams& p, int token, int slot) {
 extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_constant__ CombineParams p) {
   const int token = divide(blockIdx.x, p.ctas_per_token);
   const int column = 8 * (remainder(blockIdx.x, p.ctas_per_token) * THREADS + threadIdx.x);
-  pdl_wait();
-  if (p.triggers_pdl) pdl_trigger();
   if (column >= p.columns) return;
 
   constexpr int AT_ONCE = 8;  // loads in flight
@@ -22,16 +20,19 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(const __grid_c
     int rows[AT_ONCE];
     float weights[AT_ONCE];
     uint4 results[AT_ONCE] = {};
+    // The routing was written before the product that precedes this kernel passed its own wait.
     UNROLL for (int i = 0; i < AT_ONCE; ++i) rows[i] = row_of(p, token, first + i);
+    UNROLL for (int i = 0; i < AT_ONCE; ++i)
+      weights[i] = load_number(element(p.weights, 0, token, first + i), p.weight_type, first + i < p.top_k);
+    pdl_wait();
+    if (p.triggers_pdl) pdl_trigger();
     // Streaming loads are evicted first, which leaves in L2 the results that are still to be read.
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       if (rows[i] >= 0) results[i] = __ldcs(reinterpret_cast<const uint4*>(element(p.results, 0, rows[i], column)));
-    UNROLL for (int i = 0; i < AT_ONCE; ++i)
-      weights[i] = load_number(element(p.weights, 0, token, first + i), p.weight_type, rows[i] >= 0);
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
       const u32 words[] = {results[i].x, results[i].y, results[i].z, results[i].w};
       UNROLL for (int j = 0; j < 8; ++j)
-        sums[j / 4][j % 4] = fmaf(weights[i], widen(words[j / 2] >> j % 2 * 16, RESULT_TYPE), sums[j / 4][j % 4]);
+        sums[j / 4][j % 4] = fmaf(rows[i] < 0 ? 0 : weights[i], widen(words[j / 2] >> j % 2 * 16, RESULT_TYPE), sums[j / 4][j % 4]);
     }
   }
 

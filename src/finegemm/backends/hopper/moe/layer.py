@@ -86,7 +86,7 @@ def _alone(
     """One token needs no sorting: each of its slots is a row, and a group of its own."""
     first = row_passes.prepare_quantization(quantization, settings, workspace) if quantization else None
     assert not isinstance(first, Declined)
-    groups = Groups(job.ids, "slots", job.ids.shape[2], job.down.shape[0], known_early=bool(first))
+    groups = Groups(job.ids, "slots", job.ids.shape[2], job.down.shape[0])
     return _Routed([*first.launches] if first else [], x, groups)
 
 

@@ -37,11 +37,11 @@ struct Gated : TmaWriter {
     const auto place = [&](int i) { return first + i / 32 * distance + i % 32 * 128; };
     wait_for_buffers<0>();
     warps_sync<2>(1 + warp % 4);  // both warps: TMA has read their buffers
-    if (warp >= 4) UNROLL for (int i = 0; i < RESULTS; i += 4) store_shared4(place(i), total + i);
+    if (warp >= 4) UNROLL for (int i = 0; i < RESULTS; i += 4) store_shared4(place(i), Four::of(total + i).values);
     warps_sync<2>(1 + warp % 4);  // both warps: the values are written
     UNROLL for (int i = 0; i < RESULTS; i += 4) {
-      const float4 v = load_shared4(place(i));
-      total[RESULTS + i] = v.x, total[RESULTS + i + 1] = v.y, total[RESULTS + i + 2] = v.z, total[RESULTS + i + 3] = v.w;
+      const Four v = Four::of(load_shared4(place(i)));
+      UNROLL for (int j = 0; j < 4; ++j) total[RESULTS + i + j] = v[j];
     }
     warps_sync<2>(1 + warp % 4);  // both warps: the values are read
   }

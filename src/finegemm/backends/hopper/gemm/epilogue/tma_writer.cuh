@@ -25,7 +25,8 @@ struct TmaWriter {
 
   DEVICE static void pack(Words& words, const float* v) {
     UNROLL for (int i = 0; i < 16; ++i) {
-      if (OUT_TYPE == FLOAT32) words[i] = __float_as_uint(v[i]);
+      // The multiplication makes a copy, which leaves a total free to lie in either bank: see Four.
+      if (OUT_TYPE == FLOAT32) words[i] = __float_as_uint(SCALED ? __fmul_rn(v[i], 1) : v[i]);
       else if (OUT_TYPE == FLOAT8_E4M3FN) words[i] = pack_e4m3(v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]);
       else words[i] = pack_pair(v[2 * i], v[2 * i + 1], OUT_TYPE);
     }

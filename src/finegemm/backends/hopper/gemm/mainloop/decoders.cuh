@@ -42,6 +42,7 @@ template <> struct Decoder<E4M3> {
   static constexpr bool IS_PACKED = true;
   // A scale's bits, as BF16, become those of a factor by a shift and a sum, if they lie from LEAST to MOST.
   static constexpr int EXPONENT = 2 * BIAS - 7 - 127, LEAST = (IS_BF16 ? 1 : 1 - EXPONENT) << 7, MOST = (135 << 7) - 1;
+  static constexpr u32 NAN_BITS = 127 << MANTISSA - 3;  // in a half of an unscaled() pair
   using Factor = u32;
 
   DEVICE static u32 selectors(int pair) { return 0x9180 + 0x2222 * pair; }
@@ -57,9 +58,11 @@ template <> struct Decoder<E4M3> {
     return scale * twice(1 << MANTISSA - 7) + twice(u32(EXPONENT) << MANTISSA);
   }
   // Each half gets a code, extended by its sign. Its other seven bits then move to either side of the binary point.
-  DEVICE static u32 pair(const u32* words, u32 selectors, Factor factor) {
-    return multiply_pairs(permute(words[0], words[1], selectors) << MANTISSA - 3 & twice(0x8000 | 127 << MANTISSA - 3), factor);
+  DEVICE static u32 unscaled(const u32* words, u32 selectors) {
+    return permute(words[0], words[1], selectors) << MANTISSA - 3 & twice(0x8000 | NAN_BITS);
   }
+  DEVICE static bool has_nan(u32 unscaled) { return (unscaled & NAN_BITS) == NAN_BITS || (unscaled >> 16 & NAN_BITS) == NAN_BITS; }
+  DEVICE static u32 pair(const u32* words, u32 selectors, Factor factor) { return multiply_pairs(unscaled(words, selectors), factor); }
   DEVICE static float2 values(const u32* words, u32 selectors, u32) {
     return element_pair<E4M3>(__byte_perm(words[0], words[1], selectors & 15 | selectors >> 4 & 0xF0));
   }

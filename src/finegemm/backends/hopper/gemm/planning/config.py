@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     epilogue: StoreFusion = ""
     decoder: str = ""  # if the right operand is widened; `format` is then the left one's
     longest_step: int = 0  # ... and the most values of K whose scales fit a slot of mainloop/scale_slots.cuh
+    powers_of_two: bool = False  # ... and whether the scales are known to be such
 
     @property
     def k_steps(self) -> int:

@@ -22,6 +22,7 @@ class Demands(NamedTuple):
     nvfp4: float
     int4: float
     eight_bits: float
+    packed: float  # 1 for e4m3 that is decoded in packed arithmetic
     block_m: float
     block_n: float
     warps: float
@@ -46,6 +47,7 @@ class Rates(NamedTuple):
     nvfp4_unit: float
     int4_unit: float
     eight_bit_unit: float
+    packed: float  # factor on that
     narrow_token: float  # for each unit
     wide_token: float
     latency_unit: float  # which more warps hide
@@ -74,6 +76,7 @@ RATES = Rates(
     nvfp4_unit=0.000562,
     int4_unit=0.00068,
     eight_bit_unit=0.0188,
+    packed=0.3,
     narrow_token=0.000516,
     wide_token=0.000174,
     latency_unit=0.0392,
@@ -83,9 +86,9 @@ RATES = Rates(
     tile=0.779,
     element=5.81e-05,
     tma_element=1.5e-05,
-    stream_k=0.5,
-    partial=0.4,
-    partial_element=3.5e-05,
+    stream_k=0.1,
+    partial=0.2,
+    partial_element=1.8e-05,
     split=0.0048,
     split_each=0.0917,
     split_element=3.01e-05,
@@ -108,6 +111,7 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         nvfp4=problem.decoder == "nvfp4",
         int4=problem.decoder == "int4",
         eight_bits=bits == 8,
+        packed=problem.decoder == "mxfp8" and problem.powers_of_two,
         block_m=variant.block_m,
         block_n=variant.block_n,
         warps=variant.consumer_warps,
@@ -128,7 +132,7 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
 def microseconds(d: Demands, r: Rates) -> float:
     """Plain arithmetic only, so that the fit can pass whole arrays."""
     narrow, wide = r.narrow_unit + d.block_n * r.narrow_token, r.wide_unit + d.block_n * r.wide_token
-    format = d.nvfp4 * r.nvfp4_unit + d.int4 * r.int4_unit + d.eight_bits * r.eight_bit_unit
+    format = d.nvfp4 * r.nvfp4_unit + d.int4 * r.int4_unit + d.eight_bits * r.eight_bit_unit * r.packed**d.packed
     unit = d.narrow * narrow + (1 - d.narrow) * wide + format + r.latency_unit / d.warps
     k_step = d.units * unit * (1 + d.busy * r.throttling) + d.block_m * r.k_step_row + d.busy * d.loaded * r.load_byte
     element = d.by_tma * r.tma_element + (1 - d.by_tma) * r.element

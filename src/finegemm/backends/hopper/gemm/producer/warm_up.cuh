@@ -25,7 +25,7 @@ DEVICE void warm_up(const Params& p) {
   }
 }
 
-// Likewise for the experts of a lone token, whose ids are known before the previous kernel ends.
+// Likewise for a lone token's second product, whose experts are known before the first one ends.
 template <class P> DEVICE void warm_up_experts(const P& p) {
   const WarmUp& w = p.warm_up;
   const int first_row = (blockIdx.z * multicast_ctas() + multicast_index()) * w.rows_per_cta;
@@ -35,12 +35,9 @@ template <class P> DEVICE void warm_up_experts(const P& p) {
     const int expert = __shfl_sync(~0u, experts, __ffs(slots) - 1);
     ROLLED for (int i = threadIdx.x; i < lines; i += 32 * CONSUMER_WARPS) {
       const int row = first_row + divide(i, w.lines), line = remainder(i, w.lines);
-      const auto pull = [&](const Matrices& weights, const Scales& scales) {
-        pull_into_l2(element(weights, expert, row, 0) + line * 128);
-        if (line == 0 && scales.at.data) pull_into_l2(element(scales.at, expert, row >> scales.row_shift, 0));
-      };
-      pull(p.weights, SWAPPED ? p.a_scales : p.b_scales);
-      if constexpr (GATED) pull(p.up_weights, p.up_scales);
+      const Scales& scales = SWAPPED ? p.a_scales : p.b_scales;
+      pull_into_l2(element(p.weights, expert, row, 0) + line * 128);
+      if (line == 0 && scales.at.data) pull_into_l2(element(scales.at, expert, row >> scales.row_shift, 0));
     }
   }
 }

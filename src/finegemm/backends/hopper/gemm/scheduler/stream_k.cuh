@@ -22,8 +22,8 @@ struct Partials {
 
   DEVICE void send(const Accumulator& total, const Tile& tile) const {
     const int slot = blockIdx.z + tile.shared - 1;
-    float4* const to = sums(slot);
-    UNROLL for (int i = 0; i < BLOCK_N / 2; i += 4) to[8 * i] = make_float4(total[i], total[i + 1], total[i + 2], total[i + 3]);
+    Four* const to = reinterpret_cast<Four*>(sums(slot));
+    UNROLL for (int i = 0; i < BLOCK_N / 2; i += 4) to[8 * i] = Four::of(total + i);
     __syncwarp();  // the whole warp: every lane has written its sums
     if (lane_index() == 0) store_releasing(flag(slot), WRITTEN);
   }
@@ -40,8 +40,8 @@ struct Partials {
     for (int slot = first; slot <= last; ++slot) {
       const float4* const from = sums(slot);
       UNROLL for (int i = 0; i < BLOCK_N / 2; i += 4) {
-        const float4 v = __ldcg(from + 8 * i);
-        total[i] += v.x, total[i + 1] += v.y, total[i + 2] += v.z, total[i + 3] += v.w;
+        const Four v = Four::of(__ldcg(from + 8 * i));
+        UNROLL for (int j = 0; j < 4; ++j) total[i + j] += v[j];
       }
     }
   }
