@@ -190,6 +190,7 @@ class Variant(NamedTuple):
     # A CTA with only one tile may borrow a finished stage for the buffers, which leaves room for one more stage.
 
     @property
+    @functools.cache  # noqa: B019 (there are few variants)
     def can_borrow(self) -> bool:
         fits = self.consumer_warps * self.warp_buffer_bytes(1) <= self.tile_bytes
         # The host must know which stage is the last, so all tiles need the same number of K steps.
@@ -216,7 +217,7 @@ class Variant(NamedTuple):
         return round_up(self.queue_at + QUEUE_BYTES * self.is_grouped, 128) + self.team_sums_bytes
 
     @property
-    @functools.cache  # noqa: B019 (there are few variants)
+    @functools.cache  # noqa: B019
     def tiles_at(self) -> int:
         return round_up(self.scales_at + self.most_stages * self.scale_bytes, 1024)
 
@@ -226,6 +227,7 @@ class Variant(NamedTuple):
     def shared_bytes(self, stages: int, splits: int, borrows: bool = False) -> int:
         return self.stage_at(stages) + (0 if borrows else self.block_m // 16 * self.warp_buffer_bytes(splits))
 
+    @functools.cache  # noqa: B019
     def stages_within(self, room: int, splits: int, borrows: bool = False) -> int:
         return min((room - self.shared_bytes(0, splits, borrows)) // self.tile_bytes, self.most_stages)
 

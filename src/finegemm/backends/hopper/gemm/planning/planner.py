@@ -16,6 +16,7 @@ from finegemm.base.options import Settings
 FEWEST_STAGES = 3
 MOST_HELPERS = 4  # for a tile, on average
 OWNERS_LEAD = 4096  # bits of each of B's rows that a tile's owner sums while a helper hands its sums over
+LARGE_TILE = 128 * 128
 COPYING = 0.8  # of the memory's peak rate
 LAUNCH_US = 2.0  # of a further kernel. An estimate; the host takes longer for it
 
@@ -82,9 +83,13 @@ def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator
     tma_dtype = problem.out_dtype if problem.tma_store else None
     kind = problem.format, tma_dtype, problem.a_k_major, problem.b_k_major
     usual = families.widening(problem.decoder, *kind[:2]) if problem.decoder else families.family(*kind)
-    for variant in families.GAPPED if problem.epilogue == "gaps" else usual:
-        if _suits(variant, problem, settings.batch_invariant):
-            yield from configs(variant, problem, device, settings)
+    family = families.GAPPED if problem.epilogue == "gaps" else usual
+    suited = [variant for variant in family if _suits(variant, problem, settings.batch_invariant)]
+    # Small tiles never win a large product, and a server's warm-up plans a thousand of those.
+    is_large = min(problem.m, problem.n) >= 1024 and problem.m * problem.n >= 4 * device.sms * LARGE_TILE
+    large = [variant for variant in suited if is_large and variant.block_m * variant.block_n >= LARGE_TILE]
+    for variant in large or suited:
+        yield from configs(variant, problem, device, settings)
 
 
 @functools.lru_cache(4096)
