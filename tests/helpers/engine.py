@@ -66,15 +66,15 @@ def run(work, folder, environment=None, **options):
     return in_a_process(_in_process, work, folder, {"FINEGEMM_VLLM": "1"} | (environment or {}), options)
 
 
-def _start(folder, options):
-    # On a CPU, vLLM has no kernel for a layer that the plugin leaves to it.
-    with contextlib.suppress(*[Exception] * (not HAS_GPU)):
+def _start(folder, has_kernel, options):
+    with contextlib.suppress(*[Exception] * (not has_kernel)):
         _in_process(id, folder, {"FINEGEMM_VLLM": "1"}, options)
     return lines_of_the_plugin()
 
 
-def lines_of_a_start(folder, **options):
-    return in_a_process(_start, folder, options)
+def lines_of_a_start(folder, has_kernel=True, **options):
+    """The start may fail if vLLM has no kernel for a layer that the plugin leaves to it, as always on a CPU."""
+    return in_a_process(_start, folder, has_kernel and HAS_GPU, options)
 
 
 def scores(llm, prompts=(range(0, 84, 7), range(200, 195, -1)), new=3):

@@ -332,7 +332,8 @@ def test_a_real_model_from_quantize_answers(tmp_path):
 )
 def test_a_layer_stays_vllms_with_the_reason(form, changes, options, reason, tmp_path):
     folder, _ = written(form, drawn("mixtral", **changes), tmp_path)
-    assert any(reason in line and "vLLM keeps" in line for line in engine.lines_of_a_start(folder, **options))
+    lines = engine.lines_of_a_start(folder, has_kernel=form != "fp8 in 64x64", **options)
+    assert any(reason in line and "vLLM keeps" in line for line in lines)
 
 
 @needs_vllm

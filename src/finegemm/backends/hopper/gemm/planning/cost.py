@@ -23,6 +23,7 @@ class Demands(NamedTuple):
     own_lines: float  # loaded without multicast, for each K step
     multicast_lines: float
     distinct_lines: float  # of all those, the lines that remain once the GPC's loads of the same line have merged
+    regular: float  # 1: single CTAs, placed on the eight GPCs in turn, give each GPC one row of tiles
     streamed_lines: float  # of the left operand, without multicast, weighted by its part of the memory's traffic
     stages: float
     factors: float  # products of scales for each K step, in the wide FP8 mainloop
@@ -47,6 +48,7 @@ class Rates(NamedTuple):
     wgmma_element: float  # of the tile, for each K step
     wgmma_line: float
     wgmma_factor: float
+    regular: float  # factor on the distinct lines
     throttling: float  # factor: a busy device lowers its clock
     throttling_line: float  # ... and more for each distinct line
     chain: float  # from one K step's wgmmas to the next, in one warpgroup
@@ -85,6 +87,7 @@ FP8_RATES = Rates(
     wgmma_element=6.83e-06,
     wgmma_line=0.000725,
     wgmma_factor=0.0012,
+    regular=0.581,
     throttling=0.00299,
     throttling_line=0.00207,
     chain=0.0811,
@@ -122,6 +125,7 @@ HALF_RATES = Rates(
     wgmma_element=1.42e-05,
     wgmma_line=0.000124,
     wgmma_factor=0.001,
+    regular=1.0,
     throttling=0.173,
     throttling_line=2.3e-05,
     chain=0.0943,
@@ -194,6 +198,7 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         own_lines=a_lines * (config.multicast != "a") + b_lines * (config.multicast != "b"),
         multicast_lines=multicast_lines,
         distinct_lines=_distinct_lines(problem, config, a_lines, b_lines),
+        regular=ctas == config.clusters and config.raster_shape(problem)[0] in (2, 4, 8),
         streamed_lines=a_lines * (config.multicast != "a") * problem.m / (problem.m + problem.n),
         stages=config.stages,
         factors=variant.block_n // variant.scale_span if variant.mainloop == "fp8_wide" else 0,
@@ -221,17 +226,18 @@ def microseconds(d: Demands, r: Rates) -> float:
     """Plain arithmetic only, so that the fit can pass whole arrays."""
     area, sides, multicasts = d.block_m * d.block_n, d.block_m + d.block_n, d.multicast_lines > 0
     computing = area * r.wgmma_element + sides * r.wgmma_line + d.factors * r.wgmma_factor
+    distinct_lines = d.distinct_lines * r.regular**d.regular
     own_line = r.load_line + (d.splits > 1) * (d.multicast_lines == 0) * d.busy * r.load_split_line
     loading = d.own_lines * own_line + d.multicast_lines * r.load_multicast_line + multicasts * r.load_multicast
-    crowding = d.distinct_lines * r.load_distinct_line + d.streamed_lines * r.load_streamed_line
+    crowding = distinct_lines * r.load_distinct_line + d.streamed_lines * r.load_streamed_line
     k_step = _soft_max(
         r.sharpness,
-        d.ctas * computing * (1 + d.busy * (r.throttling + d.distinct_lines * r.throttling_line)),
+        d.ctas * computing * (1 + d.busy * (r.throttling + distinct_lines * r.throttling_line)),
         d.ctas * (loading + d.busy * crowding),
         r.chain + d.block_n * r.chain_column + d.swapped * r.chain_swapped,
         r.latency / d.stages,
     )
-    tma_element = r.tma_element + d.spilled * d.distinct_lines * r.tma_element_line
+    tma_element = r.tma_element + d.spilled * distinct_lines * r.tma_element_line
     between_tiles = r.tile + d.tma_stored * tma_element + d.reduced * r.reduce_element
     pipeline = (d.tiles * d.k_steps - d.helped * r.helped) * k_step + (d.tiles - 1) * between_tiles
     memory = (d.read_us * r.reading + d.write_us * r.writing) * (1 + r.imbalance * (1 - d.balance))
