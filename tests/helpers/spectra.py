@@ -80,14 +80,24 @@ def check(name, a, **where):
     return row
 
 
-def check_values(a, **where):
-    """Of eigvalsh. Gives the monitor's row.
+def sharp_eigenvalues(a):
+    """eigh's values, corrected by their residuals. A cluster's vectors are mixed, so it is solved again as a whole."""
+    wide = a.to(torch.promote_types(a.dtype, FP64))
+    scale = 2.0 ** wide.abs().max().frexp().exponent.item()
+    values, vectors = torch.linalg.eigh(wide := wide / scale)
+    values, order = values.sort()
+    vectors = vectors[:, order]
+    errors = (vectors.mH @ (wide @ vectors - vectors * values)).cpu()
+    values, found = values.cpu(), []
+    for cluster in torch.arange(len(a)).tensor_split((values.diff() > 1e-9).nonzero()[:, 0] + 1):
+        first, block = values[cluster[0]], errors[cluster][:, cluster]
+        found.append(first + torch.linalg.eigvalsh((values[cluster] - first).diag() + (block + block.mH) / 2))
+    return torch.cat(found).to(a.device) * scale
 
-    The reference is eigh's values, corrected by their residuals' Rayleigh quotients, which round far less.
-    """
-    before, wide = a.clone(), a.to(torch.promote_types(a.dtype, FP64))
-    values, vectors = torch.linalg.eigh(wide)
-    exact = (values + torch.linalg.vecdot(vectors, wide @ vectors - vectors * values, dim=0).real).sort().values
+
+def check_values(a, **where):
+    """Of eigvalsh. Gives the monitor's row."""
+    before, exact = a.clone(), sharp_eigenvalues(a)
     found, (row,) = routed(lambda: fg.linalg.eigvalsh(a, **where))
     assert same_bits(a, before)
     assert (found.diff() >= 0).all()

@@ -38,6 +38,12 @@ def _values(job: Job, values: Tensor, powers: tuple[float, float], like: Tensor)
     return job.team.replicated((values * powers[0] * powers[1]).to(job.team.home), like)
 
 
+def _centre(algebra: Algebra, a: Spread) -> float:
+    """The mean eigenvalue, if taking it off halves the norm, and with that the reduction's rounding."""
+    mean = algebra.diagonal(a).real.mean().item()
+    return mean if mean**2 >= 0.75 * algebra.norms(a, 2).square().mean().item() else 0
+
+
 def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool, polishes: bool = False) -> tuple[Tensor, Spread | None]:
     """It may overwrite the matrix."""
     job, found = algebra.job, None
@@ -49,10 +55,9 @@ def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool, polishes: bool = Fal
         values, found = solver.solve(a)
         job.route = solver.route
         values = polish(algebra, a, found, values, found) if polishes and solver.splits else values
-    else:  # the reduction rounds in proportion to the norm, which is least around the mean
-        mean = algebra.diagonal(a).real.mean().item()
-        algebra.add_to_diagonal(a, -mean)
-        values = band.eigenvalues(job, a) + mean
+    else:
+        algebra.add_to_diagonal(a, -(shift := _centre(algebra, a)))
+        values = band.eigenvalues(job, a) + shift
     values, order = values.sort(stable=True)  # even cuSOLVER's may be out of order by a rounding
     return values, found and algebra.columns([found], order)
 
