@@ -20,10 +20,10 @@ def test_doctor_fails_on_a_wrong_result(monkeypatch):
 def test_compile_then_show_then_clear(tmp_path, monkeypatch):
     monkeypatch.setenv("FINEGEMM_CACHE_DIR", str(tmp_path))
     (tmp_path / "notes.kernel").write_text("not ours")
-    assert "4 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
+    assert "6 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
     assert "0 were compiled now" in invoke("compile", "--match", "quantize_fp16_128x128")
     assert "quantize_fp16_128x128_transposing-" in invoke("cache", "--list")
-    assert invoke("cache").startswith("4 kernels")
+    assert invoke("cache").startswith("6 kernels")
     assert invoke("cache", "--clear").startswith("0 kernels")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.kernel"]
     assert "no kernel's name contains" in invoke("compile", "--match", "gemm_int4", status=2)

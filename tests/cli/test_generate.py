@@ -114,6 +114,6 @@ def test_the_training_example_learns(tmp_path, monkeypatch, capsys):
         "train.py", monkeypatch, tmp_path / "text", *small, "--save", tmp_path, "--plot", tmp_path / "losses.png"
     )
     losses = re.findall(r"loss (\S+) in BF16 and (\S+) in FP8", capsys.readouterr().out)
-    assert len(losses) == 3
+    assert len(losses) == 4
     assert all(abs(float(fp8) / float(bf16) - 1) < 0.02 and float(fp8) < 5 for bf16, fp8 in losses)
     assert isinstance(fg.load(tmp_path / "moe").model.layers[0].mlp.experts, fg.nn.Experts)
