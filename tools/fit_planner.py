@@ -44,17 +44,19 @@ MODEL_SHAPES = {case.shape for case in (*SUITES["dense"], *SUITES["four_bit"])} 
 
 
 def random_cases(kind: str, count: int) -> list[Case]:
-    """Never with weights of the unseen suites."""
+    """Never with weights of the suites that test the fit."""
     chance, cases = random.Random(kind), list[Case]()
-    held_out = {case.shape[1:] for case in (*SUITES["unseen"], *SUITES["four_bit_unseen"])}
+    held_out = {case.shape[1:] for case in (*SUITES["unseen"], *SUITES["fresh"], *SUITES["four_bit_unseen"])}
 
     def between(low: int, high: int, step: int = 1) -> int:
         return round(math.exp(chance.uniform(math.log(low), math.log(high))) / step) * step
 
     while len(cases) < count:
         m = between(1, 64) if chance.random() < (0.5 if " " in kind else 0.2) else between(32, 9000)
-        n, k = between(400, 30000, 128), between(400, 18000, 128)
-        if (n, k) not in held_out and m * n * k < 1.5e11 and n * k < 1.5e8:
+        if chance.random() < 0.3:  # as servers pad their batches; the tiles then fall on the GPCs in regular patterns
+            m = 1 << (m - 1).bit_length()
+        n, k = between(400, 60000, 64), between(400, 30000, 128)
+        if (n, k) not in held_out and m * n * k < 1.5e11 and n * k < 3e8:
             cases.append(Case("training", kind, (m, n, k)))
     return cases
 
@@ -153,7 +155,7 @@ def report(path: Path, widening: bool) -> None:
     for name in ["RATES"] if widening else ["FP8_RATES", "HALF_RATES"]:
         own = {p: measured for p, measured in times.items() if widening or p.format.is_scaled == (name == "FP8_RATES")}
         rates = fit(own, gpu, model, getattr(model, name))
-        # The fit has seen these shapes. The benchmark's suite "unseen" is the test on others.
+        # The fit has seen these shapes. The benchmark's suites "unseen" and "fresh" are the test on others.
         lost = losses(own, gpu, model, rates)
         print(f"# On the fitted shapes the choice loses {np.mean(lost) - 1:.1%}, at worst {max(lost) - 1:.0%}.")
         print(f"{name} = {rates!r}")

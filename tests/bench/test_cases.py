@@ -1,5 +1,7 @@
 """Each kind of case is checked and timed."""
 
+from collections import Counter
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from finegemm.bench.suites import (
     GROUPED_KINDS,
     HIGH_PRECISION_KINDS,
     MLP_KINDS,
+    SOLVER_KINDS,
     SUITES,
     SYMMETRIC_KINDS,
     Case,
@@ -61,6 +64,17 @@ def test_bench_times_factorizations_that_the_guard_refuses(device, kind, monkeyp
         result = run.measure(Case("custom", kind, (200, 2)), device)
     assert result.speedup("never emulated", "plain") > 0
     assert "refused" in result.kernel
+
+
+@pytest.mark.parametrize("kind", SOLVER_KINDS)
+def test_bench_checks_and_times_solvers(device, kind, monkeypatch):
+    monkeypatch.setattr(timing, "SUSTAINED_SECONDS", 0.01)
+    case, name = Case("custom", kind, (100, 1)), kind.split()[0].replace("likelihood", "cholesky")
+    result = run.measure(case, device)
+    assert (result.ours() > 0, len(result.us) > 1, result.left_out) == (True, True, {})
+    right = getattr(fg.linalg, name)
+    monkeypatch.setattr(fg.linalg, name, lambda a, *others, **options: right(a * (1 + 1e-10), *others, **options))
+    assert "wrong" in run.measure(case, device).left_out["finegemm"]
 
 
 def test_the_drop_in_is_no_peer():
@@ -196,3 +210,9 @@ def test_the_unseen_suite_shares_no_weights_with_the_others():
     assert len(weights) == 30
     assert not weights & {case.shape[1:] for case in SUITES["dense"]}
     assert all(case.shape[0] % 2 and case.shape[0] < 10000 for case in SUITES["unseen"])
+
+
+def test_the_fresh_suite_has_five_shapes_for_each_m_and_none_of_the_fitted_weights():
+    shapes = {case.shape for case in SUITES["fresh"]}
+    assert Counter(m for m, _, _ in shapes) == dict.fromkeys((8, 32, 128, 512, 2048, 8192), 5)
+    assert not {shape[1:] for shape in shapes} & {case.shape[1:] for case in SUITES["dense"] + SUITES["four_bit"]}

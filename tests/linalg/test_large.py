@@ -123,12 +123,18 @@ def test_eigenvalues_alone(hopper, kind, dtype, side):
     assert "band" in spectra.check_values(spectra.matrix(kind, side, side, dtype, hopper, hermitian=True)).kernel
 
 
-def test_eigh_holds_five_matrices_and_the_workspace(hopper):
-    a, workspace = spectra.matrix("random", 16384, 16384, FP64, hopper, hermitian=True), 1 << 30
+@pytest.mark.parametrize("side", [16384, 32768])
+def test_eigh_holds_five_matrices_and_the_workspace(hopper, side):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 7 * side**2 * FP64.itemsize:
+        pytest.skip("needs free memory for seven such matrices")
+    a, workspace = spectra.matrix("random", side, side, FP64, hopper, hermitian=True), 1 << 30
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    fg.linalg.eigh(a, workspace_bytes=workspace)
+    found, (row,) = routed(lambda: fg.linalg.eigh(a, workspace_bytes=workspace))
+    assert "split" in row.kernel
     assert torch.cuda.max_memory_allocated() - before < 5 * a.nbytes + workspace
+    assert max(residuals.eigh_ratios(a, *found)) < residuals.LAPACK_BOUND
 
 
 def test_inverses_and_solves_with_many_sides(hopper):

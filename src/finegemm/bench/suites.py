@@ -68,10 +68,18 @@ _OTHER_WEIGHTS = [
     (21888, 2048), (2048, 10944), (24576, 4096), (4096, 1536), (5120, 3200), (8192, 3584),
 ]  # fmt: skip
 
+# More of those models' layers, among them the longest and the widest.
+_FRESH_WEIGHTS = [
+    (5120, 25600), (51200, 5120), (4096, 8192), (7168, 18432), (8192, 8192), (3072, 4096), (10240, 5120), (2048, 512),
+    (6400, 5120), (8192, 28672), (1280, 8192), (5120, 1536), (36864, 7168), (7168, 1024), (3072, 2048),
+]  # fmt: skip
+_FRESH_ROWS = 8, 32, 128, 512, 2048, 8192
+
 _QWEN3_8B_WEIGHTS = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
 
 # N and K of an expert's two products, in DeepSeek-V3 and in Qwen3-30B-A3B.
 _DEEPSEEK_EXPERT, _QWEN_EXPERT = [(4096, 7168), (7168, 2048)], [(1536, 2048), (2048, 768)]
+_DEEPSEEK_V4_EXPERTS = [(4096, 4096), (4096, 2048), (6144, 7168), (7168, 3072)]  # Flash's and Pro's
 
 
 def _grouped(weights: list[tuple[int, int]], *groups_and_rows: tuple[int, int]) -> list[tuple[int, ...]]:
@@ -80,7 +88,7 @@ def _grouped(weights: list[tuple[int, int]], *groups_and_rows: tuple[int, int]) 
 
 _SMALL_GROUPS = _grouped(_DEEPSEEK_EXPERT, (32, 256)) + _grouped(_QWEN_EXPERT, (128, 32), (128, 256))
 _CONTIGUOUS = _grouped(_DEEPSEEK_EXPERT, (4, 8192), (8, 4096)) + _SMALL_GROUPS
-_MASKED = _grouped(_DEEPSEEK_EXPERT, (6, 20), (32, 20), (32, 64), (32, 192), (6, 1024))
+_MASKED_GROUPS = (6, 20), (32, 20), (32, 64), (32, 192), (6, 1024)
 _LAYERS = [(128, 2048, 768), (32, 7168, 2048)]
 
 
@@ -161,10 +169,12 @@ def _format_suites(name: str, kinds: Sequence[str], rows: Sequence[int]) -> dict
 SUITES = {
     "dense": _suite("dense", "fp8", [(m, n, k) for m in (1, 16, 64, 128, 512, 4096) for n, k in _WEIGHTS]),
     "unseen": _suite("unseen", "fp8", _unseen()),
+    "fresh": _suite("fresh", "fp8", [(m, *w) for m, w in zip(itertools.cycle(_FRESH_ROWS), 2 * _FRESH_WEIGHTS)]),
     "wgrad": _suite("wgrad", "wgrad", [(m, n, 4096) for m, n in _WEIGHTS if m in (2112, 4096, 7168)]),
     "bf16": _suite("bf16", "bf16", [(m, n, k) for m in (16, 128, 4096) for n, k in _WEIGHTS]),
     "contiguous": _suite("contiguous", "contiguous", _CONTIGUOUS),
-    "masked": _suite("masked", "masked", _MASKED),
+    "masked": _suite("masked", "masked", _grouped(_DEEPSEEK_EXPERT, *_MASKED_GROUPS)),
+    "masked_v4": _suite("masked_v4", "masked", _grouped(_DEEPSEEK_V4_EXPERTS, *_MASKED_GROUPS)),
     "skewed": _suite("skewed", "skewed", _SMALL_GROUPS),
     "k_grouped": _suite("k_grouped", "k_grouped", _grouped(_DEEPSEEK_EXPERT, (4, 8192), (16, 2048))),
     "grouped_bf16": _suite("grouped_bf16", "contiguous bf16", _CONTIGUOUS),
@@ -204,8 +214,9 @@ SUITES = {
     "linalg_small": _factorizations("linalg_small", FACTORIZATION_KINDS[:4], (16, 512, 2048, 4096)),
     "linalg_parts": _factorizations("linalg_parts", FACTORIZATION_KINDS[:3], [32768], parts=4),
     "linalg_solves": _factorizations("linalg_solves", SOLVER_KINDS[:4], (4096, 8192, 16384)),
-    "eigh": _factorizations("eigh", SOLVER_KINDS[4:6], (8192, 16384)),
+    "eigh": _factorizations("eigh", SOLVER_KINDS[4:6], (4096, 8192, 16384)),
     "svd": _factorizations("svd", SOLVER_KINDS[6:], (2048, 4096, 8192)),
+    "solvers_small": _factorizations("solvers_small", SOLVER_KINDS, (16, 128, 1024)),
     "quantize": [Case("quantize", kind, (8192, 7168)) for kind in QUANTIZE_KINDS],
     "cpu": _suite("cpu", "fp8", [(m, n, k) for m in (1, 4, 512) for n, k in _WEIGHTS]),
     "opencl": _suite("opencl", "opencl", [(m, n, k) for m in (1, 512) for n, k in _WEIGHTS]),
