@@ -3,12 +3,9 @@
 A case's shapes, strides and options follow from its `form`, a random.Random. Its values follow from torch's generator.
 """
 
-import gc
 import itertools
 import random
 from collections.abc import Callable
-from contextlib import contextmanager
-from functools import cache
 from typing import NamedTuple
 
 import formats
@@ -39,7 +36,6 @@ from support import (
 
 import finegemm as fg
 from finegemm import reference
-from finegemm.base.cache import Cache
 from finegemm.base.formats import BLOCKS
 from finegemm.base.groups import counted_rows
 from finegemm.base.quantized import from_parts
@@ -502,22 +498,3 @@ def moved(x, shift=0):
     target = source.new_empty(len(source) + shift * x.itemsize)
     target[shift * x.itemsize :] = source
     return x.new_empty(0).set_(target.untyped_storage(), x.storage_offset() + shift, x.shape, x.stride())
-
-
-@cache
-def _all_caches():
-    return [x for x in gc.get_objects() if type(x) is Cache]
-
-
-@contextmanager
-def cold_caches():
-    """Inside, every call is the first of its kind. What it keeps is dropped afterwards."""
-    kept = [(entries, dict(entries)) for entries in _all_caches()]
-    for entries, _ in kept:
-        entries.clear()
-    try:
-        yield
-    finally:
-        for entries, before in kept:
-            entries.clear()
-            entries.update(before)

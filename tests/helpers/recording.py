@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from calls import cold_caches
+from caches import cold_caches
 from cuda.bindings import driver as real
 from support import H100
 from torch.overrides import TorchFunctionMode

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from calls import cold_caches
+from caches import cold_caches
 from formats import weights_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from calls import cold_caches
+from caches import cold_caches
 from formats import mlp_case, weights_of
 from recording import recording
 from support import BF16, assert_mlp_right, assert_overlap_changes_no_bit, norm_for, operand, routed

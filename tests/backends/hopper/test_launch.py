@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from calls import cold_caches
+from caches import cold_caches
 from recording import recording
 from support import BF16, FP32, operands
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from calls import cold_caches
+from caches import cold_caches
 from formats import MAIN, weights_of
 from recording import recording
 from support import BF16, ends_of

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from calls import cold_caches
+from caches import cold_caches
 from support import (
     BF16,
     FP32,

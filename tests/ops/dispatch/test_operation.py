@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from calls import cold_caches, moved
+from caches import cold_caches
+from calls import moved
 from recording import recording
 from support import BF16, assert_right, forget_plans, layer_case, operand, operands, planned, product_of
 

@@ -3,7 +3,7 @@
 import formats
 import pytest
 import torch
-from calls import cold_caches
+from caches import cold_caches
 from support import BF16, as_passed, compiled, grouped_case, layer_case, norm_for, operand, operands, same_bits
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition

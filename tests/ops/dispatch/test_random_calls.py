@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from calls import MAKERS, bytes_of, case_of, cold_caches, moved
+from caches import cold_caches
+from calls import MAKERS, bytes_of, case_of, moved
 from recording import recording
 from support import BF16, assert_right, is_interpreted, operand
 

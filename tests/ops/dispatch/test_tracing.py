@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import formats
 import pytest
 import torch
-from calls import MAKERS, bytes_of, case_of, cold_caches, moved
+from caches import cold_caches
+from calls import MAKERS, bytes_of, case_of, moved
 from support import BF16, FP32, FP64, assert_grouped_right, ends_of, operand, routed, same_bits
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
