@@ -97,6 +97,8 @@ def sustained_seconds(call: Call, device: torch.device) -> float:
     count = 1
     while (seconds := run(count)) < SUSTAINED_SECONDS / 8:
         count *= 2
+    if seconds >= SUSTAINED_SECONDS:
+        return seconds / count
     count = math.ceil(count * SUSTAINED_SECONDS / seconds)
     return run(count) / count
 

@@ -14,13 +14,17 @@ from support import (
     FP32,
     H100,
     assert_grouped_right,
+    assert_layer_right,
     assert_surroundings_untouched,
     grouped_case,
     laid_out,
+    layer_case,
     planned,
     product_of,
+    same_bits,
 )
 
+import finegemm as fg
 from finegemm.backends.hopper.common import device
 from finegemm.backends.hopper.common.device import SHARED_BYTES
 from finegemm.backends.hopper.gemm import grouped
@@ -98,6 +102,26 @@ def test_runs_in_every_kind_of_launch(hopper, variant):
             planned(partial(_launch, variant, multicast, num_sms), a, b, out, bias, entries)
             assert_grouped_right(out, a, b, sizes, bias, old if accumulate else None)
             assert_surroundings_untouched(out)
+
+
+@pytest.mark.parametrize("sizes", [[300, 1, 0, 128, 65], [64, 129, 700], [20] * 31 + [256, 100]], ids=len)
+@pytest.mark.parametrize("form", ["rows", "masked"])
+@pytest.mark.parametrize("kind", ["fp8", "bf16"])
+def test_no_tail_changes_a_bit(hopper, kind, form, sizes):
+    """Each number of SMs halves other tiles, and one SM none. A pair that works apart has an odd column of tiles."""
+    a, b, sizes, _ = grouped_case(form, kind, sizes, 1160, 384, hopper)
+    assert_grouped_right(expected := fg.grouped_mm(a, b, **sizes, num_sms=1), a, b, sizes)
+    for num_sms in range(2, 80, 3):
+        assert same_bits(fg.grouped_mm(a, b, **sizes, num_sms=num_sms), expected), num_sms
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 300, 900])
+@pytest.mark.parametrize("kind", ["fp8", "bf16"])
+def test_no_tail_changes_a_bit_of_the_layer(hopper, kind, tokens):
+    layer = layer_case(kind, tokens, 2, 5, 768, 384, hopper)
+    assert_layer_right(expected := fg.moe(*layer, num_sms=1), *layer)
+    for num_sms in range(2, 40, 3):
+        assert same_bits(fg.moe(*layer, num_sms=num_sms), expected), num_sms
 
 
 def _launch(variant, multicast, num_sms, plan, a, b, out, bias, entries):

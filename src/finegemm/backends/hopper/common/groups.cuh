@@ -32,6 +32,8 @@ struct GroupScan {
     if (groups.form != SLOTS) ROLLED for (int i = 16 * lane_index(); i < groups.count; i += 16 * 32) pull_into_l1(groups.data + i * groups.stride);
   }
 
+  DEVICE bool has_last_group() const { return first + 32 >= (groups.form == SLOTS ? groups.limit : groups.count); }
+
   // Moves on to the next 32 groups. False once all are done.
   DEVICE bool advance() {
     first += 32, group = first + lane_index();
@@ -66,8 +68,10 @@ struct LabelScan {
 
   DEVICE LabelScan(const Groups& groups, bool) : groups(groups) {}
 
+  DEVICE bool has_last_group() const { return next_row >= groups.limit; }
+
   DEVICE bool advance() {
-    if (next_row >= groups.limit) return false;
+    if (has_last_group()) return false;
     const int lane = lane_index(), run = groups.alignment.value, gap = (run + PROBES - 1) / PROBES;
     const int top = min(next_row + u64(lane) * run, u64(groups.limit)), room = min(run, groups.limit - top);
     int rows = 0;

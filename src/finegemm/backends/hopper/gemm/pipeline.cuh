@@ -32,6 +32,7 @@ struct Tile {
   int batch, row, column, first_k, k_steps;
   int extent;   // how many of its rows (RAGGED_ROWS; its columns if SWAPPED) or values of k (RAGGED_K) are the group's
   int streams;  // 1: its weights need not stay in L2
+  int apart;    // 1: the other multicast CTA has other weights, so this one loads all of its own
   int shared;   // under stream-K, its number in the last wave, from 1
 };
 

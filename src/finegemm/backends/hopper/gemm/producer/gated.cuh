@@ -23,10 +23,11 @@ struct GateAndUp {
       hold_until_copied(ring.full());
     }
     barrier_arrive_expecting(ring.full(), BLOCK_N * 128);
+    const bool multicast = p.b.multicast && !tile.apart;
     UNROLL for (int up = 0; up < 2; ++up) {
-      if (p.b.multicast && up != multicast_index()) continue;
+      if (multicast && up != multicast_index()) continue;
       const Box box{k * BLOCK_K, tile.column, tile.batch * (up ? p.up_batched : p.b.batched)};
-      load_box(ring.tiles() + A_BYTES + up * 128 * 128, up ? p.up_map : p.b_maps.whole, box, ring, policy, p.b.multicast);
+      load_box(ring.tiles() + A_BYTES + up * 128 * 128, up ? p.up_map : p.b_maps.whole, box, ring, policy, multicast);
     }
   }
 };

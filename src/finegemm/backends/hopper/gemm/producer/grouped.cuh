@@ -23,7 +23,7 @@ template <class LoadOfA> struct BothOperands {
   const GroupedParams& p;
   const Tile& tile;
   const LoadOfA a{p, tile};
-  const OperandLoad<false> b{p, tile};
+  const OperandLoad<false> b{p, tile}, other_half{p, tile, 1 - multicast_index()};
 
   DEVICE static void prefetch_maps(const GroupedParams& p) {
     if (lane_index() == 0 && p.b.rows >= p.b.box_lines) prefetch_map(p.b_maps.whole);
@@ -32,6 +32,7 @@ template <class LoadOfA> struct BothOperands {
 
   DEVICE void issue(int k, const Ring& ring, u64 weights_policy) const {
     b.issue(k, ring, weights_policy);
+    if (RAGGED_ROWS && tile.apart) other_half.load_lines(k, ring, weights_policy);
     a.issue(k, ring, p.a.cache_policy);
   }
 };

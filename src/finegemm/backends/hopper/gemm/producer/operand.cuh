@@ -29,9 +29,10 @@ template <bool IS_A> struct OperandLoad {
   static constexpr int BOXES = !K_MAJOR ? EXTENT / 64 : IS_A ? A_BOXES : B_BOXES, BOX_LINES = K_MAJOR ? EXTENT : 64;
   const GemmParams& p;
   const Tile& tile;
+  const int half = multicast_index();
   const Source& source = IS_A ? p.a : p.b;
   const Maps& maps = IS_A ? p.a_maps : p.b_maps;
-  const int first_line = source.multicast ? multicast_index() * source.box_lines : 0;
+  const int first_line = source.multicast ? half * source.box_lines : 0;
   const int row = IS_A ? tile.row : tile.column, rows_left = source.rows - row, z = tile.batch * source.batched;
   const int bytes = (K_MAJOR ? max(min(rows_left, EXTENT), 0) : 64) * BOXES * LINE;
   // TMA zero-fills lines past the last row several times more slowly than it loads real ones, so the last rows have a
@@ -41,9 +42,14 @@ template <bool IS_A> struct OperandLoad {
 
   DEVICE void issue(int k, const Ring& ring, u64 policy) const {
     barrier_arrive_expecting(ring.full(), bytes);
+    load_lines(k, ring, policy);
+  }
+
+  DEVICE void load_lines(int k, const Ring& ring, u64 policy) const {
     if (!has_lines) return;
+    const bool multicast = source.multicast && !(RAGGED_ROWS && tile.apart);
     UNROLL for (int i = 0; i < BOXES; ++i)
-      load_box(ring.tiles() + (IS_A ? 0 : A_BYTES) + (BOX_LINES * i + first_line) * LINE, map, box(k, i), ring, policy, source.multicast);
+      load_box(ring.tiles() + (IS_A ? 0 : A_BYTES) + (BOX_LINES * i + first_line) * LINE, map, box(k, i), ring, policy, multicast);
   }
 
   DEVICE Box box(int k, int i) const {

@@ -3,6 +3,9 @@
 // The cluster tiles are numbered group by group. A cluster takes the next index from a global counter just before it
 // runs out of work. Tiles differ in cost, so a static order would leave some clusters far behind; and this way tiles
 // that read the same weights start together, and find them in L2. A tile's bits do not depend on who takes it.
+//
+// A pair that multicasts the weights splits a tile's rows. For a small group it works apart instead: each CTA takes all
+// the rows, and columns of its own. In the tail, two clusters share a tile: by its rows or, if apart, by its columns.
 #pragma once
 #include "common/groups.cuh"
 #include "gemm/scheduler/queue.cuh"
@@ -12,9 +15,12 @@ struct Counter { u32 tiles_taken, clusters_done; };
 __device__ Counter counters[COUNTERS];
 
 template <class Scan> struct DynamicScheduler {
+  static constexpr bool FITS_TILES = RAGGED_ROWS && !SWAPPED;
+  static constexpr int WHOLE = -1;  // in place of a half's number
   const GroupedParams& p;
   Scan scan{p.groups, RAGGED_ROWS && p.clears};
   int scanned_tiles = 0;  // cluster tiles of all groups so far, the lanes' 32 included
+  int tail;               // where, among those 32 groups' indices, the halves of tiles start
   int first_tile, tiles;  // of this lane's group
   Span padding = {};      // the rows to clear while the latest tile runs
 
@@ -28,7 +34,7 @@ template <class Scan> struct DynamicScheduler {
       const Tile tile = scheduler.tile_at(index);
       publish(tile, queue);
       if (tile.k_steps == TileQueue::NO_MORE_TILES) break;
-      if (RAGGED_ROWS && scheduler.padding.size && !p.out.accumulate) scheduler.clear_padding(early(SWAPPED ? tile.row : tile.column));
+      if (RAGGED_ROWS && scheduler.padding.size && !p.out.accumulate) scheduler.clear_padding(early(SWAPPED ? tile.row : tile.column), tile.apart);
       barrier_wait(queue.wanted(), queue.position++ % 2);
     }
     if (p.counter >= 0 && lane_index() == 0) leave(counters[p.counter]);
@@ -62,6 +68,8 @@ template <class Scan> struct DynamicScheduler {
 
   DEVICE int own_size() const { return scan.span.size - (RAGGED_ROWS ? scan.span.padding : 0); }
 
+  DEVICE bool is_small(int size) const { return FITS_TILES && size <= p.apart_rows; }
+  DEVICE int tiles_across(int size) const { return is_small(size) ? (p.across + 1) / 2 : p.across; }
   DEVICE int tiles_down(int size) const {
     return RAGGED_ROWS ? divide(size + p.cluster_rows.value - 1, p.cluster_rows) : size || p.clears ? p.down : 0;
   }
@@ -71,21 +79,27 @@ template <class Scan> struct DynamicScheduler {
     padding.size = 0;
     while (index >= scanned_tiles) {
       if (!scan.advance()) return {0, 0, 0, 0, TileQueue::NO_MORE_TILES};
-      tiles = RAGGED_ROWS || scan.group < p.groups.count ? tiles_down(own_size()) * p.across : 0;
+      tiles = RAGGED_ROWS || scan.group < p.groups.count ? tiles_down(own_size()) * tiles_across(own_size()) : 0;
       const int before = scanned_tiles;
-      scanned_tiles += __reduce_add_sync(~0u, tiles);
+      tail = scanned_tiles += __reduce_add_sync(~0u, tiles);
+      if (FITS_TILES && p.halves_tail && scan.has_last_group()) {
+        const int last_wave = p.halves_tail > 1 ? min(p.halves_tail, tail - before) : min(tail % gridDim.z, tail - before);
+        if (2 * last_wave <= gridDim.z) tail -= last_wave, scanned_tiles += last_wave;
+      }
       if (index < scanned_tiles) first_tile = before + running_sum(tiles) - tiles;
     }
+    const int half = FITS_TILES && index >= tail ? (index - tail) % 2 : WHOLE;
+    if (half != WHOLE) index = tail + (index - tail) / 2;
     const int owner = __popc(__ballot_sync(~0u, first_tile + tiles <= index));
     const auto owners = [&](int value) { return __shfl_sync(~0u, value, owner); };
     const Span span{owners(scan.span.start), owners(own_size()), owners(scan.span.padding)};
-    return tile_in(owners(scan.group), span, index - owners(first_tile));
+    return tile_in(owners(scan.group), span, index - owners(first_tile), half);
   }
 
   // This warp is idle while the tile runs. As a tile of their own, the zeros would stall the pipeline.
-  DEVICE void clear_padding(int first_column) const {
+  DEVICE void clear_padding(int first_column, int apart) const {
     constexpr int AT_ONCE = BUFFERS ? 16 / size_of(OUT_TYPE) : 1;  // a result that TMA stores is aligned
-    const int end = min(first_column + p.raster.cluster_columns, p.out.columns);
+    const int end = min(first_column + (p.raster.cluster_columns << apart), p.out.columns);
     ROLLED for (int column = first_column + AT_ONCE * lane_index(); column < end; column += AT_ONCE * 32) {
       char* at = element(p.out.at, 0, padding.start, column);
 #pragma unroll 4
@@ -98,9 +112,11 @@ template <class Scan> struct DynamicScheduler {
   }
 
   // `index` counts the group's cluster tiles, rasterised as in static.cuh. The span's size leaves out its padding.
-  DEVICE Tile tile_in(int group, Span span, int index) {
+  DEVICE Tile tile_in(int group, Span span, int index, int half) {
     const Raster& raster = p.raster;
     const int cta = lane_index(), down = tiles_down(span.size);
+    const bool apart = is_small(span.size) && half == WHOLE;
+    if (is_small(span.size)) index = 2 * index + (apart ? cta : half), half = WHOLE;
     const int swizzle_top = divide(index, raster.per_swizzle) * raster.swizzle.value;
     const int in_swizzle = remainder(index, raster.per_swizzle);
     const u32 height = min(raster.swizzle.value, down - swizzle_top);
@@ -116,13 +132,15 @@ template <class Scan> struct DynamicScheduler {
       constexpr int UNIT = SWAPPED ? 8 : 64;
       const int unit_shift = SWAPPED ? 3 : raster.cta_offset_m ? 7 : 6, units = (span.size - 1 >> unit_shift) + 1;
       const int least = u32(units) / down, larger_tiles = units - least * down;
-      const int own_units = least + (tile_m < larger_tiles);
-      const int top = tile_m * least + min(tile_m, larger_tiles) << unit_shift;
-      const int first = top + (raster.cta_offset_m ? cta * 64 * own_units : 0);
-      if (tile_m == down - 1) padding = {span.start + span.size, span.padding};
+      const int own_units = half == WHOLE ? least + (tile_m < larger_tiles) : half < least + (tile_m < larger_tiles);
+      const int top = tile_m * least + min(tile_m, larger_tiles) + max(half, 0) << unit_shift;
+      const int first = top + (raster.cta_offset_m && !apart ? cta * 64 * own_units : 0);
+      const bool is_inside = !is_small(span.size) || index < p.across, has_steps = own_units && (is_inside || apart);
+      const int rows = !is_inside ? 0 : apart ? span.size : max(min(span.size - first, UNIT * own_units), 0);
+      if (tile_m == down - 1 && half < 1) padding = {span.start + span.size, span.padding};
       [[maybe_unused]] const int row = span.start + first;  // NVRTC 13.5 warns of it where this branch is discarded
-      return {group, SWAPPED ? column : row, SWAPPED ? row : column, 0, group < p.groups.count ? p.k_steps : 0,
-              max(min(span.size - first, UNIT * own_units), 0), span.size <= p.streaming_rows};
+      return {group, SWAPPED ? column : row, SWAPPED ? row : column, 0, group < p.groups.count && has_steps ? p.k_steps : 0,
+              rows, span.size <= p.streaming_rows && half == WHOLE, apart};
     }
   }
 };

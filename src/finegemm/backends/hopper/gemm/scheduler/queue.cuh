@@ -22,13 +22,13 @@ struct TileQueue {
   DEVICE u32 wanted() const { return base + SLOTS * SLOT_BYTES; }
 
   DEVICE static void encode(const Tile& t, float (&words)[TILE_WORDS]) {
-    const int fields[] = {t.batch, t.row, t.column, t.first_k, t.k_steps, t.extent, t.streams, 0};
+    const int fields[] = {t.batch, t.row, t.column, t.first_k, t.k_steps, t.extent, t.streams, t.apart};
     UNROLL for (int i = 0; i < TILE_WORDS; ++i) words[i] = __int_as_float(fields[i]);
   }
   template <bool WHOLE_WARP> DEVICE Tile read() const {
     const float4 low = load_shared4(tile()), high = load_shared4(tile() + 16);
     const auto field = [](float word) { return WHOLE_WARP ? early(__float_as_int(word)) : __float_as_int(word); };
-    return {field(low.x), field(low.y), field(low.z), field(low.w), field(high.x), field(high.y), field(high.z)};
+    return {field(low.x), field(low.y), field(low.z), field(low.w), field(high.x), field(high.y), field(high.z), field(high.w)};
   }
 };
 
