@@ -102,6 +102,9 @@ def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
         ("eigh", "even", FP32, (8200, 8200)),
         ("eigh", "repeated", FP64, (8200, 8200)),
         ("eigh", "wilkinson", FP64, (8200, 8200)),
+        ("eigh", "geometric", FP64, (6200, 6200)),
+        ("eigh", "ones", FP64, (6200, 6200)),
+        ("eigh", "half rank", torch.complex128, (6200, 6200)),
         ("svd", "random", FP64, (8200, 8200)),
         ("svd", "half rank", FP64, (5000, 4100)),
         ("svd", "geometric", torch.complex64, (2100, 3000)),
@@ -109,10 +112,13 @@ def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
 )
 def test_eigenvalues_and_singular_values(hopper, name, kind, dtype, shape):
     row = spectra.check(name, spectra.matrix(kind, *shape, dtype, hopper, name == "eigh"))
-    assert ("polar steps" if name == "svd" else "split") in row.kernel
-    if kind == "random":  # or too little was deflated
-        assert "refined" not in row.kernel
-        assert int(row.kernel.partition("up to ")[2].split(",")[0]) <= config.LARGEST_LEAF
+    assert ("polar steps" if name == "svd" else "a band") in row.kernel
+    assert kind != "random" or "refined" not in row.kernel
+
+
+def test_eigh_on_two_parts_deflates_enough(hopper):
+    a = spectra.matrix("random", 9001, 9001, FP64, hopper, hermitian=True)
+    assert spectra.check("eigh", a, devices=[hopper] * 2).kernel.startswith("1 split, leaves of up to 5")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +138,7 @@ def test_eigh_holds_five_matrices_and_the_workspace(hopper, side):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     found, (row,) = routed(lambda: fg.linalg.eigh(a, workspace_bytes=workspace))
-    assert "split" in row.kernel
+    assert "a band" in row.kernel
     assert torch.cuda.max_memory_allocated() - before < 5 * a.nbytes + workspace
     assert max(residuals.eigh_ratios(a, *found)) < residuals.LAPACK_BOUND
 

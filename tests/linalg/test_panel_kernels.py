@@ -1,4 +1,4 @@
-"""A back end's triangular solves and eigenvalues of a band, by themselves."""
+"""A back end's triangular solves and the steps of its eigensolver, by themselves."""
 
 import itertools
 import math
@@ -47,6 +47,36 @@ def test_a_bands_eigenvalues(device, dtype, side):
     assert found.dtype == dtype.to_real()
     assert (found.diff() >= 0).all()
     assert residuals.values_ratio(found, torch.linalg.eigvalsh(a.to(torch.complex128))) < 2
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [FP64, torch.complex128])
+@pytest.mark.parametrize("side", [3, 66, 200])
+def test_the_chases_reflectors_make_the_band_tridiagonal(device, dtype, side):
+    a = matrix("random", side, side, dtype, "cpu", hermitian=True).tril(BANDWIDTH).triu(-BANDWIDTH)
+    reflectors = a.new_zeros(side, side + BANDWIDTH, device=device)
+    diagonal, beside = kernels_for(dtype, device).chase_bulges(band_of(a).to(device), reflectors).cpu().unbind(1)
+    for sweep, row in enumerate(reflectors.cpu()):
+        for first in range(0, side - sweep - 1, BANDWIDTH):
+            rows = slice(sweep + 1 + first, sweep + 1 + first + BANDWIDTH)
+            tau, v = row[first], torch.cat([a.new_ones(1), row[first + 1 :]])[: len(a[rows]), None]
+            a[rows] -= tau.conj() * v @ (v.mH @ a[rows])
+            a[:, rows] -= tau * a[:, rows] @ v @ v.mH
+    expected = diagonal.diag() + beside[:-1].diag(-1) + beside[:-1].conj().diag(1)
+    torch.testing.assert_close(a, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("side", [1, 2, 37])
+def test_secular_roots_are_the_updated_matrixs_eigenvalues(device, side):
+    """With equal poles, and weights of any size."""
+    poles = torch.randn(3, side, dtype=FP64).mul(4).round().sort().values
+    z = 2 ** -(60 * torch.rand(3, side, dtype=FP64) ** 3)
+    offsets = kernels_for(FP64, device).secular_roots(poles.to(device), z.square().to(device)).cpu()
+    found = poles.gather(1, torch.arange(side) + (offsets < 0)) + offsets
+    expected = torch.linalg.eigvalsh(poles.diag_embed() + z[:, None] * z[..., None])
+    assert (offsets != 0).all()
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize(("dtype", "side"), [(FP64, 5001), (torch.complex128, 2050)])

@@ -13,7 +13,9 @@ from support import FP32, FP64, routed, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import finegemm as fg
-from finegemm.base import notices, options
+from finegemm.backends.plain.panels import PanelKernels
+from finegemm.base import notices
+from finegemm.base.options import Settings
 from finegemm.linalg import config, eigensolver, placement, polar, spectral
 from finegemm.linalg.algebra import Algebra
 from finegemm.linalg.density import Density
@@ -23,11 +25,6 @@ from finegemm.reference import residuals
 
 NAMES = "eigh", "svd"
 FUNCTIONS = "eigh", "eigvalsh", "svd", "svdvals"
-
-
-def as_by_default(a):
-    """The job of a large call on one GPU, which splits only where that pays."""
-    return Job(Team({0: a.device}, 1), options.current(), a.dtype)
 
 
 @pytest.mark.rotating(every=6)
@@ -43,33 +40,34 @@ def test_lapacks_matrices_and_hard_spectra(device, name, dtype, kind):
 @pytest.mark.parametrize(("name", "dtype"), [("eigh", FP64), ("eigh", torch.complex64), ("svd", FP32)])
 def test_one_device_with_emulated_products(device, monkeypatch, name, dtype):
     halve_early(monkeypatch)
-    row = check(name, matrix("random", 40, 40, dtype, device, name == "eigh"), emulate="always")
+    row = check(name, matrix("random", 70, 70, dtype, device, name == "eigh"), emulate="always")
     assert row.moduli
-    assert "1 split" in row.kernel
+    assert "a band" in row.kernel
 
 
 @pytest.mark.parametrize("kind", ["random", "even", "outlier"])
 def test_subproblems_are_split_in_turn(device, monkeypatch, kind):
     monkeypatch.setattr(config, "LARGEST_LEAF", 140)
-    a = matrix(kind, 400, 400, FP64, device, hermitian=True)
-    found = spectral.eigh(job := as_by_default(a), a, "L")
-    assert 3 <= int(job.route.split()[0]) <= 5
-    assert int(job.route.removesuffix(", refined").split()[-1]) <= 140
-    ours, torchs = (residuals.eigh_ratios(a, *x) for x in (found, torch.linalg.eigh(a)))
-    assert all(x <= 3 * y for x, y in zip(ours, torchs, strict=True))
+    row = check("eigh", matrix(kind, 400, 400, FP64, device, hermitian=True), **on(device, 2))
+    splits, leaves = row.kernel.split(", ")[:2]
+    assert 3 <= int(splits.split()[0]) <= 5
+    assert int(leaves.split()[-1]) <= 140
 
 
-@pytest.mark.parametrize("kind", ["geometric", "clustered", "ones"])
-def test_a_crowded_spectrum_goes_to_torch_before_any_product(device, monkeypatch, kind):
-    monkeypatch.setattr(config, "LARGEST_LEAF", 140)
-    monkeypatch.setattr(polar, "halley_step", None)
-    a = matrix(kind, 400, 400, FP64, device, hermitian=True)
-    a /= 2 ** math.frexp(a.abs().max())[1]  # as torch then gets it
-    found = spectral.eigh(job := as_by_default(a), a, "L")
-    assert job.route == "one leaf"
-    values, vectors = torch.linalg.eigh(a)
-    values, order = values.sort(stable=True)
-    assert all(map(torch.equal, found, (values, vectors[:, order])))
+@pytest.mark.rotating(every=4)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_device_reduces_to_a_band(device, dtype, kind):
+    row = check("eigh", a := matrix(kind, 200, 200, dtype, device, hermitian=True), emulate="always")
+    assert ("diagonal" if torch.equal(a, a.diag().diag()) else "a band of 64") in row.kernel
+
+
+@pytest.mark.parametrize("dtype", [FP32, torch.complex128])
+@pytest.mark.parametrize("side", [32, 33, 64, 65, 66, 128, 129, 130, 257, 321])
+def test_eigenvectors_at_the_edges_of_the_band_need_no_refinement(device, monkeypatch, dtype, side):
+    """Without a workspace, the merges take their columns in pieces."""
+    monkeypatch.setattr(config, "POLISHED_RATIO", math.inf)
+    check("eigh", matrix("random", side, side, dtype, device, hermitian=True), emulate="always", workspace_bytes=0)
 
 
 def test_a_leafs_eigenvalues_are_sorted(device, monkeypatch):
@@ -250,13 +248,16 @@ class PeakMemory(TorchDispatchMode):
 
 
 def test_eigh_holds_under_five_matrices_besides_its_input(monkeypatch):
-    """With blocks that are as wide in proportion as those of n = 8192."""
+    """With blocks that are as wide in proportion as those of n = 8192. Hopper's two kernels take no matrix."""
     monkeypatch.setattr(config, "BLOCKS", {method: [(0, 32)] for method in config.BLOCKS})
     monkeypatch.setattr(config, "LEAF_TRIANGLE", 32)
     monkeypatch.setattr(config, "SOLVED_TRIANGLE", 8)
-    monkeypatch.setattr(config, "LARGEST_LEAF", 192)
-    a = matrix("random", 256, 256, FP64, "cpu", hermitian=True)
+    monkeypatch.setitem(config.SMALLEST, "eigh", 32)
+    monkeypatch.setattr(PanelKernels, "chase_bulges", lambda self, band, reflectors: band[:, :2])
+    monkeypatch.setattr(PanelKernels, "secular_roots", lambda self, poles, weights: weights)
+    monkeypatch.setattr(config, "POLISHED_RATIO", 0)
+    a = matrix("random", 1024, 1024, FP64, "cpu", hermitian=True)
     with PeakMemory() as memory:
-        spectral.eigh(job := as_by_default(a), a, "L")
-    assert "1 split" in job.route
-    assert 3 * a.nbytes < memory.peak - a.nbytes < 4.5 * a.nbytes
+        spectral.eigh(job := Job(Team({0: a.device}, 1), Settings(workspace_bytes=0), a.dtype), a, "L")
+    assert job.route == "a band of 64, refined"
+    assert 3 * a.nbytes < memory.peak - a.nbytes < 5 * a.nbytes

@@ -10,6 +10,7 @@ from torch import Tensor
 
 Method = Literal["lu", "cholesky", "qr"]
 BANDWIDTH = 64  # diagonals below the main one, of a band whose eigenvalues are wanted
+NEGLIGIBLE = 2.0**-80  # beside a norm near 1, even when there is one such term for each row
 
 
 class PanelKernels(Protocol):
@@ -43,4 +44,18 @@ class PanelKernels(Protocol):
         """In rising order, of the Hermitian matrix whose entry (j + d, j) is band[j, d], for d up to BANDWIDTH.
 
         The matrix is not empty, its norm is not far from 1, and `band` has zeros where it reaches past the last row.
+        """
+
+    def chase_bulges(self, band: Tensor, reflectors: Tensor) -> Tensor:
+        """From such a band to the two columns of a tridiagonal one, in double precision as `reflectors` are.
+
+        Step k of sweep s turns B into H^H B H, where H = I - tau v v^H acts on BANDWIDTH rows from s + 1 + k BANDWIDTH.
+        Row s of `reflectors` gets its steps' v side by side, each with tau in place of its first entry, which is 1.
+        """
+
+    def secular_roots(self, poles: Tensor, weights: Tensor) -> Tensor:
+        """Of 1 + sum(weights / (poles - x)), for each row of sorted poles and positive weights, in FP64.
+
+        Pole i counts as i NEGLIGIBLE higher than it is given, in exact arithmetic, so no two coincide.
+        Root j is given as its offset from the nearer pole: from pole j if that is positive, and else from the next.
         """

@@ -28,11 +28,10 @@ SMALLEST = {"lu_factor": 3072, "solve": 3072, "cholesky": 6144, "geqrf": 2048, "
 # The rest are estimates.
 SMALLEST |= {"lu": 3072, "slogdet": 3072, "inv": 4096, "lstsq": 4096, "cholesky_inverse": 4096}
 SMALLEST |= {"solve_triangular": 8192, "cholesky_solve": 8192, "lu_solve": 8192}
-SMALLEST |= {"eigh": 8192, "eigvalsh": 4096, "svd": 2048, "svdvals": 4096}
+SMALLEST |= {"eigh": 4096, "eigvalsh": 4096, "svd": 2048, "svdvals": 4096}
 SMALLEST_WITH_GRADIENT = {"cholesky": 4096, "cholesky_solve": 4096}  # their backward passes take far fewer flops
 SMALLEST_OF_ALL = min(SMALLEST.values())
 MANY_COLUMNS = 4096  # right-hand sides, from which a solve with given factors is mostly emulated products
-REAL_ONLY = ("eigh",)  # complex numbers take us 4 times as long, and torch, bound by memory, about 2.5 times
 LEAF_TRIANGLE = 1024  # side up to which a triangle is multiplied whole
 SOLVED_TRIANGLE = 256  # side up to which the back end solves with one at once
 
@@ -41,7 +40,6 @@ FILTER_REACH = 0.055  # of the two steps that part a spectrum
 REPEATED_REACH = 0.2  # of the steps that repeat until small values are lifted, 7-fold each time
 LANCZOS_STEPS, POLAR_LANCZOS_STEPS = 48, 16  # to choose a shift, and to bound the singular values
 MOST_WORK = 0.4  # of a split's two subproblems, as a share of the whole's; 0.25 at best
-NARROWEST = 2e-4  # of the spectrum's width: the middle half of the eigenvalues can then be parted in three zooms
 COUPLING = 2.0  # the most that a deflation drops, in sqrt(n) eps |A|. On a CPU, rounding leaves about 0.3.
 POLISHED_RATIO = 0.02  # LAPACK's, for the residual of eigh or svd, above which a step of refinement follows
 LARGEST_LEAF = 6144  # side up to which torch solves a subproblem of eigh or svd
@@ -49,14 +47,14 @@ LARGEST_JACOBI = 512  # side up to which torch's eigh may use Jacobi's method
 SMALLEST_SPLIT = 32  # side below which eigh and svd are one leaf, whatever the settings say
 
 
-def pays(name: str, side: int, columns: int | None, is_complex: bool, has_gradient: bool) -> bool:
+def pays(name: str, side: int, columns: int | None, has_gradient: bool) -> bool:
     """On one GPU. `columns` counts the right-hand sides of a solve with given factors."""
     if has_gradient and name == "eigvalsh":  # that needs the vectors
         name = "eigh"
     if has_gradient and name in SMALLEST_WITH_GRADIENT:
         return side >= SMALLEST_WITH_GRADIENT[name]
     is_wide = columns is None or columns >= MANY_COLUMNS
-    return name in SMALLEST and side >= SMALLEST[name] and is_wide and not (is_complex and name in REAL_ONLY)
+    return name in SMALLEST and side >= SMALLEST[name] and is_wide
 
 
 def block_for(method: Method, rows: int, columns: int, parts: int) -> int:

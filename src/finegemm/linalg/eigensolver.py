@@ -1,4 +1,4 @@
-"""Hermitian eigenproblems, by spectral divide and conquer with torch's solver at the leaves.
+"""Hermitian eigenproblems on several parts, by spectral divide and conquer with torch's solver at the leaves.
 
 A split needs no gap in the spectrum, and so no converged sign function:
 
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from finegemm.linalg import config, polar
 from finegemm.linalg.algebra import Algebra, scale
-from finegemm.linalg.density import PROBES, Density, density_of
+from finegemm.linalg.density import Density, density_of
 from finegemm.linalg.spread import Spread
 
 MOST_ZOOMS = 24  # these part any two eigenvalues that FP64 can tell apart
@@ -26,6 +26,7 @@ SHIFTS = 0.6  # of the spectrum's radius: beyond that, a zoom does not keep the 
 NEARLY_SIGN = 1e-3  # from where squaring the filter is cheaper than a Halley step
 UNDERSAMPLING = 0.98  # a basis for all of the filter's range would be badly conditioned
 LEAST_PROGRESS = 1 / 8  # a subproblem that is not smaller by this share is a leaf
+ONE_LEAF = "one leaf"  # the route of a problem that torch solves whole
 
 Pairs = tuple[Tensor, Spread]  # the eigenvalues, on the host and in any order, and the eigenvectors
 
@@ -45,41 +46,30 @@ def _best_shift(density: Density, limit: float) -> tuple[float, float]:
     return shifts[best[len(best) // 2]].item(), work.min().item()
 
 
-def _is_crowded(density: Density) -> bool:
-    """Whether more zooms than pay would be needed to part the middle of the spectrum."""
-    low, high = density.bounds
-    is_unresolved = density.weights[density.index_of(0.5)] * PROBES > config.MOST_WORK
-    return bool(is_unresolved) or density.quantile(0.75) - density.quantile(0.25) <= config.NARROWEST * (high - low)
-
-
-def _pays(a: Spread) -> bool:
-    return a.rows > config.LARGEST_LEAF and not a.dtype.is_complex  # as in config.REAL_ONLY
-
-
 def widened(leaf: Tensor) -> Tensor:
     """On a GPU, torch solves small problems in FP32 by Jacobi's method, which rounds several times as much."""
     return leaf.to(torch.promote_types(leaf.dtype, torch.float64)) if len(leaf) <= config.LARGEST_JACOBI else leaf
 
 
 class Eigensolver:
-    """For a matrix whose largest entry is near 1. If it `insists`, it splits that one whether or not this pays."""
+    """For a matrix whose largest entry is near 1."""
 
-    def __init__(self, algebra: Algebra, insists: bool) -> None:
-        self._algebra, self._insists = algebra, insists
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra = algebra
         self._norm = 0.0  # of the whole matrix, estimated
-        self.splits, self._largest_leaf = 0, 0
+        self._splits, self._largest_leaf = 0, 0
 
     @property
     def route(self) -> str:
-        if not self.splits:
-            return "one leaf"
-        return f"{self.splits} split{'s' * (self.splits > 1)}, leaves of up to {self._largest_leaf}"
+        if not self._splits:
+            return ONE_LEAF
+        return f"{self._splits} split{'s' * (self._splits > 1)}, leaves of up to {self._largest_leaf}"
 
     def solve(self, a: Spread) -> Pairs:
-        return self._pairs(a, self._insists or _pays(a))
+        return self._pairs(a, self._algebra.team.size > 1)
 
     def _subproblem(self, a: Spread, whole: int) -> Pairs:
-        return self._pairs(a, _pays(a) and a.rows <= (1 - LEAST_PROGRESS) * whole)
+        return self._pairs(a, config.LARGEST_LEAF < a.rows <= (1 - LEAST_PROGRESS) * whole)
 
     def _leaf(self, a: Spread) -> Pairs:
         algebra, self._largest_leaf = self._algebra, max(self._largest_leaf, a.rows)
@@ -90,7 +80,7 @@ class Eigensolver:
         algebra, side = self._algebra, a.rows
         if not (splits and side >= config.SMALLEST_SPLIT and (bases := self._bases(a))):
             return self._leaf(a)
-        self.splits += 1
+        self._splits += 1
         upper, lower = bases
         image = algebra.inner(a, lower)
         coupling, block = algebra.inner(upper, image), algebra.hermitian_inner(lower, image)
@@ -117,7 +107,7 @@ class Eigensolver:
     def _centred(self, a: Spread) -> Spread | None:
         """A rising function of A in [-1, 1], which has about as many eigenvalues on each side of 0, and few near it.
 
-        Where A's are too close together for that, Halley steps zoom in on them. None if those would not pay.
+        Where A's are too close together for that, Halley steps zoom in on them. None if those do not part them.
         """
         algebra, x = self._algebra, a.map(torch.clone)
         mean = algebra.diagonal(a).real.mean().item()
@@ -128,8 +118,6 @@ class Eigensolver:
             limit = SHIFTS * max(map(abs, density.bounds)) if zooms else math.inf
             shift, work = _best_shift(density, limit)
             if work > config.MOST_WORK:
-                if not (zooms or self._insists) and _is_crowded(density):
-                    break
                 shift = min(max(density.quantile(0.5), -limit), limit)
             radius = _radius(density, torch.tensor(shift, dtype=torch.float64, device="cpu")).item()
             algebra.add_to_diagonal(x, -shift)

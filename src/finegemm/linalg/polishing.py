@@ -1,7 +1,7 @@
 """One step of iterative refinement for A = U S V^H, after Ogita and Aishima. For eigenvectors, U is V.
 
-Our splits spread their rounding over all entries. That shows in LAPACK's ratio where a few entries or vectors carry the
-norm, as in a sparse or graded matrix, and at small sizes. The step is taken only if that ratio is estimated high.
+Our methods spread their rounding over all entries. That shows in LAPACK's ratio where a few entries or vectors carry
+the norm, as in a sparse or graded matrix, and at small sizes. The step is taken only if that ratio is estimated high.
 """
 
 import torch

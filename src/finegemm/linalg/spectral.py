@@ -9,12 +9,13 @@ from torch import Tensor
 from finegemm.base.torch_private import check_linalg_errors
 from finegemm.linalg import band, config, polar
 from finegemm.linalg.algebra import Algebra, scale, together
-from finegemm.linalg.eigensolver import Eigensolver, widened
+from finegemm.linalg.eigensolver import ONE_LEAF, Eigensolver, widened
 from finegemm.linalg.job import Job
 from finegemm.linalg.polishing import polish
 from finegemm.linalg.spread import Spread
 
 NOT_CONVERGED, NOT_FINITE = 1, -4  # LAPACK's info. Only the SVD has the second.
+DIAGONAL = "diagonal"  # the route of such a matrix
 
 
 def _fail(name: str, info: int) -> NoReturn:
@@ -44,30 +45,35 @@ def _centre(algebra: Algebra, a: Spread) -> float:
     return mean if mean**2 >= 0.75 * algebra.norms(a, 2).square().mean().item() else 0
 
 
-def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool, polishes: bool = False) -> tuple[Tensor, Spread | None]:
-    """It may overwrite the matrix."""
-    job, found = algebra.job, None
+def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, Spread | None]:
+    """In any order. It may overwrite the matrix, unless several parts find its vectors."""
+    job = algebra.job
     if algebra.is_diagonal(a):
-        job.route, values = "diagonal", algebra.diagonal(a).real
-        found = algebra.identity(a.rows, a.rows) if vectors else None
-    elif vectors:
-        solver = Eigensolver(algebra, insists=job.team.size > 1 or job.settings.emulate == "always")
-        values, found = solver.solve(a)
-        job.route = solver.route
-        values = polish(algebra, a, found, values, found) if polishes and solver.splits else values
-    else:
+        job.route = DIAGONAL
+        return algebra.diagonal(a).real, algebra.identity(a.rows, a.rows) if vectors else None
+    if not vectors:
         algebra.add_to_diagonal(a, -(shift := _centre(algebra, a)))
-        values = band.eigenvalues(job, a) + shift
-    values, order = values.sort(stable=True)  # even cuSOLVER's may be out of order by a rounding
-    return values, found and algebra.columns([found], order)
+        return band.eigenvalues(job, a) + shift, None
+    smallest = config.SMALLEST_SPLIT if job.settings.emulate == "always" else config.SMALLEST["eigh"]
+    if job.team.size == 1 and a.rows >= smallest:
+        return band.eigenpairs(algebra, a)
+    pairs, job.route = (solver := Eigensolver(algebra)).solve(a), solver.route
+    return pairs
+
+
+def _hermitian(algebra: Algebra, a: Tensor, triangle: str) -> tuple[Spread, tuple[float, float]]:
+    algebra.mirror(matrix := algebra.spread(a, adjoint=triangle.upper() == "U"))
+    return matrix, _normalize(algebra, matrix, "linalg.eigh", NOT_CONVERGED)
 
 
 def _eigh(job: Job, a: Tensor, triangle: str, vectors: bool) -> tuple[Tensor, ...]:
-    algebra = Algebra(job)
-    algebra.mirror(matrix := algebra.spread(a, adjoint=triangle.upper() == "U"))
-    powers = _normalize(algebra, matrix, "linalg.eigh", NOT_CONVERGED)
-    values, found = _eigenpairs(algebra, matrix, vectors, polishes=True)
-    return _values(job, values, powers, a), *([job.team.collect(found, a)] if found else [])
+    matrix, powers = _hermitian(algebra := Algebra(job), a, triangle)
+    values, found = _eigenpairs(algebra, matrix, vectors)
+    if found and job.route not in (DIAGONAL, ONE_LEAF):
+        matrix = matrix if job.team.size > 1 else _hermitian(algebra, a, triangle)[0]
+        values = polish(algebra, matrix, found, values, found)
+    values, order = values.sort(stable=True)  # even cuSOLVER's may be out of order by a rounding
+    return _values(job, values, powers, a), *([job.team.collect(algebra.columns([found], order), a)] if found else [])
 
 
 def eigh(job: Job, a: Tensor, UPLO: str) -> tuple[Tensor, ...]:  # noqa: N803
@@ -81,7 +87,7 @@ def eigvalsh(job: Job, a: Tensor, UPLO: str) -> tuple[Tensor, ...]:  # noqa: N80
 def _diagonalized(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, list[Spread]]:
     """The diagonal D for which A = U D V^H, and the unitary U and V if wanted."""
     if algebra.is_diagonal(a):
-        algebra.job.route = "diagonal"
+        algebra.job.route = DIAGONAL
         return algebra.diagonal(a), [algebra.identity(a.rows, a.rows)] * 2 if vectors else []
     unitary = a.map(torch.clone)
     if (steps := polar.to_polar_factor(algebra, unitary)) is None:
@@ -100,7 +106,7 @@ def _square_svd(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, lis
     """The values on the host, and U and V if wanted."""
     if a.rows < config.SMALLEST_SPLIT:
         left, values, right = torch.linalg.svd(widened(algebra.gathered(a)))
-        algebra.job.route = "one leaf"
+        algebra.job.route = ONE_LEAF
         bases = [algebra.scattered(x.to(a.dtype)) for x in (left, right.mH.resolve_conj())]
         return algebra.team.agreed(values.to(a.dtype.to_real())).cpu(), bases
     signed, bases = _diagonalized(algebra, a, vectors)

@@ -110,6 +110,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __gri
       if (threadIdx.x == 32 && sweep > 0) while (load_acquiring(&finished[sweep - 1]) < k + 2);
       __syncthreads();  // every thread: the sweep before has left these rows
       step(p, shared, top, k == 0);
+      if (const int i = threadIdx.x - (THREADS - WIDTH); p.reflectors && i >= 0)
+        entry(p.reflectors, p.pitch, sweep, k * WIDTH + i) = i ? shared.v[i] : shared.tau;
       __syncthreads();  // every thread: the rows are stored
       if (threadIdx.x == 0) store_releasing(&finished[sweep], top + WIDTH < p.side ? k + 1 : ALL_STEPS);
     }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finegemm.backends.hopper.common import device, sources
 from finegemm.backends.hopper.common.sources import SHORT_NAMES, structs
-from finegemm.backends.panels import BANDWIDTH, Method
+from finegemm.backends.panels import BANDWIDTH, NEGLIGIBLE, Method
 from finegemm.base.integers import ceil_div
 from finegemm.base.options import Settings
 from finegemm.jit.compiler import Program
@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
 
 
 BISECTOR = Kernel("bisect", "BisectParams", torch.float64, 256, width=8)  # that many threads share an eigenvalue
+ROOT_FINDER = Kernel("secular", "SecularParams", torch.float64, 256, width=8)  # likewise
 
 
 @functools.cache
@@ -98,7 +99,7 @@ def program(kernel: Kernel) -> Program:
     }
     name = f"linalg_{kernel.file}_{'c' * kernel.dtype.is_complex}{SHORT_NAMES[real]}"
     name += f"_{kernel.width}x{kernel.rows_each}" * (kernel.width > 0) + "_unit" * kernel.is_unit
-    types = f"using Real = {'double' if real == torch.float64 else 'float'};"
+    types = f"using Real = {'double' if real == torch.float64 else 'float'};\n#define POLE_GAP {NEGLIGIBLE.hex()}\n"
     return sources.program(name, f"linalg/{kernel.file}.cu", kernel.parameter, constants, types)
 
 
@@ -108,7 +109,7 @@ def every_program() -> list[Program]:
     kernels += [follower(kernel) for dtype in DTYPES for kernel in choices("lu", dtype)]
     kernels += [make(dtype) for make in (taker, bounder) for dtype in DTYPES]
     kernels += [solver(dtype, is_unit) for dtype in DTYPES for is_unit in (False, True)]
-    kernels += [chaser(torch.float64), chaser(torch.complex128), BISECTOR]
+    kernels += [chaser(torch.float64), chaser(torch.complex128), BISECTOR, ROOT_FINDER]
     return list(map(program, kernels))
 
 
@@ -191,15 +192,25 @@ class PanelKernels:
         self._factor("qr", panel, first, stop, *_corner(v, first), tau.data_ptr() + first * tau.itemsize, t.data_ptr())
         return t
 
-    def band_eigenvalues(self, band: Tensor) -> Tensor:
+    def chase_bulges(self, band: Tensor, reflectors: Tensor | None) -> Tensor:
         side, wide = len(band), torch.promote_types(band.dtype, torch.float64)
         padded = band.new_zeros(side + BANDWIDTH, 2 * BANDWIDTH, dtype=wide)
         padded[:side, : BANDWIDTH + 1] = band
         finished = band.new_zeros(side, dtype=torch.int32)
         sweeps = side // (2 * BANDWIDTH) + 1  # at a time, since each follows two steps behind the one before
-        _launcher(chaser(wide), min(sweeps, self._sms), 1, self._gpu)(padded.data_ptr(), finished.data_ptr(), side)
+        start = _launcher(chaser(wide), min(sweeps, self._sms), 1, self._gpu)
+        start(padded.data_ptr(), finished.data_ptr(), *(0, 0) if reflectors is None else _corner(reflectors, 0), side)
+        return padded[:side, :2]
 
-        diagonal, beside = padded[:side, 0].real.contiguous(), padded[:side, 1].abs().roll(1)
+    def secular_roots(self, poles: Tensor, weights: Tensor) -> Tensor:
+        tensors = poles.contiguous(), weights.contiguous(), poles.new_empty(poles.shape)
+        start = _launcher(ROOT_FINDER, ceil_div(poles.numel() * ROOT_FINDER.width, ROOT_FINDER.threads), 1, self._gpu)
+        start(*(x.data_ptr() for x in tensors), poles.shape[1], poles.numel())
+        return tensors[-1]
+
+    def band_eigenvalues(self, band: Tensor) -> Tensor:
+        side, tridiagonal = len(band), self.chase_bulges(band, None)
+        diagonal, beside = tridiagonal[:, 0].real.contiguous(), tridiagonal[:, 1].abs().roll(1)
         radius = 1.01 * (diagonal.abs().max() + 2 * beside.max())
         tensors = diagonal, beside.square(), radius, torch.empty_like(diagonal)
         start = _launcher(BISECTOR, ceil_div(side * BISECTOR.width, BISECTOR.threads), 1, self._gpu)

@@ -58,7 +58,16 @@ struct SolveParams {
 struct ChaseParams {
   char* band;
   char* finished;  // each sweep's count of steps; zero at first
+  char* reflectors;  // if they are wanted
+  i64 pitch;
   int side;
+};
+
+struct SecularParams {
+  char* poles;
+  char* weights;
+  char* offsets;
+  int side, roots;  // of one equation, and of all
 };
 
 struct BisectParams {
