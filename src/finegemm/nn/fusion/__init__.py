@@ -1,22 +1,21 @@
 """Makes a model's own modules use the fused operations.
 
 A module whose `forward` fits one of patterns.py gets a subclass of the same name, as under FSDP2. That runs the
-rewritten `forward`: with frozen layers in inference, and with trainable ones always. An instance's own `forward` would
-refer to the module, and so keep its weights in memory until the next garbage collection.
+rewritten `forward`. An instance's own `forward` would refer to the module, and so keep its weights in memory until the
+next garbage collection.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 from finegemm.base.torch_private import has_forward_hooks_for_all
 from finegemm.nn.fusion import probes
 from finegemm.nn.fusion.joint import Joint
 from finegemm.nn.fusion.patterns import FUSION, NORM, Branch, Pattern, Sublayer, rewritten
-from finegemm.nn.fusion.steps import BlockFusion, BranchFusion, Handover, Probed
+from finegemm.nn.fusion.steps import BlockFusion, BranchFusion, Fusion, Handover, Probed
 from finegemm.nn.fusion.training import TrainingFusion
 from finegemm.nn.hooks import has_other_forward
 from finegemm.nn.linear import Linear
@@ -34,10 +33,8 @@ def blank(kind: Any) -> Module:
 
 
 def _may_run_fused(module: Module) -> bool:
-    """Training needs the same bits with and without gradients, as for checkpointing. A new instance has no fusion."""
-    if FUSION not in module.__dict__ or has_forward_hooks_for_all():
-        return False
-    return isinstance(module.__dict__[FUSION], TrainingFusion) or not (module.training or torch.is_grad_enabled())
+    """A new instance has no fusion."""
+    return FUSION in module.__dict__ and not has_forward_hooks_for_all()
 
 
 @functools.cache
@@ -79,41 +76,40 @@ def _is_linear(module: Any) -> bool:
     return type(module) is Linear and "trainable" in vars(module)
 
 
-def _probed_norm(norm: Any) -> Probed | None:
-    name = type(norm).__call__ is Module.__call__ and probes.eps_name_of(norm)
-    return Probed(norm, name) if name else None
+def _probed_norms(module: Module, names: Iterable[str]) -> dict[str, Probed]:
+    children = {name: x for name in names if type(x := module._modules.get(name)).__call__ is Module.__call__}
+    return {name: Probed(x, eps_name) for name, x in children.items() if (eps_name := probes.eps_name_of(x))}
 
 
-def _branch_fusion(module: Module, pattern: Branch) -> BranchFusion | TrainingFusion | None:
+def _branch_fusion(module: Module, pattern: Branch) -> Fusion | None:
     children = [module._modules.get(name) for name in pattern.projections]
     layers: list[Any] = [_children(x).get("base_layer", x) for x in children]  # an adapter may be merged later
     if not all(map(_is_linear, layers)) or len({*map(id, layers)}) < len(layers):
         return None
     function = getattr(module, pattern.activation, None) if pattern.activation else None
     name = function and probes.activation_name_of(function)
-    activation = Probed(function, name) if name else None
+    activation, norms = Probed(function, name) if name else None, _probed_norms(module, pattern.norms)
     if any(x.trainable for x in layers):
-        return TrainingFusion(pattern, activation) if len(layers) > 1 else None
+        return TrainingFusion(pattern, activation, norms) if len(layers) > 1 else None
     joint = Joint.of(layers) if len(layers) > 1 else None
-    norms = {x: norm for x in pattern.norms if (norm := _probed_norm(module._modules.get(x)))}
     return BranchFusion(pattern, joint, activation, norms)
 
 
-def _handover(module: Module, sublayer: Sublayer) -> Handover | None:
+def _handover(module: Module, sublayer: Sublayer, norm: Probed | None) -> Handover | None:
     branch: Any = module._modules.get(sublayer.branch)
     fusion, kind, origin = getattr(branch, "__dict__", {}).get(FUSION), type(branch), _origin(branch)
     if not (isinstance(fusion, BranchFusion) and sublayer.fits(fusion.pattern) and kind is not origin):
         return None
-    if kind.__call__ is not Module.__call__ or not (norm := _probed_norm(module._modules.get(sublayer.norm))):
+    if kind.__call__ is not Module.__call__ or not norm:
         return None
     return Handover(sublayer, norm, kind, (kind.forward, origin.forward))
 
 
-def _fusion_of(module: Module, pattern: Pattern) -> BranchFusion | TrainingFusion | BlockFusion | None:
+def _fusion_of(module: Module, pattern: Pattern) -> Fusion | None:
     if isinstance(pattern, Branch):
         return _branch_fusion(module, pattern)
-    handovers = [_handover(module, sublayer) for sublayer in pattern]
-    return BlockFusion(handovers) if any(handovers) else None
+    norms = _probed_norms(module, (sublayer.norm for sublayer in pattern))
+    return BlockFusion([_handover(module, x, norms.get(x.norm)) for x in pattern], norms) if norms else None
 
 
 def _fuse(module: Module) -> None:

@@ -11,7 +11,7 @@ A *block* is a decoder layer. It norms a branch's input, and may add to its resu
 
     h = self.norm(h)                              if fusion.hands_over(self, 0):
     h = self.branch(h)                                h = self.branch(h, norm=..., residual=r)
-    h = r + h                                     else: the same three lines
+    h = r + h                                     else: the same three lines, with fusion.normed
 """
 
 import ast
@@ -161,6 +161,11 @@ def _take_slice(call: ast.Call, index: int, parents: dict[ast.AST, Any]) -> None
     _replace(parent, call, _parsed(f"{text}.contiguous()", call).value)
 
 
+def _quicken_norm(call: Any) -> None:
+    quicker = _parsed(f"self.{FUSION}.normed(self, {call.func.attr!r})", call).value
+    call.func, call.args = quicker.func, quicker.args + call.args
+
+
 def _rewrite_branch(tree: ast.FunctionDef, input: str) -> Branch | None:
     body, parents = tree.body, {child: x for x in ast.walk(tree) for child in ast.iter_child_nodes(x)}
     projections, (output, returns_tuple) = _projections(body, input, parents), _output(body)
@@ -176,8 +181,7 @@ def _rewrite_branch(tree: ast.FunctionDef, input: str) -> Branch | None:
     for i, call in enumerate(projections):
         _take_slice(call, i, parents)
     for call in norms:
-        quicker = _parsed(f"self.{FUSION}.normed(self, {call.func.attr!r})", call).value
-        call.func, call.args = quicker.func, quicker.args + call.args
+        _quicken_norm(call)
     if output:
         finish = _parsed(f"self.{FUSION}.finish(self, ..., {_RESIDUAL})", output).value
         finish.args[1] = output.args[0]
@@ -224,6 +228,7 @@ def _rewrite_block(tree: ast.FunctionDef) -> tuple[Sublayer, ...]:
             ends = f"f({NORM}=self.{FUSION}.norm(self, {index}), {_RESIDUAL}={residual})"
             fused.value.keywords += _parsed(ends, fused).value.keywords
             choice = _parsed(f"if self.{FUSION}.hands_over(self, {index}): pass", body[i])
+            _quicken_norm(_assigned(body[i])[1])
             choice.body, choice.orelse = [fused], body[i:end]
             body[i:end] = [choice]
             found.append(sublayer)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module, Parameter
 
-from finegemm.base.torch_private import forward_hooks_of
+from finegemm.base.torch_private import forward_hooks_of, has_backward_hooks
 from finegemm.base.vouching import vouching_for
 from finegemm.nn.fusion.joint import Joint
 from finegemm.nn.fusion.patterns import FUSION, Branch, Sublayer
@@ -86,17 +86,40 @@ def _can_add(residual: Any, x: Tensor, layer: Linear, dtype: torch.dtype) -> boo
     return residual.shape == (*x.shape[:-1], layer.out_features)
 
 
-class BranchFusion:
+def _infers(module: Module) -> bool:
+    """Training needs the same bits with and without gradients, as for checkpointing."""
+    return not (module.training or torch.is_grad_enabled())
+
+
+class Fusion:
+    """Of any module, with its children that are RMSNorms."""
+
+    def __init__(self, norms: dict[str, Probed]) -> None:
+        self.norms = norms
+
+    def normed(self, module: Module, name: str, x: Tensor) -> Tensor:
+        """In two kernels, where transformers' norms launch eight and save FP32. torch.compile fuses those itself."""
+        norm, probed = module._modules.get(name), self.norms.get(name)
+        if is_compiling() or probed is None or not probed.describes(norm) or has_backward_hooks(probed.child):
+            return getattr(module, name)(x)
+        weight = probed.child._parameters["weight"]
+        if type(weight) is not Parameter or type(x) is not Tensor or weight.dtype is not x.dtype:
+            return probed.child(x)
+        return weight * torch.rms_norm(x, x.shape[-1:], None, getattr(norm, probed.name)).type_as(x)
+
+
+class BranchFusion(Fusion):
     def __init__(
         self, pattern: Branch, joint: Joint | None, activation: Probed | None, norms: dict[str, Probed]
     ) -> None:
-        self.pattern, self.joint, self.activation, self.norms = pattern, joint, activation, norms
+        super().__init__(norms)
+        self.pattern, self.joint, self.activation = pattern, joint, activation
 
     def project(self, module: Module, x: Tensor, norm: Norm | None) -> tuple[Tensor, Sequence[Tensor]]:
         """What stands for the input's shape and type from now on, and each projection's result."""
         names, joint = self.pattern.projections, self.joint
         layers: list[Any] = [module._modules.get(name) for name in names]
-        if not (all(map(_is_free, layers)) and (joint is None or joint.serves(layers))):
+        if not (_infers(module) and all(map(_is_free, layers)) and (joint is None or joint.serves(layers))):
             x = x if norm is None else norm.module(x)
             return x, [getattr(module, name)(x) for name in names]
         first = layers[0]
@@ -109,16 +132,6 @@ class BranchFusion:
             values = operand, joint.weights, None, joint.bias(layers), weight, None
         y = vouching_for([layer._buffers for layer in layers], matmul.operation, values, (eps, dtype, False, None), {})
         return x, (y,) if joint is None else y.split_with_sizes(joint.sizes, -1)[::2]
-
-    def normed(self, module: Module, name: str, x: Tensor) -> Tensor:
-        """In two kernels, where transformers' norms launch eight. torch.compile fuses those itself."""
-        norm, probed = module._modules.get(name), self.norms.get(name)
-        if is_compiling() or probed is None or not probed.describes(norm):
-            return getattr(module, name)(x)
-        weight = probed.child._parameters["weight"]
-        if type(weight) is not Parameter or type(x) is not Tensor or weight.dtype is not x.dtype:
-            return probed.child(x)
-        return weight * torch.rms_norm(x, x.shape[-1:], None, getattr(norm, probed.name)).type_as(x)
 
     def finish(self, module: Module, x: Tensor, residual: Tensor | None) -> Tensor:
         name: Any = self.pattern.output
@@ -137,7 +150,7 @@ class BranchFusion:
 
     def runs_as_mlp(self, module: Module) -> bool:
         gate, up, down = layers = self._gated_layers(module)
-        if self.activation is None or not all(map(_is_free, layers)):
+        if self.activation is None or not _infers(module) or not all(map(_is_free, layers)):
             return False
         is_one_format = gate._format[:5] == up._format[:5] == down._format[:5]
         fits = gate.in_features == down.out_features and gate.out_features == up.out_features
@@ -170,12 +183,13 @@ class Handover(NamedTuple):
     forwards: tuple[Callable[..., Any], ...]  # of that class and of the model's own, which anyone may patch
 
 
-class BlockFusion:
-    def __init__(self, handovers: list[Handover | None]) -> None:
+class BlockFusion(Fusion):
+    def __init__(self, handovers: list[Handover | None], norms: dict[str, Probed]) -> None:
+        super().__init__(norms)
         self.handovers = handovers
 
     def hands_over(self, module: Module, index: int) -> bool:
-        if (handover := self.handovers[index]) is None:
+        if (handover := self.handovers[index]) is None or not _infers(module):
             return False
         sublayer, children = handover.sublayer, module._modules
         branch: Any = children.get(sublayer.branch)

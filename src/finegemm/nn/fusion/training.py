@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from finegemm.base.torch_private import has_backward_hooks
 from finegemm.nn.fusion.patterns import Branch
-from finegemm.nn.fusion.steps import Probed, is_only_a_product
+from finegemm.nn.fusion.steps import Fusion, Probed, is_only_a_product
 from finegemm.nn.linear import projected
 from finegemm.ops import training
 
@@ -19,10 +19,11 @@ def _are_free(layers: list[Any]) -> bool:
     return are_plain and all(x.recipe == layers[0].recipe for x in layers)
 
 
-class TrainingFusion:
+class TrainingFusion(Fusion):
     """Its branch gets no norm and no residual."""
 
-    def __init__(self, pattern: Branch, activation: Probed | None) -> None:
+    def __init__(self, pattern: Branch, activation: Probed | None, norms: dict[str, Probed]) -> None:
+        super().__init__(norms)
         self.pattern, self.activation = pattern, activation
 
     def project(self, module: Module, x: Tensor, norm: None) -> tuple[Tensor, Sequence[Tensor]]:
@@ -30,9 +31,6 @@ class TrainingFusion:
         return x, projected(layers, x) if _are_free(layers) else [
             getattr(module, y)(x) for y in self.pattern.projections
         ]
-
-    def normed(self, module: Module, name: str, x: Tensor) -> Tensor:
-        return getattr(module, name)(x)
 
     def finish(self, module: Module, x: Tensor, residual: None) -> Tensor:
         return getattr(module, str(self.pattern.output))(x)
