@@ -73,12 +73,29 @@ def test_the_same_bits_with_checkpointing_and_without_gradients(device, reentran
 
 
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
-@pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj"])
+@pytest.mark.parametrize(
+    "name",
+    ["self_attn.k_proj", "self_attn.k_norm", "post_attention_layernorm", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj"],
+)
 def test_a_hook_is_called(name, kind):
     model, calls = trainable("cpu"), []
     getattr(model.model.layers[0].get_submodule(name), f"register_{kind}")(lambda *_: calls.append(1))
     step(model)
     assert calls == [1]
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["frozen", "trainable"])
+def test_norms_run_on_torchs_kernel_with_the_models_own_gradients(device, monkeypatch, training):
+    model = small_model("qwen3", num_hidden_layers=1).to(device).train()
+    fg.convert(model, training=training, skip="lm_head")
+    rms_norm, widths = torch.rms_norm, []
+    monkeypatch.setattr(torch, "rms_norm", lambda x, *rest: widths.append(x.shape[-1]) or rms_norm(x, *rest))
+    found = step(model)
+    with apart():
+        expected = step(model)
+    assert widths == [256, 128, 128, 256]
+    for result, other in zip(found, expected, strict=True):
+        assert_similar(result, other, 0.1)
 
 
 def test_copies_stay_fused_and_freezing_fuses_anew():

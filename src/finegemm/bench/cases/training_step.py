@@ -6,6 +6,7 @@ decoder layers, the sequences and their tokens.
 
 import statistics
 import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,17 @@ def _model(case: Case, device: torch.device, converts: bool) -> Any:
     model, peft = fg.convert(model, format=choice) if converts else model, need("peft")
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear")).train()
+
+
+def _fuse_norms(model: Any) -> None:
+    """As `convert` does, so that this peer shows what FP8 alone gains."""
+
+    def forward(norm: Any, x: Tensor) -> Tensor:
+        return norm.weight * torch.rms_norm(x, x.shape[-1:], None, norm.variance_epsilon)
+
+    for module in model.modules():
+        if hasattr(module, "variance_epsilon"):
+            module.forward = partial(forward, module)
 
 
 def _flops_and_bytes(model: Any, tokens: int) -> tuple[int, int]:
@@ -81,6 +93,8 @@ def measure(case: Case, device: torch.device) -> Result:
     """One model after the other, since both might not fit."""
     run = _Run(_model(case, device, converts=False), case.shape)
     expected, found = run.first_gradients(), {BF16: run.measured()}
+    _fuse_norms(run.model)
+    found[f"{BF16}, fused norms"] = run.measured()
     del run
     models.free_the_last_model()
 
