@@ -36,7 +36,7 @@ DEVICE void consume_tiles(const Params& p, const Ring& ring, int warp) {
   Residual residual{p, warp};
   Scheduler scheduler(p, ring);
   const Prologue prologue(p, ring, warp, scheduler);
-  if constexpr (RAGGED_ROWS && !GATED) warm_up_experts(p);
+  if constexpr (RAGGED_ROWS) warm_up_experts(p);
   pdl_wait();
   prologue.run();
   scheduler.for_each_tile<32>([&](const Tile& tile) {

@@ -28,9 +28,9 @@ SWIZZLE = 8  # rows of cluster tiles in a swizzle group
 # Weights that only one cluster tile reads are evict-first. That costs 3% once the other operand or the result fills L2.
 # Padded groups do, and counts, which bound nothing, could.
 MASKED_STREAMING_ROWS = 32
-# Of a lone token's second product: the weights that are prefetched, and the CTAs that ask for them. Only those start
-# early that find an SM free of the first product.
-WARM_UP_BYTES, WARMING_CTAS = 6 << 20, 32
+# Of a lone token's two products: the MiB of weights that are prefetched, and the CTAs that ask for them. Of the second
+# one's, only those start early that find an SM free of the first.
+WARM_UPS = (8, 132), (6, 32)
 
 _counters: dict[tuple[int, ...], int] = {}
 _unused_counters = itertools.count()
@@ -46,10 +46,12 @@ def counter_for(device: int) -> int:
 
 
 def _warm_up(job: GroupedProduct, config: Config) -> Any:
-    weights = job.product.b.data
-    rows = job.groups.length * weights.shape[1]
-    lines = min(WARM_UP_BYTES // (rows * LINE_BYTES), ceil_div(weights.shape[2] * weights.dtype.itemsize, LINE_BYTES))
-    ctas = min(config.clusters * config.multicast_ctas, WARMING_CTAS)
+    weights, is_gated = job.product.b.data, config.variant.epilogue == "gated"
+    (mebibytes, most_ctas), rows = WARM_UPS[not is_gated], job.groups.length * weights.shape[1] * (1 + is_gated)
+    lines = min(
+        (mebibytes << 20) // (rows * LINE_BYTES), ceil_div(weights.shape[2] * weights.dtype.itemsize, LINE_BYTES)
+    )
+    ctas = min(config.clusters * config.multicast_ctas, most_ctas)
     return structs().WarmUp(
         rows=weights.shape[1], rows_per_cta=ceil_div(weights.shape[1], ctas), lines=divisor(max(lines, 1))
     )

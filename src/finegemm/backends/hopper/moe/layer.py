@@ -124,8 +124,8 @@ def prepare(job: Moe, settings: Settings, workspace: Workspace) -> Prepared | De
     epilogue = Epilogue(job.biases[0], activation=gating, quantize=requantized, scale=gate_scale)
     inward = Product(x, gate, activated.data, epilogue, Prologue(gather=token_of_row))
     outward = Product(_unpadded(activated, inner), down, results, Epilogue(job.biases[2], scale=down_scale))
-    first = gated.prepare(GroupedProduct(inward, groups, cuts_k=False), settings, workspace)
-    groups = groups._replace(known_early=groups.form == "slots")
-    second = grouped.prepare(GroupedProduct(outward, groups, cuts_k=False), settings, workspace)
+    early = groups._replace(known_early=groups.form == "slots")  # after any kernel of ours
+    first = gated.prepare(GroupedProduct(inward, early if launches else groups, cuts_k=False), settings, workspace)
+    second = grouped.prepare(GroupedProduct(outward, early, cuts_k=False), settings, workspace)
     launches += *first.launches, *second.launches, routing.combining(job, results, groups, row_of_slot, settings)
     return copies.before(f"{first.kernel}, {second.kernel}", *launches)

@@ -40,7 +40,7 @@ struct Gatherer {
   const int rows, thread = threadIdx.x % 64, piece = thread % 8, line = thread / 8;
   const char *from[16], *scales[2];
 
-  // Rows are copied 32 at a time, and those past the tile's last repeat token 0.
+  // Rows past the tile's last repeat token 0. With few rows, its slice of L2 would set the pace if many did.
   DEVICE Gatherer(const GatedParams& p, const Tile& tile) : p(p), rows(tile.extent) {
     const u32* const tokens = reinterpret_cast<const u32*>(p.tokens) + tile.row;
     const int listed = p.tokens ? rows : 0;
@@ -57,11 +57,14 @@ struct Gatherer {
       fill(ring, [&](u32 to, const char* at) { copy_bytes(to, at, max(min(left - 16 * piece, 16), 0)); });
   }
 
+  // Copies are skipped in batches, since there are registers for only four conditions. This is the batch's first row.
+  DEVICE int first_of_batch(int copy) const { return copy == 0 ? line : copy < 4 ? 8 : copy < 8 ? 32 : 64; }
+
   template <class Copy> DEVICE void fill(Ring& ring, Copy copy) {
     const u32 to = ring.tiles() + line * 128 + (piece ^ line) * 16;
     ring.wait_until_empty();
     UNROLL for (int i = 0; i < 16; ++i)
-      if (i / 4 * 32 < rows) copy(to + 8 * i * 128, from[i]);
+      if (first_of_batch(i) < rows) copy(to + 8 * i * 128, from[i]);
     UNROLL for (int i = 0; i < SCALE_COPIES; ++i) {
       if (thread < rows - 64 * i) copy_float(ring.scales() + thread * 4 + 64 * i * 4, scales[i]);
       scales[i] += p.a_scales.at.column_stride;
@@ -86,7 +89,9 @@ struct Producer {
     if (role == 1) return load_queued_tiles<GateAndUp>(p, scheduler, ring);
     wait_for_barriers(true);
     pdl_wait();
-    scheduler.for_each_tile<32>([&](const Tile& tile) { Gatherer(p, tile).run(ring); });
+    scheduler.for_each_tile<32>([&](const Tile& tile) {
+      if (!is_empty(tile)) Gatherer(p, tile).run(ring);
+    });
     wait_for_copies();
   }
 };

@@ -25,7 +25,7 @@ DEVICE void warm_up(const Params& p) {
   }
 }
 
-// Likewise for a lone token's second product, whose experts are known before the first one ends.
+// Likewise for a lone token's products, whose experts are known before the previous kernel ends.
 template <class P> DEVICE void warm_up_experts(const P& p) {
   const WarmUp& w = p.warm_up;
   const int first_row = (blockIdx.z * multicast_ctas() + multicast_index()) * w.rows_per_cta;
@@ -37,6 +37,7 @@ template <class P> DEVICE void warm_up_experts(const P& p) {
       const int row = first_row + divide(i, w.lines), line = remainder(i, w.lines);
       const Scales& scales = SWAPPED ? p.a_scales : p.b_scales;
       pull_into_l2(element(p.weights, expert, row, 0) + line * 128);
+      if constexpr (GATED) pull_into_l2(element(p.up_weights, expert, row, 0) + line * 128);
       if (line == 0 && scales.at.data) pull_into_l2(element(scales.at, expert, row >> scales.row_shift, 0));
     }
   }

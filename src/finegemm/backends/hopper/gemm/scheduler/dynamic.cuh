@@ -4,8 +4,9 @@
 // runs out of work. Tiles differ in cost, so a static order would leave some clusters far behind; and this way tiles
 // that read the same weights start together, and find them in L2. A tile's bits do not depend on who takes it.
 //
-// A pair that multicasts the weights splits a tile's rows. For a small group it works apart instead: each CTA takes all
-// the rows, and columns of its own. In the tail, two clusters share a tile: by its rows or, if apart, by its columns.
+// A last wave that is half empty is avoided if enough of the last groups are small. On those a pair works apart: each
+// CTA takes all the rows and columns of its own, which makes one cluster tile of two. Otherwise that wave's tiles are
+// halved by their rows.
 #pragma once
 #include "common/groups.cuh"
 #include "gemm/scheduler/queue.cuh"
@@ -15,13 +16,14 @@ struct Counter { u32 tiles_taken, clusters_done; };
 __device__ Counter counters[COUNTERS];
 
 template <class Scan> struct DynamicScheduler {
-  static constexpr bool FITS_TILES = RAGGED_ROWS && !SWAPPED;
+  static constexpr bool FITS_TAIL = RAGGED_ROWS && !SWAPPED;
   static constexpr int WHOLE = -1;  // in place of a half's number
   const GroupedParams& p;
   Scan scan{p.groups, RAGGED_ROWS && p.clears};
   int scanned_tiles = 0;  // cluster tiles of all groups so far, the lanes' 32 included
-  int tail;               // where, among those 32 groups' indices, the halves of tiles start
+  int first_half;         // the index from which two of them are the halves of one tile
   int first_tile, tiles;  // of this lane's group
+  bool works_apart;       // likewise
   Span padding = {};      // the rows to clear while the latest tile runs
 
   DEVICE static void run(const GroupedParams& p, TileQueue queue) {
@@ -68,8 +70,6 @@ template <class Scan> struct DynamicScheduler {
 
   DEVICE int own_size() const { return scan.span.size - (RAGGED_ROWS ? scan.span.padding : 0); }
 
-  DEVICE bool is_small(int size) const { return FITS_TILES && size <= p.apart_rows; }
-  DEVICE int tiles_across(int size) const { return is_small(size) ? (p.across + 1) / 2 : p.across; }
   DEVICE int tiles_down(int size) const {
     return RAGGED_ROWS ? divide(size + p.cluster_rows.value - 1, p.cluster_rows) : size || p.clears ? p.down : 0;
   }
@@ -79,21 +79,33 @@ template <class Scan> struct DynamicScheduler {
     padding.size = 0;
     while (index >= scanned_tiles) {
       if (!scan.advance()) return {0, 0, 0, 0, TileQueue::NO_MORE_TILES};
-      tiles = RAGGED_ROWS || scan.group < p.groups.count ? tiles_down(own_size()) * tiles_across(own_size()) : 0;
+      tiles = RAGGED_ROWS || scan.group < p.groups.count ? tiles_down(own_size()) * p.across : 0;
       const int before = scanned_tiles;
-      tail = scanned_tiles += __reduce_add_sync(~0u, tiles);
-      if (FITS_TILES && p.halves_tail && scan.has_last_group()) {
-        const int last_wave = p.halves_tail > 1 ? min(p.halves_tail, tail - before) : min(tail % gridDim.z, tail - before);
-        if (2 * last_wave <= gridDim.z) tail -= last_wave, scanned_tiles += last_wave;
-      }
+      first_half = scanned_tiles += __reduce_add_sync(~0u, tiles), works_apart = false;
+      if (FITS_TAIL && scan.has_last_group()) fit_tail(before);
       if (index < scanned_tiles) first_tile = before + running_sum(tiles) - tiles;
     }
-    const int half = FITS_TILES && index >= tail ? (index - tail) % 2 : WHOLE;
-    if (half != WHOLE) index = tail + (index - tail) / 2;
+    const int half = FITS_TAIL && index >= first_half ? (index - first_half) % 2 : WHOLE;
+    if (half != WHOLE) index = first_half + (index - first_half) / 2;
     const int owner = __popc(__ballot_sync(~0u, first_tile + tiles <= index));
     const auto owners = [&](int value) { return __shfl_sync(~0u, value, owner); };
     const Span span{owners(scan.span.start), owners(own_size()), owners(scan.span.padding)};
-    return tile_in(owners(scan.group), span, index - owners(first_tile), half);
+    return tile_in(owners(scan.group), span, index - owners(first_tile), half, FITS_TAIL && owners(works_apart));
+  }
+
+  // Changes only the lanes' groups, which come after `before` tiles.
+  DEVICE void fit_tail(int before) {
+    const int last_wave = scanned_tiles % gridDim.z, saving = own_size() <= p.apart_rows ? tiles / 2 : 0;
+    if (last_wave == 0 || 2 * last_wave > gridDim.z) return;
+    const int savings = __reduce_add_sync(~0u, saving), later_savings = savings - running_sum(saving);
+    if (scanned_tiles > gridDim.z && savings >= last_wave) {
+      works_apart = saving && later_savings < last_wave;
+      tiles -= works_apart * saving;
+      first_half = scanned_tiles = before + __reduce_add_sync(~0u, tiles);
+    } else if (p.halves_tail) {
+      const int halved = min(last_wave, scanned_tiles - before);
+      first_half -= halved, scanned_tiles += halved;
+    }
   }
 
   // This warp is idle while the tile runs. As a tile of their own, the zeros would stall the pipeline.
@@ -112,11 +124,10 @@ template <class Scan> struct DynamicScheduler {
   }
 
   // `index` counts the group's cluster tiles, rasterised as in static.cuh. The span's size leaves out its padding.
-  DEVICE Tile tile_in(int group, Span span, int index, int half) {
+  DEVICE Tile tile_in(int group, Span span, int index, int half, bool apart) {
     const Raster& raster = p.raster;
     const int cta = lane_index(), down = tiles_down(span.size);
-    const bool apart = is_small(span.size) && half == WHOLE;
-    if (is_small(span.size)) index = 2 * index + (apart ? cta : half), half = WHOLE;
+    if (apart) index = 2 * index + cta;
     const int swizzle_top = divide(index, raster.per_swizzle) * raster.swizzle.value;
     const int in_swizzle = remainder(index, raster.per_swizzle);
     const u32 height = min(raster.swizzle.value, down - swizzle_top);
@@ -132,14 +143,13 @@ template <class Scan> struct DynamicScheduler {
       constexpr int UNIT = SWAPPED ? 8 : 64;
       const int unit_shift = SWAPPED ? 3 : raster.cta_offset_m ? 7 : 6, units = (span.size - 1 >> unit_shift) + 1;
       const int least = u32(units) / down, larger_tiles = units - least * down;
-      const int own_units = half == WHOLE ? least + (tile_m < larger_tiles) : half < least + (tile_m < larger_tiles);
+      const int whole_units = least + (tile_m < larger_tiles), own_units = half == WHOLE ? whole_units : half < whole_units;
       const int top = tile_m * least + min(tile_m, larger_tiles) + max(half, 0) << unit_shift;
       const int first = top + (raster.cta_offset_m && !apart ? cta * 64 * own_units : 0);
-      const bool is_inside = !is_small(span.size) || index < p.across, has_steps = own_units && (is_inside || apart);
-      const int rows = !is_inside ? 0 : apart ? span.size : max(min(span.size - first, UNIT * own_units), 0);
+      const int rows = !apart ? max(min(span.size - first, UNIT * own_units), 0) : index < p.across ? span.size : 0;
       if (tile_m == down - 1 && half < 1) padding = {span.start + span.size, span.padding};
       [[maybe_unused]] const int row = span.start + first;  // NVRTC 13.5 warns of it where this branch is discarded
-      return {group, SWAPPED ? column : row, SWAPPED ? row : column, 0, group < p.groups.count && has_steps ? p.k_steps : 0,
+      return {group, SWAPPED ? column : row, SWAPPED ? row : column, 0, group < p.groups.count && own_units ? p.k_steps : 0,
               rows, span.size <= p.streaming_rows && half == WHOLE, apart};
     }
   }
