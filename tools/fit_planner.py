@@ -56,6 +56,8 @@ def random_cases(kind: str, count: int) -> list[Case]:
         if chance.random() < 0.3:  # as servers pad their batches; the tiles then fall on the GPCs in regular patterns
             m = 1 << (m - 1).bit_length()
         n, k = between(400, 60000, 64), between(400, 30000, 128)
+        if " " not in kind and chance.random() < 0.12:  # rows that end inside a line, as at K = 2880
+            k += 64 if kind == "fp8" else 32
         if (n, k) not in held_out and m * n * k < 1.5e11 and n * k < 3e8:
             cases.append(Case("training", kind, (m, n, k)))
     return cases
@@ -94,7 +96,7 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]
 
 def measure(path: Path, widening: bool) -> None:
     gpu, times = device.describe(0), Times()
-    cases = [*SUITES["dense"], *SUITES["bf16"], *random_cases("fp8", 190), *random_cases("bf16", 80)]
+    cases = [*SUITES["dense"], *SUITES["bf16"], *random_cases("fp8", 260), *random_cases("bf16", 100)]
     if widening:
         counts = {"mxfp4 bf16": 60, "nvfp4 bf16": 20, "int4 bf16": 20, "mxfp8 bf16": 30, "mxfp4 fp8": 50}
         cases = [*SUITES["four_bit"], *SUITES["four_bit_fp8"], *chain(*starmap(random_cases, counts.items()))]
@@ -116,19 +118,21 @@ def fit(times: Times, gpu: Device, model: Any, start: Any) -> Any:
 
     importance = np.array([4 if problem[1:4] in MODEL_SHAPES else 1 for problem in times])
 
-    def residuals(changes: np.ndarray) -> np.ndarray:
+    def residuals(changes: np.ndarray, greed: float) -> np.ndarray:
         predicted = np.asarray(model.microseconds(demands, model.Rates(*np.exp(changes) * start)))
         errors = np.log(predicted / measured)
         bias = np.bincount(shape, errors * weights) / np.bincount(shape, weights)
         # The time lost by a planner that picks at random among the configs that it deems nearly the best.
         chances = np.exp(
-            -200 * np.log(predicted / np.minimum.reduceat(predicted, np.unique(shape, return_index=True)[1])[shape])
+            -greed * np.log(predicted / np.minimum.reduceat(predicted, np.unique(shape, return_index=True)[1])[shape])
         )
         regret = np.bincount(shape, chances * np.log(measured / best[shape])) / np.bincount(shape, chances)
         return np.concatenate([weights * (errors - 0.8 * bias[shape]), 4 * importance * regret, 0.03 * changes])
 
-    solution = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03, max_nfev=80)
-    return model.Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x) * start))
+    changes = np.zeros(len(start))
+    for greed in 0, 30, 80, 200:  # a greedy planner's loss has many local minima
+        changes = least_squares(residuals, changes, loss="soft_l1", f_scale=0.03, max_nfev=60, args=[greed]).x
+    return model.Rates(*(float(f"{rate:.3g}") for rate in np.exp(changes) * start))
 
 
 def losses(times: Times, gpu: Device, model: Any, rates: Any) -> list[float]:

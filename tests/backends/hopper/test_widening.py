@@ -84,7 +84,7 @@ def test_every_config_can_run_without_a_new_kernel(sides, kind, longest_step, ba
 
 
 @pytest.mark.parametrize(
-    ("m", "batch_invariant", "first"), [(64, False, "gemm"), (8192, False, "deq"), (8192, True, "gemm")]
+    ("m", "batch_invariant", "first"), [(64, False, "gemm"), (16384, False, "deq"), (16384, True, "gemm")]
 )
 def test_many_rows_widen_the_weights_first_unless_that_could_change_bits(m, batch_invariant, first):
     x, w = torch.empty(m, 4096, dtype=BF16), weights("mxfp8", (2048, 4096), "cpu")

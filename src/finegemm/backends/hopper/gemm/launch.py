@@ -147,22 +147,18 @@ def point(p: Any, out: int, bias: int, scale: int = 0, zero_points: int = 0, glo
 
 
 def streams_whole_lines(variant: variants.Variant, weights: Layout) -> bool:
-    """Where two K steps of widened weights share a line, evict-first would drop it between them."""
-    return not variant.decoder or (variant.a_line == LINE_BYTES and weights.has_aligned_rows(LINE_BYTES))
+    """Where two K steps of the weights share a line, evict-first would drop it between them."""
+    return variant.a_line == LINE_BYTES and (weights.has_aligned_rows(LINE_BYTES) or not weights.is_row_major)
 
 
-def _gains_by_pdl(problem: Problem, config: Config) -> bool:
-    """Narrow tiles of a long product depend on neighbouring SMs' loads merging on their way to L2.
+def _triggers_late(problem: Problem, config: Config) -> bool:
+    """Without multicast, rows of tiles depend on neighbouring SMs' loads merging on their way to L2.
 
-    That needs the regular order in which an idle device places CTAs, and PDL's early start loses it.
+    That needs the regular order in which an idle device places CTAs. If the next kernel starts early it loses that,
+    which costs a long product more than the start gains.
     """
-    narrow = (
-        config.variant.block_m + config.variant.block_n <= 192
-        and not problem.decoder
-        and not config.multicast
-        and config.splits == 1
-    )
-    return not (narrow and problem.m > STREAMING_ROWS and problem.k_steps >= 32)
+    has_rows_of_tiles = not config.variant.swapped and problem.m > config.variant.block_m
+    return has_rows_of_tiles and not config.multicast and problem.k_steps >= 32
 
 
 def _set_operand(p: Any, side: str, operand: Operand, config: Config, streams: bool = False) -> None:
@@ -234,6 +230,7 @@ def _shared(weights: Operand, problem: Problem, config: Config, settings: Settin
         getattr(structs(), variant.parameter), weights, config.k_steps(problem), config, settings, streams
     )
     p.warm_up, p.raster = _warm_up(weights.data, problem, config), raster(problem, config)
+    p.triggers_pdl &= not _triggers_late(problem, config)
     if config.helpers:
         p.stream_k = _stream_k(problem, config)
     return p, _maps(p, variant.swapped, weights.data, config)
@@ -272,7 +269,7 @@ def launcher(job: Product, problem: Problem, config: Config, settings: Settings,
             p.out_map = out_map(out)
         return p
 
-    return start(config, job.out.device.index, settings.overlap and _gains_by_pdl(problem, config), parameter)
+    return start(config, job.out.device.index, settings.overlap, parameter)
 
 
 def launch_of(

@@ -7,6 +7,7 @@ and memory bandwidth.
 from typing import NamedTuple
 
 from finegemm.backends.hopper.common.device import Device
+from finegemm.backends.hopper.common.tensor_maps import LINE_BYTES
 from finegemm.backends.hopper.gemm.planning import widening_cost
 from finegemm.backends.hopper.gemm.planning.config import Config, Problem
 from finegemm.base.integers import ceil_div, round_up
@@ -25,6 +26,7 @@ class Demands(NamedTuple):
     distinct_lines: float  # of all those, the lines that remain once the GPC's loads of the same line have merged
     regular: float  # 1: single CTAs, placed on the eight GPCs in turn, give each GPC one row of tiles
     streamed_lines: float  # of the left operand, without multicast, weighted by its part of the memory's traffic
+    straddles: float  # 1: the rows are not whole lines, so many loads take two of L2's
     stages: float
     factors: float  # products of scales for each K step, in the wide FP8 mainloop
     tma_stored: float  # result elements of a tile that TMA stores, in 16-bit units
@@ -35,6 +37,8 @@ class Demands(NamedTuple):
     partials: float  # ... and the sums that an owner adds
     swapped: float
     busy: float  # the fraction of the device's SMs that has work, on average
+    leaves_room: float  # 1: under PDL, all of a like kernel could start on the idle SMs
+    leaves_some: float  # 1: only part of it could, which spreads it unevenly over the GPCs
     balance: float  # the average CTA's tiles over the busiest one's
     read_us: float  # both operands, at the memory's peak rate
     write_us: float
@@ -45,6 +49,8 @@ class Rates(NamedTuple):
     """Microseconds, or where noted a plain factor."""
 
     launch: float
+    launch_with_room: float
+    uneven_launch: float
     wgmma_element: float  # of the tile, for each K step
     wgmma_line: float
     wgmma_factor: float
@@ -55,11 +61,13 @@ class Rates(NamedTuple):
     chain_column: float
     chain_swapped: float
     load_line: float
+    load_swapped_line: float  # nearly all of them come from memory
     load_multicast_line: float
     load_multicast: float
     load_split_line: float  # the CTAs of a split have no line in common
     load_distinct_line: float  # if all SMs are busy
     load_streamed_line: float  # a tall left operand comes from memory, not from L2
+    load_straddling_line: float
     latency: float  # from releasing a stage to its being full again
     tile: float
     tma_element: float
@@ -83,80 +91,88 @@ class Rates(NamedTuple):
 
 
 FP8_RATES = Rates(
-    launch=2.53,
-    wgmma_element=6.83e-06,
-    wgmma_line=0.000725,
-    wgmma_factor=0.0012,
-    regular=0.581,
-    throttling=0.00299,
-    throttling_line=0.00207,
-    chain=0.0811,
-    chain_column=0.000859,
-    chain_swapped=0.0328,
-    load_line=0.00043,
-    load_multicast_line=0.000825,
-    load_multicast=0.00196,
-    load_split_line=0.00032,
-    load_distinct_line=0.00159,
-    load_streamed_line=4.71e-05,
-    latency=1.52,
-    tile=0.145,
-    tma_element=3.58e-05,
-    tma_element_line=5.56e-09,
-    reduce_element=0.000119,
-    last_element=6.62e-05,
-    split=0.102,
-    split_each=0.0239,
-    split_element=0.000124,
-    stream_k=0.5,
-    partial=0.4,
-    partial_element=3.5e-05,
-    helped=0.9,
-    multicast=0.0566,
-    swapping=0.11,
-    reading=1.01,
-    writing=0.01,
-    imbalance=0.333,
-    sharpness=17.9,
-    memory_sharpness=3.56,
+    launch=1.55,
+    launch_with_room=1.44,
+    uneven_launch=0.323,
+    wgmma_element=5.61e-06,
+    wgmma_line=0.000555,
+    wgmma_factor=0.000879,
+    regular=0.857,
+    throttling=0.52,
+    throttling_line=0.00136,
+    chain=0.0957,
+    chain_column=0.000466,
+    chain_swapped=0.0348,
+    load_line=0.000616,
+    load_swapped_line=0.000628,
+    load_multicast_line=0.000821,
+    load_multicast=0.000511,
+    load_split_line=0.000163,
+    load_distinct_line=0.00139,
+    load_streamed_line=0.000527,
+    load_straddling_line=0.000198,
+    latency=0.92,
+    tile=0.208,
+    tma_element=3.93e-05,
+    tma_element_line=8.06e-09,
+    reduce_element=0.000135,
+    last_element=7.86e-05,
+    split=0.0497,
+    split_each=0.0195,
+    split_element=0.00014,
+    stream_k=0.0235,
+    partial=0.566,
+    partial_element=4.86e-05,
+    helped=0.979,
+    multicast=0.0428,
+    swapping=0.00548,
+    reading=1.04,
+    writing=0.00312,
+    imbalance=0.236,
+    sharpness=20.4,
+    memory_sharpness=4.4,
 )
 HALF_RATES = Rates(
-    launch=2.49,
-    wgmma_element=1.42e-05,
-    wgmma_line=0.000124,
+    launch=1.34,
+    launch_with_room=0.982,
+    uneven_launch=1.05,
+    wgmma_element=9.43e-06,
+    wgmma_line=0.000404,
     wgmma_factor=0.001,
-    regular=1.0,
-    throttling=0.173,
-    throttling_line=2.3e-05,
-    chain=0.0943,
-    chain_column=2.13e-05,
-    chain_swapped=0.0416,
-    load_line=4.02e-05,
-    load_multicast_line=0.000439,
-    load_multicast=0.0131,
-    load_split_line=0.000558,
-    load_distinct_line=0.00181,
-    load_streamed_line=0.000287,
-    latency=1.24,
-    tile=0.268,
-    tma_element=1.31e-05,
-    tma_element_line=8.81e-08,
-    reduce_element=0.000106,
-    last_element=6.81e-05,
-    split=0.00492,
-    split_each=0.00661,
-    split_element=9.62e-05,
-    stream_k=0.5,
-    partial=0.4,
-    partial_element=3.5e-05,
-    helped=0.9,
-    multicast=0.0825,
-    swapping=0.0476,
-    reading=1.02,
-    writing=0.0381,
-    imbalance=0.0906,
-    sharpness=6.82,
-    memory_sharpness=3.83,
+    regular=1.02,
+    throttling=0.386,
+    throttling_line=1.68e-05,
+    chain=0.122,
+    chain_column=1.71e-05,
+    chain_swapped=0.0354,
+    load_line=0.00034,
+    load_swapped_line=0.000237,
+    load_multicast_line=0.000655,
+    load_multicast=0.00204,
+    load_split_line=0.000369,
+    load_distinct_line=0.00165,
+    load_streamed_line=0.000663,
+    load_straddling_line=0.0004,
+    latency=1.44,
+    tile=0.0633,
+    tma_element=2.21e-05,
+    tma_element_line=1.43e-08,
+    reduce_element=0.00011,
+    last_element=7.48e-05,
+    split=0.00347,
+    split_each=0.00523,
+    split_element=0.000133,
+    stream_k=0.0471,
+    partial=1.23,
+    partial_element=3.23e-05,
+    helped=1.03,
+    multicast=0.0718,
+    swapping=0.316,
+    reading=1.08,
+    writing=0.0155,
+    imbalance=0.126,
+    sharpness=16.6,
+    memory_sharpness=5.26,
 )
 
 L2_ROOM_BYTES = 24e6
@@ -200,6 +216,7 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         distinct_lines=_distinct_lines(problem, config, a_lines, b_lines),
         regular=ctas == config.clusters and config.raster_shape(problem)[0] in (2, 4, 8),
         streamed_lines=a_lines * (config.multicast != "a") * problem.m / (problem.m + problem.n),
+        straddles=problem.k * problem.format.bits % (8 * LINE_BYTES) > 0,
         stages=config.stages,
         factors=variant.block_n // variant.scale_span if variant.mainloop == "fp8_wide" else 0,
         tma_stored=variant.block_m * stored_columns * problem.out_dtype.itemsize / 2 if variant.tma_dtype else 0,
@@ -210,6 +227,8 @@ def demands(problem: Problem, config: Config, device: Device) -> Demands:
         partials=config.partials(problem),
         swapped=variant.swapped,
         busy=balance * ctas / (ctas_per_sm * device.sms),
+        leaves_room=2 * ctas <= device.sms,
+        leaves_some=0.5 < ctas / device.sms < 0.7 and ctas == config.clusters and problem.m <= 64,
         balance=balance,
         read_us=problem.batch * (problem.m + problem.n) * problem.k * problem.format.bits / 8 / device.bytes_per_us,
         write_us=result_bytes / device.bytes_per_us,
@@ -228,6 +247,7 @@ def microseconds(d: Demands, r: Rates) -> float:
     computing = area * r.wgmma_element + sides * r.wgmma_line + d.factors * r.wgmma_factor
     distinct_lines = d.distinct_lines * r.regular**d.regular
     own_line = r.load_line + (d.splits > 1) * (d.multicast_lines == 0) * d.busy * r.load_split_line
+    own_line = own_line + d.swapped * r.load_swapped_line + d.straddles * r.load_straddling_line
     loading = d.own_lines * own_line + d.multicast_lines * r.load_multicast_line + multicasts * r.load_multicast
     crowding = distinct_lines * r.load_distinct_line + d.streamed_lines * r.load_streamed_line
     k_step = _soft_max(
@@ -244,7 +264,9 @@ def microseconds(d: Demands, r: Rates) -> float:
     splitting = (d.splits > 1) * r.split + d.splits * r.split_each + d.sent * r.split_element
     ending = d.tma_stored * r.last_element + d.reduced * r.reduce_element + splitting + d.swapped * r.swapping
     helping = (d.partials > 0) * r.stream_k + d.partials * (r.partial + area * r.partial_element)
-    return r.launch + multicasts * r.multicast + _soft_max(r.memory_sharpness, pipeline, memory) + ending + helping
+    launch = r.launch + d.leaves_room * (r.launch_with_room - r.launch) + d.leaves_some * r.uneven_launch
+    running = _soft_max(r.memory_sharpness, pipeline, memory)
+    return launch + multicasts * r.multicast + running + ending + helping
 
 
 def estimate(problem: Problem, config: Config, device: Device) -> float:

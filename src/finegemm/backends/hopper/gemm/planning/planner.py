@@ -48,6 +48,13 @@ def _helped(config: Config, problem: Problem) -> Iterator[Config]:
             yield config._replace(clusters=clusters, helpers=helpers, helped=helped)
 
 
+def _swizzle(config: Config, problem: Problem) -> int:
+    """Tall swizzle groups read the weights least often while L2 keeps their rows. Else a square wave reads least."""
+    rows = config.cluster_tile[0]
+    spills = min(config.swizzle * rows, problem.m) * problem.k * problem.format.bits / 8 > cost.L2_ROOM_BYTES
+    return config.swizzle // 2 if spills and rows >= 256 and not config.variant.swapped else config.swizzle
+
+
 def configs(variant: Variant, problem: Problem, device: Device, settings: Settings) -> Iterator[Config]:
     rows, columns = Config(variant).sides(problem)
     # Splitting K, by a cluster or by stream-K, is the only choice that changes the order of summation.
@@ -61,7 +68,7 @@ def configs(variant: Variant, problem: Problem, device: Device, settings: Settin
     crowding = (1, 2) if variant.ctas_per_sm == 2 and not settings.num_sms else (1,)
     for multicast, ctas_per_sm in itertools.product(multicasts, crowding):
         outline = Config(variant, multicast=multicast)
-        cluster_tiles = outline.cluster_tiles(problem)
+        cluster_tiles, swizzle = outline.cluster_tiles(problem), _swizzle(outline, problem)
         for splits in range(1, min(most_splits, len(device.clusters) // outline.multicast_ctas) + 1):
             size = splits * outline.multicast_ctas
             room = min(device.clusters[size - 1], (settings.num_sms or device.sms) // size)
@@ -74,9 +81,11 @@ def configs(variant: Variant, problem: Problem, device: Device, settings: Settin
             # Under PDL the next kernel would take any spare places on the SMs, and end up unevenly spread.
             leaves_places = ctas_per_sm == 2 and clusters * size < 1.8 * device.sms
             if clusters and stages >= FEWEST_STAGES and not leaves_places:
-                yield Config(variant, splits, multicast, clusters, more if borrows else stages, borrows)
+                yield Config(
+                    variant, splits, multicast, clusters, more if borrows else stages, borrows, swizzle=swizzle
+                )
                 if variant.has_stream_k and splits == ctas_per_sm == 1 and not settings.batch_invariant:
-                    yield from _helped(Config(variant, splits, multicast, room, stages), problem)
+                    yield from _helped(Config(variant, splits, multicast, room, stages, swizzle=swizzle), problem)
 
 
 def candidates(problem: Problem, device: Device, settings: Settings) -> Iterator[Config]:
