@@ -28,9 +28,8 @@ SWIZZLE = 8  # rows of cluster tiles in a swizzle group
 # Weights that only one cluster tile reads are evict-first. That costs 3% once the other operand or the result fills L2.
 # Padded groups do, and counts, which bound nothing, could.
 MASKED_STREAMING_ROWS = 32
-# Of a lone token's two products: the MiB of weights that are prefetched, and the CTAs that ask for them. Of the second
-# one's, only those start early that find an SM free of the first.
-WARM_UPS = (8, 132), (6, 32)
+# Of a lone token's two products: the MiB of weights that are prefetched, and the CTAs that ask for them.
+WARM_UPS = (4, 132), (9, 132)
 
 _counters: dict[tuple[int, ...], int] = {}
 _unused_counters = itertools.count()

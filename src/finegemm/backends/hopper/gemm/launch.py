@@ -147,8 +147,8 @@ def point(p: Any, out: int, bias: int, scale: int = 0, zero_points: int = 0, glo
 
 
 def streams_whole_lines(variant: variants.Variant, weights: Layout) -> bool:
-    """Where two K steps of the weights share a line, evict-first would drop it between them."""
-    return variant.a_line == LINE_BYTES and (weights.has_aligned_rows(LINE_BYTES) or not weights.is_row_major)
+    """Where two K steps of widened weights share a line, evict-first would drop it between them."""
+    return not variant.decoder or (variant.a_line == LINE_BYTES and weights.has_aligned_rows(LINE_BYTES))
 
 
 def _triggers_late(problem: Problem, config: Config) -> bool:

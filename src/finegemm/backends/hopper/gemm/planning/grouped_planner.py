@@ -40,6 +40,8 @@ def config_of(variant: Variant, multicast: str, problem: Problem, groups: Groups
 
 def _multicast_operand(variant: Variant, problem: Problem, groups: Groups) -> str:
     awkward = groups.form != "counts" and problem.m // groups.number in AWKWARD_ROWS
+    if groups.form == "slots" and variant.prologue == "gather":  # it leaves SMs on which the second product can start
+        return ""
     if variant.grouping != "k" and not awkward:
         return "b"
     # Gathered rows cannot be multicast.
