@@ -249,13 +249,16 @@ def test_an_adapter_parts_only_its_own_steps(is_first, calls_of):
     assert_similar(logits(model), expected, 0.04)
 
 
-def test_training_and_gradients_run_the_models_own_code():
+def test_training_and_gradients_run_the_products_apart(calls_of):
+    """On a GPU, torch's kernel for the norms sums in another order than the model's own code."""
     model, tokens = converted(), torch.arange(24, device=DEVICE).view(2, 12) * 7
     expected, found = logits_apart(model), model(tokens).logits
-    assert same_bits(found, expected)
+    assert same_bits(found, expected) or DEVICE.type != "cpu"
+    assert_similar(found, expected)
     found.sum().backward()
     assert model.model.layers[0].input_layernorm.weight.grad.any()
-    assert same_bits(logits(model.train()), expected)
+    assert same_bits(logits(model.train()), found)
+    assert calls_of(logits, model) == calls_of(logits_apart, model)
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8"])

@@ -102,8 +102,8 @@ class Fusion:
         norm, probed = module._modules.get(name), self.norms.get(name)
         if is_compiling() or probed is None or not probed.describes(norm) or has_backward_hooks(probed.child):
             return getattr(module, name)(x)
-        weight = probed.child._parameters["weight"]
-        if type(weight) is not Parameter or type(x) is not Tensor or weight.dtype is not x.dtype:
+        weight, is_quick = probed.child._parameters["weight"], type(norm) is torch.nn.RMSNorm
+        if is_quick or type(weight) is not Parameter or type(x) is not Tensor or weight.dtype is not x.dtype:
             return probed.child(x)
         return weight * torch.rms_norm(x, x.shape[-1:], None, getattr(norm, probed.name)).type_as(x)
 
