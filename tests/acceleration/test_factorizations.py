@@ -140,7 +140,8 @@ def test_the_monitor_lists_large_calls_that_stay_torchs(device, monkeypatch):
     ("routine", "shapes", "dtype", "options", "pays"),
     [
         (table.EIGH, [(8192, 8192)], FP64, {}, True),
-        (table.EIGH, [(2048, 2048)], torch.complex128, {}, False),
+        (table.EIGH, [(4096, 4096)], torch.complex128, {}, True),
+        (table.EIGH, [(4096, 4096)], torch.complex64, {}, False),
         (table.SVD, [(3, 9000, 2048)], torch.complex128, {}, True),
         (table.CHOLESKY_INVERSE, [(4096, 4096)], FP64, {}, True),
         (table.CHOLESKY_SOLVE, [(8192, 4096), (8192, 8192)], FP64, {}, True),

@@ -3,6 +3,8 @@
 All are for an H100. An estimate follows from flop counts and the rates in docs/performance.md, and has not been timed.
 """
 
+import torch
+
 from finegemm.backends.panels import Method
 from finegemm.base.integers import ceil_div, round_up
 from finegemm.linalg.spread import BlockCyclic, Span
@@ -24,11 +26,13 @@ SMALLEST_LOOPED = 128  # side from which emulate="always" takes a batch, one mat
 
 # The shorter side from which a routine beats torch's on one GPU.
 SMALLEST = {"lu_factor": 3072, "solve": 3072, "cholesky": 6144, "geqrf": 2048, "qr": 2048}
+SMALLEST |= {"eigh": 4096, "eigvalsh": 4096}
+SMALLEST_IN_SINGLE_PRECISION = {"eigh": 6144}  # half of our time does not fall with the precision
 
 # The rest are estimates.
 SMALLEST |= {"lu": 3072, "slogdet": 3072, "inv": 4096, "lstsq": 4096, "cholesky_inverse": 4096}
 SMALLEST |= {"solve_triangular": 8192, "cholesky_solve": 8192, "lu_solve": 8192}
-SMALLEST |= {"eigh": 4096, "eigvalsh": 4096, "svd": 2048, "svdvals": 4096}
+SMALLEST |= {"svd": 2048, "svdvals": 4096}
 SMALLEST_WITH_GRADIENT = {"cholesky": 4096, "cholesky_solve": 4096}  # their backward passes take far fewer flops
 SMALLEST_OF_ALL = min(SMALLEST.values())
 MANY_COLUMNS = 4096  # right-hand sides, from which a solve with given factors is mostly emulated products
@@ -47,14 +51,19 @@ LARGEST_JACOBI = 512  # side up to which torch's eigh may use Jacobi's method
 SMALLEST_SPLIT = 32  # side below which eigh and svd are one leaf, whatever the settings say
 
 
-def pays(name: str, side: int, columns: int | None, has_gradient: bool) -> bool:
+def smallest(name: str, dtype: torch.dtype) -> int:
+    is_single = dtype in (torch.float32, torch.complex64)
+    return SMALLEST_IN_SINGLE_PRECISION.get(name, SMALLEST[name]) if is_single else SMALLEST[name]
+
+
+def pays(name: str, side: int, columns: int | None, dtype: torch.dtype, has_gradient: bool) -> bool:
     """On one GPU. `columns` counts the right-hand sides of a solve with given factors."""
     if has_gradient and name == "eigvalsh":  # that needs the vectors
         name = "eigh"
     if has_gradient and name in SMALLEST_WITH_GRADIENT:
         return side >= SMALLEST_WITH_GRADIENT[name]
     is_wide = columns is None or columns >= MANY_COLUMNS
-    return name in SMALLEST and side >= SMALLEST[name] and is_wide
+    return name in SMALLEST and side >= smallest(name, dtype) and is_wide
 
 
 def block_for(method: Method, rows: int, columns: int, parts: int) -> int:

@@ -41,7 +41,7 @@ def _objection(call: Call, device: torch.device, settings: Settings) -> str | No
     b = tensors[routine.matrix - 1]  # the right-hand sides, if there are any
     has_sides = not routine.factors and len(tensors) > 1 and isinstance(b, Tensor) and b.ndim >= 2
     columns = b.shape[-2 if keywords.get("left") is False else -1] if has_sides else None
-    if not config.pays(routine.name, side, columns, needs_gradient(matrix)):
+    if not config.pays(routine.name, side, columns, matrix.dtype, needs_gradient(matrix)):
         return _NO_FASTER
     if device.type != "cuda" or not backends.choose(settings.backend, device).factorizes:
         return "ours is faster only on Hopper"

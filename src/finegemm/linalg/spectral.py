@@ -54,7 +54,7 @@ def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, Spr
     if not vectors:
         algebra.add_to_diagonal(a, -(shift := _centre(algebra, a)))
         return band.eigenvalues(job, a) + shift, None
-    smallest = config.SMALLEST_SPLIT if job.settings.emulate == "always" else config.SMALLEST["eigh"]
+    smallest = config.SMALLEST_SPLIT if job.settings.emulate == "always" else config.smallest("eigh", a.dtype)
     if job.team.size == 1 and a.rows >= smallest:
         return band.eigenpairs(algebra, a)
     pairs, job.route = (solver := Eigensolver(algebra)).solve(a), solver.route

@@ -165,7 +165,8 @@ def contenders(work: Workload) -> list[Contender]:
         calls["one part"] = lambda i: work.run(fg.linalg)
     elif work.a.is_cuda and work.problem.drivers:
         calls |= {name: _by_driver(work, name) for name in work.problem.drivers}
-    elif work.a.is_cuda and len(work.a) >= 8192 and torch.cuda.has_magma:
+    elif work.a.is_cuda and len(work.a) >= 8192 and torch.cuda.has_magma and work.problem.matrix != "symmetric":
+        # MAGMA's eigensolver takes over 20 times as long as cuSOLVER's, which is torch's default.
         calls |= {name: _by_torch(work, name.lower()) for name in ("cuSOLVER", "MAGMA")}
     else:
         calls["torch"] = lambda i: work.run(torch.linalg)
