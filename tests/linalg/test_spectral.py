@@ -260,4 +260,4 @@ def test_eigh_holds_under_five_matrices_besides_its_input(monkeypatch):
     with PeakMemory() as memory:
         spectral.eigh(job := Job(Team({0: a.device}, 1), Settings(workspace_bytes=0), a.dtype), a, "L")
     assert job.route == "a band of 64, refined"
-    assert 3 * a.nbytes < memory.peak - a.nbytes < 5 * a.nbytes
+    assert 3 * a.nbytes < memory.peak - a.nbytes < 4.75 * a.nbytes

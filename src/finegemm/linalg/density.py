@@ -26,12 +26,9 @@ class Density(NamedTuple):
     def share_below(self, points: Tensor) -> Tensor:
         return torch.nn.functional.pad(self.weights.cumsum(0), (1, 0))[torch.searchsorted(self.nodes, points)]
 
-    def index_of(self, share: float) -> int:
-        """Of the node with that share of the eigenvalues below it."""
-        return int(torch.searchsorted(self.weights.cumsum(0), share))
-
     def quantile(self, share: float) -> float:
-        return self.nodes[self.index_of(share)].item()
+        """The node with that share of the eigenvalues below it."""
+        return self.nodes[torch.searchsorted(self.weights.cumsum(0), share)].item()
 
 
 def density_of(algebra: Algebra, matrix: Spread, steps: int) -> Density:

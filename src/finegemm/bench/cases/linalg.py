@@ -156,7 +156,10 @@ def _by_driver(work: Workload, driver: str) -> Call:
 
 
 def contenders(work: Workload) -> list[Contender]:
-    """Each may have three times the residual of torch's default."""
+    """Each may have three times the residual of torch's default.
+
+    MAGMA sits out the eigenproblems, where it takes over 20 times as long as that default.
+    """
     allowed = 3 * max(work.residual(work.run(torch.linalg)), 1)
     calls: dict[str, Call] = {OURS: lambda i: work.run(fg.linalg, **work.where)}
     if work.is_coupled:
@@ -166,7 +169,6 @@ def contenders(work: Workload) -> list[Contender]:
     elif work.a.is_cuda and work.problem.drivers:
         calls |= {name: _by_driver(work, name) for name in work.problem.drivers}
     elif work.a.is_cuda and len(work.a) >= 8192 and torch.cuda.has_magma and work.problem.matrix != "symmetric":
-        # MAGMA's eigensolver takes over 20 times as long as cuSOLVER's, which is torch's default.
         calls |= {name: _by_torch(work, name.lower()) for name in ("cuSOLVER", "MAGMA")}
     else:
         calls["torch"] = lambda i: work.run(torch.linalg)

@@ -28,8 +28,7 @@ SWIZZLE = 8  # rows of cluster tiles in a swizzle group
 # Weights that only one cluster tile reads are evict-first. That costs 3% once the other operand or the result fills L2.
 # Padded groups do, and counts, which bound nothing, could.
 MASKED_STREAMING_ROWS = 32
-# Of a lone token's two products: the MiB of weights that are prefetched, and the CTAs that ask for them.
-WARM_UPS = (4, 132), (9, 132)
+GATED_WARM_UP_BYTES, WARM_UP_BYTES = 4 << 20, 9 << 20  # of the weights of a lone token's two products
 
 _counters: dict[tuple[int, ...], int] = {}
 _unused_counters = itertools.count()
@@ -46,11 +45,9 @@ def counter_for(device: int) -> int:
 
 def _warm_up(job: GroupedProduct, config: Config) -> Any:
     weights, is_gated = job.product.b.data, config.variant.epilogue == "gated"
-    (mebibytes, most_ctas), rows = WARM_UPS[not is_gated], job.groups.length * weights.shape[1] * (1 + is_gated)
-    lines = min(
-        (mebibytes << 20) // (rows * LINE_BYTES), ceil_div(weights.shape[2] * weights.dtype.itemsize, LINE_BYTES)
-    )
-    ctas = min(config.clusters * config.multicast_ctas, most_ctas)
+    size = GATED_WARM_UP_BYTES // 2 if is_gated else WARM_UP_BYTES  # the up weights take the other half
+    rows, ctas = job.groups.length * weights.shape[1], config.clusters * config.multicast_ctas
+    lines = min(size // (rows * LINE_BYTES), ceil_div(weights.shape[2] * weights.dtype.itemsize, LINE_BYTES))
     return structs().WarmUp(
         rows=weights.shape[1], rows_per_cta=ceil_div(weights.shape[1], ctas), lines=divisor(max(lines, 1))
     )
