@@ -118,7 +118,9 @@ def test_eigenvalues_and_singular_values(hopper, name, kind, dtype, shape):
 
 def test_eigh_on_two_parts_deflates_enough(hopper):
     a = spectra.matrix("random", 9001, 9001, FP64, hopper, hermitian=True)
-    assert spectra.check("eigh", a, devices=[hopper] * 2).kernel.startswith("1 split, leaves of up to 5")
+    splits, leaves = spectra.check("eigh", a, devices=[hopper] * 2).kernel.split(", ")[:2]
+    assert splits == "1 split"
+    assert int(leaves.split()[-1]) < 6000
 
 
 @pytest.mark.parametrize(

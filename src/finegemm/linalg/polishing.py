@@ -4,6 +4,8 @@ Our methods spread their rounding over all entries. That shows in LAPACK's ratio
 the norm, as in a sparse or graded matrix, and at small sizes. The step is taken only if that ratio is estimated high.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -30,23 +32,39 @@ def _is_accurate(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spre
     return error.item() <= config.POLISHED_RATIO * a.rows * torch.finfo(a.dtype).eps * algebra.norms(a, 1).max().item()
 
 
+def _by_blocks(matrix: Spread, values: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Blocks of its columns, with the values of their rows and of their columns."""
+    for span in matrix.cyclic.spans():
+        if span.owner in matrix.shares:
+            here = values.to((view := matrix.view(span)).device)
+            yield view, here[:, None], here[span.first : span.end]
+
+
+def _weighted(pairs: Spread, values: Tensor, by_rows: bool) -> Spread:
+    """In place. Entries (i, j) and (j, i) share a weight of 2, as the values of their columns, or rows, compare.
+
+    So of two vectors, the one that carries more of A follows only its own residual, and the other turns away from it.
+    Sums of like terms round with a bias, which the first would otherwise pass on to the fit.
+    """
+    for view, rows, columns in _by_blocks(pairs, values.abs() + torch.finfo(values.dtype).tiny):
+        view.mul_(2 * (rows if by_rows else columns) / (rows + columns))
+    return pairs
+
+
 def _residual(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> Spread:
-    """U^H (A V - U S)."""
+    """U^H (A V - U S), weighted."""
     image = algebra.times(a, v)
     for part, share in image.shares.items():
         share.addcmul_(u.shares[part], values[u.cyclic.owned(part, values.device)].to(share.device), value=-1)
-    return algebra.inner(u, image)
+    return _weighted(algebra.inner(u, image), values, by_rows=False)
 
 
 def _to_angles(couplings: Spread, values: Tensor, sign: int) -> None:
     """Divides entry (i, j) by s_j + sign s_i. A pair whose angle would be too large for one step is not turned."""
     most = torch.finfo(values.dtype).eps ** 0.25 / couplings.rows**0.5
-    for span in couplings.cyclic.spans():
-        if span.owner in couplings.shares:
-            view = couplings.view(span)
-            here = values.to(view.device)
-            view.div_(here[span.first : span.end] + sign * here[:, None])
-            view.masked_fill_(~(view.abs() < most), 0)
+    for view, rows, columns in _by_blocks(couplings, values):
+        view.div_(columns + sign * rows)
+        view.masked_fill_(~(view.abs() < most), 0)
 
 
 def _with_largest_fitted(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> Tensor:
@@ -81,6 +99,6 @@ def polish(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) ->
     del common, opposite
     for basis in (v,) if u is v else (u, v):
         algebra.add_to_diagonal(excess := algebra.hermitian_inner(basis, basis), -1)
-        add(basis, algebra.times(basis, excess), -0.5)  # a Newton-Schulz step
+        add(basis, algebra.times(basis, _weighted(excess, values, by_rows=True)), -0.5)  # a Newton-Schulz step
         del excess
     return _with_largest_fitted(algebra, a, u, better, v)
