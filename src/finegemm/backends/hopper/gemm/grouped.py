@@ -63,7 +63,6 @@ def template(job: GroupedProduct, problem: Problem, config: Config, settings: Se
         min(MASKED_STREAMING_ROWS, rows) if job.groups.form == "counts" else rows * (not job.groups.is_padded)
     )
     p.streaming_rows *= launch.streams_whole_lines(config.variant, job.product.b.data)
-    p.apart_rows, p.halves_tail = config.variant.block_m * (config.multicast == "b"), config.variant.block_m > 64
     p.down, p.across = ceil_div(problem.m, rows), grouped_planner.tiles_across(config, problem)
     p.raster, p.cluster_rows = launch.raster(problem, config), divisor(rows)
     p.raster.cluster_columns = config.result_tile[1] // (1 + (problem.epilogue == "gated"))

@@ -126,8 +126,6 @@ struct GroupedParams : GemmParams {
   char* b_flat;
   char* group_maps;    // and room for producer/flat.cuh's tensor maps; else null
   int streaming_rows;  // the weights of a group of up to this many rows need not stay in L2
-  int apart_rows;      // and a pair may work apart on one of up to this many
-  int halves_tail;     // 1: a tile may be halved
   Divisor cluster_rows;
   int down, across;  // a group's cluster tiles; `down` only if the groups cut K
   int clears;        // 1: what belongs to no group, or to an empty one, is stored too

@@ -95,14 +95,14 @@ template <class Scan> struct DynamicScheduler {
 
   // Changes only the lanes' groups, which come after `before` tiles.
   DEVICE void fit_tail(int before) {
-    const int last_wave = scanned_tiles % gridDim.z, saving = own_size() <= p.apart_rows ? tiles / 2 : 0;
+    const int last_wave = scanned_tiles % gridDim.z, saving = p.b.multicast && own_size() <= BLOCK_M ? tiles / 2 : 0;
     if (last_wave == 0 || 2 * last_wave > gridDim.z) return;
     const int savings = __reduce_add_sync(~0u, saving), later_savings = savings - running_sum(saving);
     if (scanned_tiles > gridDim.z && savings >= last_wave) {
       works_apart = saving && later_savings < last_wave;
       tiles -= works_apart * saving;
       first_half = scanned_tiles = before + __reduce_add_sync(~0u, tiles);
-    } else if (p.halves_tail) {
+    } else if (BLOCK_M > 64) {
       const int halved = min(last_wave, scanned_tiles - before);
       first_half -= halved, scanned_tiles += halved;
     }
