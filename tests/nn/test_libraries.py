@@ -215,10 +215,11 @@ def test_sentence_transformers_saves_a_model_that_it_reads_back(format, tmp_path
     model = fg.convert(library.SentenceTransformer(str(tmp_path)), **FORMATS[format])
     assert len(layers_of(model)) == 7
     model.save(str(tmp_path / "saved"), create_model_card=False)
-    # It calls `forward` itself, which skips the hook by which compressed-tensors would decompress the model.
-    plainly = transformers.CompressedTensorsConfig(run_compressed=False)
     if format == "fp8":  # on a GPU it would fetch a kernel from the hub
         plainly = transformers.FineGrainedFP8Config(dequantize=True)
+    else:  # it calls `forward` itself, which skips the hook by which compressed-tensors would decompress the model
+        pytest.importorskip("compressed_tensors")
+        plainly = transformers.CompressedTensorsConfig(run_compressed=False)
     ours, theirs = (
         library.SentenceTransformer(str(tmp_path / "saved"), model_kwargs={"quantization_config": config})
         for config in (fg.QuantizationConfig(), plainly)
