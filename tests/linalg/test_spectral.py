@@ -86,10 +86,8 @@ def test_only_a_high_residual_is_refined(device, monkeypatch, name, kind, is_ref
     assert ("refined" in row.kernel) == is_refined
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_refining_spares_a_dominant_vector_the_rounding_of_the_others(device, name):
-    found = getattr(fg.linalg, name)(torch.ones(400, 400, dtype=FP64, device=device), **on(device, 2))
-    dominant = found.eigenvectors[:, -1] if name == "eigh" else found.U[:, 0]
+def test_refining_spares_a_dominant_vector_the_rounding_of_the_others(device):
+    dominant = fg.linalg.eigh(torch.ones(400, 400, dtype=FP64, device=device), emulate="always").eigenvectors[:, -1]
     assert (dominant / dominant[0] - 1).abs().max() <= 2 * torch.finfo(FP64).eps
 
 

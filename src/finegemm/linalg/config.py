@@ -28,12 +28,10 @@ SMALLEST_LOOPED = 128  # side from which emulate="always" takes a batch, one mat
 SMALLEST = {"lu_factor": 3072, "solve": 3072, "cholesky": 6144, "geqrf": 2048, "qr": 2048}
 SMALLEST |= {"eigh": 4096, "eigvalsh": 4096}
 SMALLEST_IN_SINGLE_PRECISION = {"eigh": 6144}  # half of our time does not fall with the precision
-
-# The rest are estimates.
-SMALLEST |= {"lu": 3072, "slogdet": 3072, "inv": 4096, "lstsq": 4096, "cholesky_inverse": 4096}
+SMALLEST |= {"lu": 3072, "slogdet": 4096, "inv": 4096, "lstsq": 4096, "cholesky_inverse": 4096}
 SMALLEST |= {"solve_triangular": 8192, "cholesky_solve": 8192, "lu_solve": 8192}
-SMALLEST |= {"svd": 2048, "svdvals": 4096}
-SMALLEST_WITH_GRADIENT = {"cholesky": 4096, "cholesky_solve": 4096}  # their backward passes take far fewer flops
+SMALLEST |= {"svd": 1024, "svdvals": 1024}
+SMALLEST_WITH_GRADIENT = {"cholesky": 5120, "cholesky_solve": 4096}  # if real: those take far fewer flops
 SMALLEST_OF_ALL = min(SMALLEST.values())
 MANY_COLUMNS = 4096  # right-hand sides, from which a solve with given factors is mostly emulated products
 LEAF_TRIANGLE = 1024  # side up to which a triangle is multiplied whole
@@ -60,7 +58,7 @@ def pays(name: str, side: int, columns: int | None, dtype: torch.dtype, has_grad
     """On one GPU. `columns` counts the right-hand sides of a solve with given factors."""
     if has_gradient and name == "eigvalsh":  # that needs the vectors
         name = "eigh"
-    if has_gradient and name in SMALLEST_WITH_GRADIENT:
+    if has_gradient and name in SMALLEST_WITH_GRADIENT and not dtype.is_complex:
         return side >= SMALLEST_WITH_GRADIENT[name]
     is_wide = columns is None or columns >= MANY_COLUMNS
     return name in SMALLEST and side >= smallest(name, dtype) and is_wide
