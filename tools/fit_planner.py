@@ -1,11 +1,10 @@
-"""Fits the rates of the Hopper cost model. Run it after any change to the kernels' speed.
+"""Fits the rates of the Hopper cost model to overlapped launches. Run it after any change to the kernels' speed.
 
-    python tools/fit_planner.py measure times.pickle   # on the GPU, about 3 minutes
+    python tools/fit_planner.py measure times.pickle   # on the GPU, about 90 s
     python tools/fit_planner.py fit times.pickle       # anywhere; needs scipy
 
-A config's time is the geometric mean of its plain and overlapped launches: one config must serve both, or `overlap`
-would change bits. `measure` also checks every config's result. `fit` prints the rates for
-backends/hopper/gemm/planning/cost.py. Add `widening` to both commands for those of widening_cost.py.
+`measure` also checks every config's result. `fit` prints the rates for backends/hopper/gemm/planning/cost.py. Add
+`widening` to both commands for those of widening_cost.py.
 """
 
 import math
@@ -15,7 +14,6 @@ import sys
 import time
 from itertools import chain, starmap
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -65,28 +63,27 @@ def random_cases(kind: str, count: int) -> list[Case]:
     return cases
 
 
-def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, tuple[float, float]]]:
+def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, float]]:
     widens = " " in case.kind
     work: Any = (formats.Workload if widens else Workload)(case, torch.device("cuda", 0), GRAPH_SECONDS)
     if widens:
         work.weights = [from_parts(parts, work.w._format) for parts in copied(work.w._parts, work.copies)]
     a, b = (as_operand(described(x, layout_of)).matrices for x in (work.x, work.weights[0]))
     job = Product(a, b, layout_of(work.out).matrices, Epilogue(None, not widens and work.accumulates))
-    problem = dense.problem_of(job)
+    problem, settings = dense.problem_of(job), Settings()
     expected = reference.matmul(work.x, work.weights[0].mT)
     exact, allowed = expected.exact.float(), (expected.slack + expected.exact.abs() / 250).float()
     others = work.out, None, None, None, work.w.global_scale if widens else None
     tensors = ((*stored(work.x), *stored(w)[:2], *others) for w in work.weights)
     addresses = [list(map(address, each)) for each in tensors]
     room = [torch.empty(size, device="cuda") for size in (gpu.sms * 192 * 256, gpu.sms * 32)]  # for stream-K
-    estimates = {x: cost.estimate(problem, x, gpu) for x in planner.candidates(problem, gpu, Settings())}
+    estimates = {config: cost.estimate(problem, config, gpu) for config in planner.candidates(problem, gpu, settings)}
     ranked = sorted(estimates, key=estimates.__getitem__)
     near = [config for config in ranked if estimates[config] < WITHIN * estimates[ranked[0]]]
     configs = near[:BEST] + random.sample(near[BEST:], min(OTHERS, len(near[BEST:])))
 
-    def microseconds(config: Config, overlap: bool) -> float:
-        run = launch.launcher(job, problem, config, Settings(overlap=overlap))
-        shared = list(map(address, room)) * bool(config.helpers)
+    def microseconds(config: Config) -> float:
+        run, shared = launch.launcher(job, problem, config, settings), list(map(address, room)) * bool(config.helpers)
         work.out.fill_(torch.nan)
         graph = timing.capture(lambda i: run(*addresses[i], *shared), work.copies)
         if not ((work.out - exact).abs() <= allowed).all():
@@ -94,12 +91,11 @@ def measure_case(case: Case, gpu: Device) -> tuple[Problem, dict[Config, tuple[f
         time.sleep(0.002 if problem.m > 256 else 0)  # so that the card does not throttle more for later configs
         return min(timing.replay_seconds(graph) for _ in range(2)) / work.copies * 1e6  # the host may stall in one
 
-    random.shuffle(configs)
-    return problem, {config: (microseconds(config, False), microseconds(config, True)) for config in configs}
+    return problem, {config: microseconds(config) for config in random.sample(configs, len(configs))}
 
 
 def measure(path: Path, widening: bool) -> None:
-    gpu, times = device.describe(0), {}
+    gpu, times = device.describe(0), Times()
     cases = [*SUITES["dense"], *SUITES["bf16"], *random_cases("fp8", 260), *random_cases("bf16", 100)]
     if widening:
         counts = {"mxfp4 bf16": 60, "nvfp4 bf16": 20, "int4 bf16": 20, "mxfp8 bf16": 30, "mxfp4 fp8": 50}
@@ -153,7 +149,7 @@ def load(path: Path) -> tuple[Device, Times]:
     """Without the configs that the planner no longer offers."""
     gpu, times = pickle.loads(path.read_bytes())
     return gpu, {
-        p: {x: geometric_mean(times[p][x]) for x in planner.candidates(p, gpu, Settings()) if x in times[p]}
+        p: {config: times[p][config] for config in planner.candidates(p, gpu, Settings()) if config in times[p]}
         for p in times
     }
 
