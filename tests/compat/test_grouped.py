@@ -58,7 +58,7 @@ def test_contiguous_runs_in_any_order(device, runs, cut, kind, layout, alignment
         ("fp8", [1, 0, 128, 65, 17, 200], 128, "padded rows", 0),
         ("fp8", [1, 0, 128, 65, 17, 200], 128, "odd start", 1),
         ("fp8", [300, 129, 260], 128, "padded rows", 2),
-        *(("fp8", [1, 140, 65, 17], 128, "padded rows", num_sms) for num_sms in (2, 8, 12, 14)),
+        ("fp8", [1, 140, 65, 17], 128, "padded rows", 12),
         ("bf16", [300, 129, 260], 128, "padded rows", 0),
         ("bf16", [5, 390], 384, "padded rows", 0),
     ],

@@ -127,11 +127,12 @@ template <class Scan> struct DynamicScheduler {
   DEVICE Tile tile_in(int group, Span span, int index, int half, bool apart) {
     const Raster& raster = p.raster;
     const int cta = lane_index(), down = tiles_down(span.size);
-    if (apart) index = 2 * index + cta;
     const int swizzle_top = divide(index, raster.per_swizzle) * raster.swizzle.value;
     const int in_swizzle = remainder(index, raster.per_swizzle);
     const u32 height = min(raster.swizzle.value, down - swizzle_top);
-    const int tile_n = in_swizzle / height, tile_m = swizzle_top + in_swizzle - tile_n * height;
+    const int in_row = in_swizzle / height, tile_m = swizzle_top + in_swizzle - in_row * height;
+    // The whole warp acts on the padding and on the K steps, so those must not depend on `cta`.
+    const int tile_n = apart ? 2 * in_row + cta : in_row;
     const int column = tile_n * raster.cluster_columns + cta * raster.cta_offset_n;
     if constexpr (RAGGED_K) {
       const int first_k = !SCALED ? span.start : p.groups.form == SIZES ? span.start / 128 : first_scale_block(group, span.start);
@@ -146,7 +147,7 @@ template <class Scan> struct DynamicScheduler {
       const int whole_units = least + (tile_m < larger_tiles), own_units = half == WHOLE ? whole_units : half < whole_units;
       const int top = tile_m * least + min(tile_m, larger_tiles) + max(half, 0) << unit_shift;
       const int first = top + (raster.cta_offset_m && !apart ? cta * 64 * own_units : 0);
-      const int rows = !apart ? max(min(span.size - first, UNIT * own_units), 0) : index < p.across ? span.size : 0;
+      const int rows = !apart ? max(min(span.size - first, UNIT * own_units), 0) : tile_n < p.across ? span.size : 0;
       if (tile_m == down - 1 && half < 1) padding = {span.start + span.size, span.padding};
       [[maybe_unused]] const int row = span.start + first;  // NVRTC 13.5 warns of it where this branch is discarded
       return {group, SWAPPED ? column : row, SWAPPED ? row : column, 0, group < p.groups.count && own_units ? p.k_steps : 0,
