@@ -143,6 +143,7 @@ def test_the_monitor_lists_large_calls_that_stay_torchs(device, monkeypatch):
         (table.EIGH, [(4096, 4096)], torch.complex128, {}, True),
         (table.EIGH, [(4096, 4096)], torch.complex64, {}, False),
         (table.SVD, [(3, 9000, 2048)], torch.complex128, {}, True),
+        (table.SVDVALS, [(1536, 1536)], FP64, {}, True),
         (table.CHOLESKY_INVERSE, [(4096, 4096)], FP64, {}, True),
         (table.CHOLESKY_SOLVE, [(8192, 4096), (8192, 8192)], FP64, {}, True),
         (table.CHOLESKY_SOLVE, [(8192, 1), (8192, 8192)], FP64, {}, False),
@@ -154,6 +155,11 @@ def test_the_monitor_lists_large_calls_that_stay_torchs(device, monkeypatch):
 def test_which_shapes_pay(routine, shapes, dtype, options, pays):
     call = Call(routine, tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes), options)
     assert ("Hopper" if pays else "no faster") in routing.places_for(call, None, Settings())
+
+
+@pytest.mark.parametrize(("dtype", "pays"), [(FP64, True), (torch.complex128, False)])
+def test_only_a_real_factors_gradient_pays_for_one_right_hand_side(dtype, pays):
+    assert config.pays("cholesky_solve", 4096, 1, dtype, has_gradient=True) == pays
 
 
 def test_the_example_learns_the_same_parameters_both_ways(everything_is_large, monkeypatch, capsys):

@@ -1,6 +1,6 @@
 """The block sizes (LAPACK's nb), and the sizes from which our algorithm pays: pure functions of a problem's shape.
 
-All are for an H100. An estimate follows from flop counts and the rates in docs/performance.md, and has not been timed.
+All are measured on an H100.
 """
 
 import torch
@@ -25,13 +25,12 @@ SMALLEST_SPREAD = 8192  # side for which num_gpus counts
 SMALLEST_LOOPED = 128  # side from which emulate="always" takes a batch, one matrix at a time
 
 # The shorter side from which a routine beats torch's on one GPU.
-SMALLEST = {"lu_factor": 3072, "solve": 3072, "cholesky": 6144, "geqrf": 2048, "qr": 2048}
-SMALLEST |= {"eigh": 4096, "eigvalsh": 4096}
-SMALLEST_IN_SINGLE_PRECISION = {"eigh": 6144}  # half of our time does not fall with the precision
-SMALLEST |= {"lu": 3072, "slogdet": 4096, "inv": 4096, "lstsq": 4096, "cholesky_inverse": 4096}
+SMALLEST = {"lu_factor": 3072, "lu": 3072, "solve": 3072, "cholesky": 6144, "geqrf": 2048, "qr": 2048}
+SMALLEST |= {"lstsq": 3072, "slogdet": 4096, "inv": 4096, "cholesky_inverse": 4096, "eigh": 4096, "eigvalsh": 4096}
 SMALLEST |= {"solve_triangular": 8192, "cholesky_solve": 8192, "lu_solve": 8192}
-SMALLEST |= {"svd": 1024, "svdvals": 1024}
-SMALLEST_WITH_GRADIENT = {"cholesky": 5120, "cholesky_solve": 4096}  # if real: those take far fewer flops
+SMALLEST |= {"svd": 1536, "svdvals": 1536}  # random matrices gain from 1024, but singular ones take more steps
+SMALLEST_IN_SINGLE_PRECISION = {"eigh": 6144}  # half of our time does not fall with the precision
+SMALLEST_WITH_GRADIENT = {"cholesky_solve": 4096}  # if it is real, its backward pass takes far fewer flops
 SMALLEST_OF_ALL = min(SMALLEST.values())
 MANY_COLUMNS = 4096  # right-hand sides, from which a solve with given factors is mostly emulated products
 LEAF_TRIANGLE = 1024  # side up to which a triangle is multiplied whole
