@@ -56,6 +56,12 @@ def pytest_report_header(config):
     return f"rotation: {_rotation(config)}"
 
 
+def pytest_itemcollected(item):
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    if "hopper" in (*item.fixturenames, chosen.get("gpu")) or chosen.get("device") == ("hopper", "cuda:0"):
+        item.add_marker("hopper")
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("whole_suite"):
         dropped = sampling.left_out(items, _rotation(config)) | sampling.out_of_turn(items, _rotation(config))
