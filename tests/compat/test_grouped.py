@@ -50,6 +50,25 @@ def test_contiguous_runs_in_any_order(device, runs, cut, kind, layout, alignment
         assert not is_zeroed or (d[groups < 0] == 0).all()
 
 
+def assert_padding_becomes_zero(
+    device, use_psum_layout, kind, sizes, alignment, layout, num_sms, columns, spare_rows=0
+):
+    dg.set_mk_alignment_for_contiguous_layout(alignment)
+    labels, ends = padded_groups(sizes, alignment)
+    labels = torch.tensor(labels + [-1] * spare_rows * (not use_psum_layout), dtype=torch.int32, device=device)
+    a, b = operands(kind, len(labels), columns, 128, device, (), (len(sizes),))
+    zero_rows(a, labels < 0)
+    d = blank((len(labels), columns), BF16, device, layout)
+    function = getattr(dg, f"m_grouped_{kind}_gemm_nt_contiguous")
+    groups = labels.new_tensor(ends) if use_psum_layout else labels
+    with fg.settings(num_sms=num_sms):
+        function(*as_passed(a, b), d, groups, use_psum_layout=use_psum_layout)
+    for g, (size, end) in enumerate(zip(sizes, ends, strict=True)):
+        assert_right(d[end - size : end], a[end - size : end], b[g])
+    assert (d[labels < 0] == 0).all()
+    assert_surroundings_untouched(d)
+
+
 @pytest.mark.memcheck
 @pytest.mark.parametrize("use_psum_layout", [False, True])
 @pytest.mark.parametrize(
@@ -58,26 +77,23 @@ def test_contiguous_runs_in_any_order(device, runs, cut, kind, layout, alignment
         ("fp8", [1, 0, 128, 65, 17, 200], 128, "padded rows", 0),
         ("fp8", [1, 0, 128, 65, 17, 200], 128, "odd start", 1),
         ("fp8", [300, 129, 260], 128, "padded rows", 2),
-        ("fp8", [1, 140, 65, 17], 128, "padded rows", 12),
+        *(("fp8", [1, 140, 65, 17], 128, "padded rows", num_sms) for num_sms in (2, 8, 12, 14)),
         ("bf16", [300, 129, 260], 128, "padded rows", 0),
         ("bf16", [5, 390], 384, "padded rows", 0),
     ],
 )
 def test_padding_rows_become_zero(device, use_psum_layout, kind, sizes, alignment, layout, num_sms):
     """A NaN that stayed there would reach a later weight gradient."""
-    dg.set_mk_alignment_for_contiguous_layout(alignment)
-    labels, ends = padded_groups(sizes, alignment)
-    labels = torch.tensor(labels + [-1] * 150 * (not use_psum_layout), dtype=torch.int32, device=device)
-    a, b = operands(kind, len(labels), 520, 128, device, (), (len(sizes),))
-    zero_rows(a, labels < 0)
-    d, function = blank((len(labels), 520), BF16, device, layout), getattr(dg, f"m_grouped_{kind}_gemm_nt_contiguous")
-    groups = labels.new_tensor(ends) if use_psum_layout else labels
-    with fg.settings(num_sms=num_sms):
-        function(*as_passed(a, b), d, groups, use_psum_layout=use_psum_layout)
-    for g, (size, end) in enumerate(zip(sizes, ends, strict=True)):
-        assert_right(d[end - size : end], a[end - size : end], b[g])
-    assert (d[labels < 0] == 0).all()
-    assert_surroundings_untouched(d)
+    assert_padding_becomes_zero(device, use_psum_layout, kind, sizes, alignment, layout, num_sms, 520, spare_rows=150)
+
+
+@pytest.mark.parametrize("columns", [520, 1024, 1160])
+@pytest.mark.parametrize("use_psum_layout", [False, True])
+def test_every_tail_clears_its_padding(hopper, use_psum_layout, columns):
+    """Also with so few columns of tiles that the scheduler has more lanes than a swizzle group has tiles."""
+    sizes = [1, 140, 65, 17, 128, 100]
+    for num_sms in range(2, 48, 2):
+        assert_padding_becomes_zero(hopper, use_psum_layout, "fp8", sizes, 128, "padded rows", num_sms, columns)
 
 
 @given(sizes=st.lists(st.integers(0, 150), min_size=1, max_size=5), **GROUPED)

@@ -13,21 +13,15 @@ from support import (
     FP16,
     FP32,
     H100,
-    as_passed,
     assert_grouped_right,
     assert_layer_right,
-    assert_right,
     assert_surroundings_untouched,
-    blank,
     grouped_case,
     laid_out,
     layer_case,
-    operands,
-    padded_groups,
     planned,
     product_of,
     same_bits,
-    zero_rows,
 )
 
 import finegemm as fg
@@ -40,7 +34,6 @@ from finegemm.backends.interface import GroupedProduct, Groups
 from finegemm.base import formats
 from finegemm.base.layout import Layout
 from finegemm.base.options import Settings
-from finegemm.compat import deep_gemm
 from finegemm.ops.quantize import groups_of
 
 SIDES = st.integers(1, 300) | st.integers(1, 1 << 20)
@@ -120,24 +113,6 @@ def test_no_tail_changes_a_bit(hopper, kind, form, sizes):
     assert_grouped_right(expected := fg.grouped_mm(a, b, **sizes, num_sms=1), a, b, sizes)
     for num_sms in range(2, 80, 3):
         assert same_bits(fg.grouped_mm(a, b, **sizes, num_sms=num_sms), expected), num_sms
-
-
-@pytest.mark.parametrize("columns", [520, 1024, 1160])
-@pytest.mark.parametrize("use_psum_layout", [False, True])
-def test_every_tail_clears_its_padding(hopper, use_psum_layout, columns):
-    """Also with so few columns of tiles that the scheduler has more lanes than a swizzle group has tiles."""
-    labels, ends = padded_groups(sizes := [1, 140, 65, 17, 128, 100], 128)
-    labels = torch.tensor(labels, dtype=torch.int32, device=hopper)
-    a, b = operands("fp8", len(labels), columns, 256, hopper, (), (len(sizes),))
-    zero_rows(a, labels < 0)
-    groups = labels.new_tensor(ends) if use_psum_layout else labels
-    for num_sms in range(2, 48, 2):
-        d = blank((len(labels), columns), BF16, hopper)
-        with fg.settings(num_sms=num_sms):
-            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*as_passed(a, b), d, groups, use_psum_layout=use_psum_layout)
-        for g, (size, end) in enumerate(zip(sizes, ends, strict=True)):
-            assert_right(d[end - size : end], a[end - size : end], b[g])
-        assert (d[labels < 0] == 0).all(), num_sms
 
 
 @pytest.mark.parametrize("tokens", [1, 40, 300, 900])
