@@ -1,6 +1,6 @@
 """The block sizes (LAPACK's nb), and the sizes from which our algorithm pays: pure functions of a problem's shape.
 
-All are measured on an H100.
+All are for an H100.
 """
 
 import torch
