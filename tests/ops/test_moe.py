@@ -225,6 +225,16 @@ def test_overlapped_layers_see_what_the_one_before_wrote(hopper, tokens):
     assert_overlap_changes_no_bit(chain)
 
 
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_lone_token_sees_weights_that_were_written_just_before(hopper, ready):
+    """Its first product prefetches them while the kernel before it still runs."""
+    x, _, down, ids, weights = layer_case("fp8", 1, 8, 8, 2048, 768, hopper)
+    x, floats = fg.quantize(x) if ready else x, torch.randn(4, 8, 1536, 2048, dtype=BF16, device=hopper) / 45
+    assert_overlap_changes_no_bit(
+        lambda: torch.cat([fg.moe(x, fg.quantize(w, (128, 128)), down, ids, weights) for w in floats])
+    )
+
+
 def test_memory_is_the_quantised_activation_and_the_experts_results(hopper):
     tokens, top_k, hidden, inner = 40960, 8, 7168, 2048
     x, pair, down, ids, weights = layer_case("fp8", tokens, top_k, 8, hidden, inner, hopper)

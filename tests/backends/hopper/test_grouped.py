@@ -83,6 +83,14 @@ def test_few_groups_get_a_tile_that_fills_the_device(m, n, form, alignment, tile
     assert (config.variant[1:3], config.clusters * config.multicast_ctas) == (tile, ctas)
 
 
+@pytest.mark.parametrize(("slots", "experts", "tile", "ctas"), [(8, 128, (64, 128), 96), (40, 5, (128, 256), 132)])
+def test_a_lone_token_gets_a_gated_tile_that_fills_the_device(slots, experts, tile, ctas):
+    problem = Problem(1, slots, 768, 2048, families.FP8, FP8, prologue="gather", epilogue="gated")
+    groups = Groups(Layout((1, 1, slots), (0, 0, 1), torch.int32), "slots", slots, experts)
+    config = grouped_planner.best_config("rows", problem, groups, H100, Settings())
+    assert (config.variant[1:3], config.clusters * config.multicast_ctas) == (tile, ctas)
+
+
 @pytest.mark.parametrize(
     "variant", [v for v in families.grouped_variants() if not v.prologue], ids=lambda variant: variant.name
 )
@@ -118,10 +126,13 @@ def test_no_tail_changes_a_bit(hopper, kind, form, sizes):
 @pytest.mark.parametrize("tokens", [1, 40, 300, 900])
 @pytest.mark.parametrize("kind", ["fp8", "bf16"])
 def test_no_tail_changes_a_bit_of_the_layer(hopper, kind, tokens):
+    """Nor do pairs of small gated tiles, of which 900 tokens give each several."""
     layer = layer_case(kind, tokens, 2, 5, 768, 384, hopper)
-    assert_layer_right(expected := fg.moe(*layer, num_sms=1), *layer)
-    for num_sms in range(2, 40, 3):
-        assert same_bits(fg.moe(*layer, num_sms=num_sms), expected), num_sms
+    biases = [torch.randn(5, n, device=hopper).bfloat16() for n in (384, 384, 768)]
+    run = partial(fg.moe, *layer, gate_up_bias=biases[:2], down_bias=biases[2])
+    assert_layer_right(expected := run(num_sms=1), *layer, biases=biases)
+    for num_sms in *range(2, 40, 3), 0:
+        assert same_bits(run(num_sms=num_sms), expected), num_sms
 
 
 def _launch(variant, multicast, num_sms, plan, a, b, out, bias, entries):

@@ -66,10 +66,12 @@ def template(job: GroupedProduct, problem: Problem, config: Config, settings: Se
     p.down, p.across = ceil_div(problem.m, rows), grouped_planner.tiles_across(config, problem)
     p.raster, p.cluster_rows = launch.raster(problem, config), divisor(rows)
     p.raster.cluster_columns = config.result_tile[1] // (1 + (problem.epilogue == "gated"))
+    if problem.epilogue == "gated":  # a pair has the gate and the up weights of the same columns
+        p.raster.cta_offset_n = 0
     p.raster.swizzle, p.raster.per_swizzle = divisor(SWIZZLE), divisor(SWIZZLE * p.across)
     p.clears = not job.product.epilogue.accumulate or bool(job.product.epilogue.bias) if job.cuts_k else job.clears_tail
     if job.groups.known_early:
-        p.warm_up, p.weights = _warm_up(job, config), matrices(job.product.b.data)
+        p.known_early, p.warm_up, p.weights = True, _warm_up(job, config), matrices(job.product.b.data)
     return p
 
 

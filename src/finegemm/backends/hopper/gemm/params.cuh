@@ -130,6 +130,7 @@ struct GroupedParams : GemmParams {
   int down, across;  // a group's cluster tiles; `down` only if the groups cut K
   int clears;        // 1: what belongs to no group, or to an empty one, is stored too
   int counter;       // which of the dynamic scheduler's counters this launch has to itself; -1: none
+  int known_early;   // 1: the previous kernel does not write the groups, and triggers only after its own wait
   int heights;
   TensorMap row_heights[8];  // of the operand whose rows are cut: the first `heights`, with ever taller boxes
 };

@@ -72,6 +72,10 @@ DEVICE int multicast_index() { return blockIdx.y; }
 DEVICE int multicast_ctas() { return gridDim.y; }
 DEVICE int cluster_rank(int split, int multicast_cta) { return split + gridDim.x * multicast_cta; }
 
+// A gated tile has 128 gate columns, and then as many up columns. Where it is PAIRED, two CTAs have one half each.
+constexpr bool PAIRED = GATED && !SWAPPED && BLOCK_N == 128;
+DEVICE bool is_up_column(int column) { return PAIRED ? multicast_index() : column >= 128; }
+
 // Every warp calls this once. It returns when this CTA's mbarriers are initialised and, for a warp that touches other
 // CTAs, when theirs are too.
 DEVICE void wait_for_barriers(bool in_other_ctas) {

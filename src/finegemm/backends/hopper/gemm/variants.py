@@ -268,7 +268,7 @@ class Variant(NamedTuple):
                 12: (56, 152),
                 16: (32, 112),
             }.get(self.consumer_warps, (0, 0))
-        if self.prologue == "gather":
+        if self.prologue == "gather" and self.block_m == 128:
             return 56, 224
         if self.block_m == 192:
             return 32, 160

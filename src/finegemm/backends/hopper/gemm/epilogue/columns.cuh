@@ -37,7 +37,7 @@ struct TileColumns {
       float values[(BLOCK_N + 31) / 32];
       UNROLL for (int i = 0; i < (BLOCK_N + 31) / 32; ++i) {
         const int column = warp_tile.column + 32 * i;
-        values[i] = value_at(tile.column + (GATED ? column % 128 : column) + lane, column >= 128);
+        values[i] = value_at(tile.column + (GATED ? column % 128 : column) + lane, is_up_column(column));
       }
       UNROLL for (int i = 0; i < BLOCK_N / 2; i += 4)
         UNROLL for (int j = 0; j < 2; ++j) {

@@ -92,6 +92,8 @@ def grouped_variant(
 
 # For the usual FP8 product, where the usual variant's tiles would be too few to put every SM on the weights.
 SMALL_GROUPED = Variant(FP8, 64, 128, torch.bfloat16, _buffers(128, outer=False), grouping="rows")
+# Likewise for `moe`'s first product. Of a pair of CTAs, one has the gate's columns and the other the up weights'.
+PAIRED_GATED = SMALL_GROUPED._replace(tma_dtype=FP8.dtype, buffers=4, prologue="gather", epilogue="gated")
 
 # Rows of the weights, tokens, teams, and the values that a team takes of a K step: for 4 bits, and for 8.
 _WIDENING_TILES = [
@@ -186,7 +188,7 @@ def grouped_variants() -> list[Variant]:
     kinds += *itertools.product(["rows"], _HALVES, _SWITCH), *itertools.product(["k"], _HALVES, [False])
     kinds += itertools.product(["rows"], (FP8, *_HALVES), [True], ["gated"])
     found = (grouped_variant(form, format, out, *rest) for form, format, *rest in kinds for out in (None, *_RESULTS))
-    return [*dict.fromkeys(found), SMALL_GROUPED]
+    return [*dict.fromkeys(found), SMALL_GROUPED, PAIRED_GATED]
 
 
 def widening_variants(decoders: Iterable[str] = DECODERS) -> list[Variant]:

@@ -27,6 +27,8 @@ def _most_cluster_tiles(config: Config, problem: Problem, groups: Groups) -> int
     down = ceil_div(problem.m, config.result_tile[0])
     if groups.form == "counts" or config.variant.grouping == "k":
         down *= groups.number
+    elif groups.form == "slots":  # several may have one expert
+        down = problem.m
     elif groups.alignment % config.result_tile[0]:  # each group may end in a tile that is partly empty
         down = min(down + groups.number, problem.m)
     return down * tiles_across(config, problem)
@@ -71,7 +73,7 @@ def best_config(grouping: Grouping, problem: Problem, groups: Groups, device: De
     tma_dtype = problem.out_dtype if problem.tma_store else None
     variant = families.grouped_variant(grouping, problem.format, tma_dtype, problem.b_k_major, problem.epilogue)
     multicast = "" if sms == 1 else _multicast_operand(variant, problem, groups)
-    is_usual = variant == families.grouped_variant("rows", families.FP8, torch.bfloat16, True)
+    is_usual = variant == families.grouped_variant("rows", families.FP8, torch.bfloat16, True, variant.epilogue)
     if is_usual and 2 * _most_cluster_tiles(Config(variant), problem, groups) <= sms:
-        variant, multicast = families.SMALL_GROUPED, ""
+        variant, multicast = (families.PAIRED_GATED, "a") if variant.epilogue else (families.SMALL_GROUPED, "")
     return config_of(variant, multicast, problem, groups, device, settings.num_sms)

@@ -4,13 +4,15 @@
 #include "gemm/scheduler/dynamic.cuh"
 #include "gemm/producer/queued.cuh"
 
-static_assert(BLOCK_M == 128 && BLOCK_N == 256);
+static_assert(BLOCK_N == 2 * BLOCK_M && BLOCK_M == (PAIRED ? 64 : 128));
 
 // B is 128 rows of the gate's weights, then the same rows of the up weights. Two multicast CTAs load one half each.
 struct GateAndUp {
   const GatedParams& p;
   const Tile& tile;
-  const char* const scales[2] = {first_scale(p.b_scales, tile, tile.column), first_scale(p.up_scales, tile, tile.column)};
+  const char* const scales[2] = {first_scale(scales_of(0), tile, tile.column), first_scale(scales_of(1), tile, tile.column)};
+
+  DEVICE const Scales& scales_of(int half) const { return is_up_column(128 * half) ? p.up_scales : p.b_scales; }
 
   DEVICE static void prefetch_maps(const GatedParams& p) {
     if (lane_index() < 2) prefetch_map(lane_index() ? p.up_map : p.b_maps.whole);
@@ -18,16 +20,17 @@ struct GateAndUp {
 
   DEVICE void issue(int k, const Ring& ring, u64 policy) const {
     if (SCALED) {
-      copy_float(ring.scales() + BLOCK_M * 4, scales[0] + k * p.b_scales.at.column_stride);
-      copy_float(ring.scales() + BLOCK_M * 4 + 4, scales[1] + k * p.up_scales.at.column_stride);
+      UNROLL for (int half = 0; half < BLOCK_N / 128; ++half)
+        copy_float(ring.scales() + (BLOCK_M + half) * 4, scales[half] + k * scales_of(half).at.column_stride);
       hold_until_copied(ring.full());
     }
     barrier_arrive_expecting(ring.full(), BLOCK_N * 128);
     const bool multicast = p.b.multicast && !tile.apart;
-    UNROLL for (int up = 0; up < 2; ++up) {
-      if (multicast && up != multicast_index()) continue;
+    UNROLL for (int half = 0; half < BLOCK_N / 128; ++half) {
+      if (multicast && half != multicast_index()) continue;
+      const bool up = is_up_column(128 * half);
       const Box box{k * BLOCK_K, tile.column, tile.batch * (up ? p.up_batched : p.b.batched)};
-      load_box(ring.tiles() + A_BYTES + up * 128 * 128, up ? p.up_map : p.b_maps.whole, box, ring, policy, multicast);
+      load_box(ring.tiles() + A_BYTES + half * 128 * 128, up ? p.up_map : p.b_maps.whole, box, ring, policy, multicast);
     }
   }
 };
@@ -35,17 +38,17 @@ struct GateAndUp {
 // Two warps gather the rows and their scales by cp.async. Eight lanes copy a line, in TMA's 128-byte swizzle. Each
 // instruction here delays a consumer warp, so a lane keeps a pointer for each of its rows, and seldom moves it.
 struct Gatherer {
-  static constexpr int SCALE_COPIES = SCALED ? 2 : 0, UNROLLED = 8;
+  static constexpr int COPIES = BLOCK_M / 8, SCALE_COPIES = SCALED ? BLOCK_M / 64 : 0, UNROLLED = 8;
   const GatedParams& p;
   const int rows, thread = threadIdx.x % 64, piece = thread % 8, line = thread / 8;
-  const char *from[16], *scales[2];
+  const char *from[COPIES], *scales[2];
 
   // Rows past the tile's last repeat token 0. With few rows, its slice of L2 would set the pace if many did.
   DEVICE Gatherer(const GatedParams& p, const Tile& tile) : p(p), rows(tile.extent) {
     const u32* const tokens = reinterpret_cast<const u32*>(p.tokens) + tile.row;
     const int listed = p.tokens ? rows : 0;
     const auto token_of = [&](int first, int row) { return row < listed - first ? tokens[row + first] : 0; };
-    UNROLL for (int i = 0; i < 16; ++i) from[i] = offset_by(p.inputs + 16 * piece, token_of(8 * i, line), p.input_stride);
+    UNROLL for (int i = 0; i < COPIES; ++i) from[i] = offset_by(p.inputs + 16 * piece, token_of(8 * i, line), p.input_stride);
     UNROLL for (int i = 0; i < SCALE_COPIES; ++i) scales[i] = first_scale(p.a_scales, tile, token_of(64 * i, thread));
   }
 
@@ -63,7 +66,7 @@ struct Gatherer {
   template <class Copy> DEVICE void fill(Ring& ring, Copy copy) {
     const u32 to = ring.tiles() + line * 128 + (piece ^ line) * 16;
     ring.wait_until_empty();
-    UNROLL for (int i = 0; i < 16; ++i)
+    UNROLL for (int i = 0; i < COPIES; ++i)
       if (first_of_batch(i) < rows) copy(to + 8 * i * 128, from[i]);
     UNROLL for (int i = 0; i < SCALE_COPIES; ++i) {
       if (thread < rows - 64 * i) copy_float(ring.scales() + thread * 4 + 64 * i * 4, scales[i]);

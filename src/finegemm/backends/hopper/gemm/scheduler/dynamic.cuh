@@ -30,7 +30,7 @@ template <class Scan> struct DynamicScheduler {
     if (lane_index() * 16 < (p.groups.form == SLOTS ? p.groups.limit : p.groups.count)) pull_into_l2(p.groups.data + lane_index() * 16 * p.groups.stride);
     wait_for_barriers(true);
     if (multicast_index() > 0) return;
-    pdl_wait();
+    p.known_early ? pdl_skip_wait() : pdl_wait();
     DynamicScheduler scheduler{p};
     for (int index = blockIdx.z;; index = gridDim.z + (p.counter < 0 ? index : next_tile(counters[p.counter]))) {
       const Tile tile = scheduler.tile_at(index);
