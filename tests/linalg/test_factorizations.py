@@ -205,6 +205,15 @@ def test_small_and_batched_problems_go_to_torch(device):
             torch.testing.assert_close(fg.linalg.solve(x, b, **where), torch.linalg.solve(x, b))
 
 
+def test_a_small_call_heeds_the_settings_without_a_monitor(device):
+    a = matrix("random", 20, 20, FP64, device)
+    assert not fg.linalg.lu_factor(a).LU.is_contiguous()  # only torch's factors are column-major
+    with fg.settings(emulate="always"):
+        assert fg.linalg.lu_factor(a).LU.is_contiguous()
+    with fg.settings(num_gpus=99), pytest.raises(ValueError, match="num_gpus is 99"):
+        fg.linalg.lu_factor(a)
+
+
 def test_no_memory_waits_for_the_garbage_collector(device):
     a = matrix("random", 301, 301, FP64, device, definite=True)  # a side that no other test's garbage has
 

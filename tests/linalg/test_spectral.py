@@ -201,6 +201,21 @@ def test_bad_arguments_get_torchs_errors(device, call):
     assert_same_error(lambda: call(fg.linalg, a, **on(device, 2)), lambda: call(torch.linalg, a))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "driver"),
+    [
+        ((300, 16), FP32, "gesvd"),
+        ((128, 128), FP64, None),
+        ((128, 128), torch.complex128, "gesvd"),
+        ((2, 16, 16), FP64, None),
+        ((0, 3), FP64, None),
+    ],
+)
+def test_small_svdvals_takes_torchs_faster_driver(device, shape, dtype, driver):
+    a = torch.randn(shape, dtype=dtype, device=device)
+    assert torch.equal(fg.linalg.svdvals(a), torch.linalg.svdvals(a, driver=driver if a.is_cuda else None))
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_empty_matrices_batches_and_out(device, name):
     ours, torchs, where = getattr(fg.linalg, name), getattr(torch.linalg, name), on(device, 2)

@@ -46,6 +46,8 @@ POLISHED_RATIO = 0.02  # LAPACK's, for the residual of eigh or svd, above which 
 LARGEST_LEAF = 6144  # side up to which torch solves a subproblem of eigh or svd
 LARGEST_JACOBI = 512  # side up to which torch's eigh may use Jacobi's method
 SMALLEST_SPLIT = 32  # side below which eigh and svd are one leaf, whatever the settings say
+# The shorter sides at which torch's default driver finds one matrix's singular values faster than "gesvd".
+JACOBI_SIDES = {torch.float32: range(96, 1 << 31), torch.float64: range(96, 1024), torch.complex64: range(96, 1024)}
 
 
 def smallest(name: str, dtype: torch.dtype) -> int:

@@ -30,6 +30,18 @@ def _as_sequence(results: Any) -> Sequence[Any]:
     return results if isinstance(results, tuple | list) else (results,)
 
 
+def are_small(tensors: Sequence[Any]) -> bool:
+    """Whether `run` would only pass these on to torch. Beside a small call, finding that out in full takes too long."""
+    if tracing.is_traced() or torch_private.has_function_mode() or monitoring.active:
+        return False
+    for x in tensors:
+        is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+        if not is_plain or x.numel() >= config.SMALLEST_OF_ALL**2 or tracing.lacks_memory(x):
+            return False
+    settings = options.current()
+    return settings.emulate != "always" and settings.num_gpus == 1
+
+
 def _objection(call: Call, device: torch.device, settings: Settings) -> str | None:
     """Why our routine is not worth it on that one device."""
     (routine, tensors, keywords), matrix = call, call.matrix

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from finegemm.linalg import formulas, routines, spectral
+from finegemm.base.tracing import is_traced
+from finegemm.linalg import config, formulas, routines, spectral
 from finegemm.linalg.calls import Call, Routine
 from finegemm.linalg.gradients import Shortcut
 from finegemm.linalg.job import Job
@@ -43,6 +44,14 @@ def _svd_flops(a: Size, vectors: bool) -> float:
 def _eigvalsh_by_eigh(job: Job, a: Tensor, triangle: str) -> Sequence[Tensor]:
     """The values' gradient needs the vectors."""
     return by_ourselves(Call(EIGH, (a,), {"UPLO": triangle}), job)[:1]
+
+
+def _svdvals_by_torch(a: Any, driver: str | None, **out: Any) -> Tensor:
+    """With its faster driver."""
+    is_one_matrix = not is_traced() and isinstance(a, Tensor) and a.is_cuda and a.ndim == 2 and not a.requires_grad
+    if driver is None and is_one_matrix and min(a.shape) not in config.JACOBI_SIDES.get(a.dtype, ()):
+        driver = "gesvd"
+    return torch.linalg.svdvals(a, driver=driver, **out)
 
 
 def _svdvals_by_svd(job: Job, a: Tensor, driver: None) -> Sequence[Tensor]:
@@ -225,7 +234,7 @@ SVD = Routine(
 )
 SVDVALS = Routine(
     spectral.svdvals,
-    torch.linalg.svdvals,
+    _svdvals_by_torch,
     _aten.linalg_svdvals,
     axes={"A": 2},
     fits=SVD.fits,
