@@ -39,6 +39,13 @@ def test_edges_of_subpanels_and_blocks_with_emulated_updates(device, name, dtype
     assert side <= 256 or row.moduli >= (15 if dtype.to_real() == FP64 else 7)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_triangles_of_reflectors_in_strips(device, dtype, monkeypatch):
+    monkeypatch.setattr(config, "STRIP", 24)
+    monkeypatch.setitem(config.BLOCKS, "qr", [(0, 64)])
+    check("qr", matrix("random", 190, 150, dtype, device), emulate="always")
+
+
 @pytest.mark.parametrize("columns", [4096, 4200, 6144, 9000])
 def test_an_update_is_emulated_whatever_its_last_piece_would_hold(columns):
     pieces = updates.pieces_for(Shape(4608, columns, 4392, 8), 15, 6 << 30, H100, updates.MOST_COLUMNS)
@@ -63,7 +70,7 @@ def test_any_rectangle_on_any_parts(device, name, rows, columns, parts, dtype):
 
 @pytest.mark.parametrize("name", ["lu", "qr"])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "num_sms"), [(700, 0), (700, 4), (700, 2), (2000, 3), (3000, 1)])
+@pytest.mark.parametrize(("rows", "num_sms"), [(700, 0), (700, 7), (700, 4), (700, 2), (2000, 3), (3000, 1)])
 @pytest.mark.memcheck
 def test_panels_too_high_for_the_widest_kernels(device, name, dtype, rows, num_sms):
     check(name, matrix("random", rows, 70, dtype, device), emulate="always", num_sms=num_sms)

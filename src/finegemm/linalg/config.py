@@ -18,6 +18,7 @@ BLOCKS: dict[Method, list[tuple[int, int]]] = {
 WIDEST_SENT = 2048  # columns of a panel that is broadcast
 INNER_BLOCK = 256  # a panel is halved down to this many columns, which are factored subpanel by subpanel
 STAIR = 1024  # the lower triangle is updated in rectangles that wide
+STRIP = 512  # a triangle of QR's is multiplied in strips of so many rows
 FEW_COLUMNS = 16  # so many right-hand sides travel to the matrix; with more, the matrix travels to them
 SMALLEST_REFINED = 20000, 28000  # side from which refining pays, for one right-hand side and for a few
 NEVER_REFINED = 16  # side up to which an LU's few roundings leave less than refinement does

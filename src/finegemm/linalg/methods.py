@@ -215,11 +215,11 @@ class Qr(Worker):
         if stop < end:
             reflectors = _block(v, first, rows, first, stop)
             t = self.updates.triangle_of(reflectors, tau[first:stop]) if t is None else t
-            self.updates.reflect(reflectors, t.mH, _block(panel, first, rows, stop, end))
+            self.updates.reflect(reflectors, t, _block(panel, first, rows, stop, end))
 
     def _eliminate(self, panel: Tensor, message: Message, first: int, stop: int, end: int) -> None:
         v, t, _ = message
-        self.updates.reflect(v[first:, first:stop], t[first:stop, first:stop].mH, panel[first:, stop:end])
+        self.updates.reflect(v[first:, first:stop], t[first:stop, first:stop], panel[first:, stop:end])
 
     def _merge_halves(self, message: Message, first: int, middle: int, end: int) -> None:
         (v, t, tau), left, right = message, slice(first, middle), slice(middle, end)
@@ -230,7 +230,7 @@ class Qr(Worker):
             t[left, right].addmm_(t[left, left] @ gram, t[right, right], alpha=-1)
 
     def update(self, span: Span, message: Message, first: int, end: int) -> None:
-        self.updates.reflect(message[0], message[1].mH, self.matrix.columns(self.part, first, end)[span.first :])
+        self.updates.reflect(message[0], message[1], self.matrix.columns(self.part, first, end)[span.first :])
 
     def finish(self, span: Span, message: Message) -> None:
         self.tau[span.first : span.end] = message[2]

@@ -133,7 +133,7 @@ def lstsq(job: Job, a: Tensor, b: Tensor, **_: Any) -> tuple[Tensor, ...]:
     def reflect(worker: Worker, span: Span, message: Message) -> None:
         """While the panel's V and T are at hand."""
         if worker.part in shares:
-            worker.updates.reflect(message[0], message[1].mH, shares[worker.part][span.first :])
+            worker.updates.reflect(message[0], message[1], shares[worker.part][span.first :])
 
     worker = job.factor(a, Qr, adjoint=rows < columns, listener=reflect if rows >= columns else None)
     packed = worker.matrix

@@ -108,7 +108,7 @@ def reflect(
             v.diagonal().fill_(1)
             t = updates[part].triangle_of(v, tau[span.first : span.end].to(v.device))
             for columns in stretches:
-                updates[part].reflect(v, t.mH if adjoint else t, columns)
+                updates[part].reflect(v, t, columns, adjoint)
 
     spans = factors.cyclic.spans(len(tau), block)[:: 1 if adjoint else -1]
     _sweep(team, factors, spans, lambda span: slice(span.first, None), sides, act)

@@ -44,6 +44,17 @@ def _reflect_a_few(v: Tensor, t: Tensor, columns: Tensor) -> None:
     rest.addmm_(v[width:], weights, alpha=-1)
 
 
+def _add_triangle_times(out: Tensor, triangle: Tensor, upper: bool, x: Tensor, beta: int, alpha: int) -> Tensor:
+    """As out.addmm_, but it skips most of the zeros, which would double the work."""
+    if len(triangle) <= config.STRIP:
+        return out.addmm_(triangle, x, beta=beta, alpha=alpha)
+    for first in range(0, len(triangle), config.STRIP):
+        rows = slice(first, first + config.STRIP)
+        inner = slice(first, None) if upper else slice(rows.stop)
+        out[rows].addmm_(triangle[rows, inner], x[inner], beta=beta, alpha=alpha)
+    return out
+
+
 class Updates:
     """For one part. `colocated` parts divide its device's workspace, and `taken` bytes of its share are in use.
 
@@ -139,17 +150,19 @@ class Updates:
         self.solve(self.product(v.mH, v).mul_(tau).mT, False, True, transposed)
         return transposed.mT
 
-    def reflect(self, v: Tensor, t: Tensor, columns: Tensor) -> None:
-        """columns = (I - V T V^H) columns. The guard would refuse the triangles, T and V's top, for their zeros."""
+    def reflect(self, v: Tensor, t: Tensor, columns: Tensor, adjoint: bool = True) -> None:
+        """Multiplies by I - V T V^H, or its adjoint. The guard would refuse T and V's top, for their zeros."""
+        t, width = t.mH if adjoint else t, len(t)
         if columns.shape[1] <= config.FEW_COLUMNS:
             _reflect_a_few(v, t, columns)
             return
         most = self.columns_at_a_time(2 * len(t))
         most = min(most, MOST_COLUMNS) if columns.is_complex() else most  # which bounds the copies
         for some in columns.split(most, 1) if columns.shape[1] > most else (columns,):
-            weights, width = t @ self.product(v.mH, some), len(t)
+            projections = self.product(v.mH, some)
+            weights = _add_triangle_times(torch.empty_like(projections), t, not adjoint, projections, 0, 1)
             if self._pieces(len(v) - width, some.shape[1], width):
                 self.subtract(some[width:], v[width:], weights)
-                some[:width].addmm_(v[:width], weights, alpha=-1)
+                _add_triangle_times(some[:width], v[:width], False, weights, 1, -1)
             else:
                 some.addmm_(v, weights, alpha=-1)

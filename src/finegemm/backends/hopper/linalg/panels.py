@@ -51,7 +51,7 @@ def choices(method: Method, dtype: torch.dtype) -> list[Kernel]:
         shapes = (room, 256), (room // 4, 640)
         return [lu._replace(width=w, threads=t, shared_bytes=t * (128 + size), cta_rows=(t, t)) for w, t in shapes]
     qr, room = Kernel("qr_panel", "QrParams", dtype, 256, cooperative=True), min(room, 64)
-    strips = (room, room // 4), (room, room), (16, room)
+    strips = (room, room // 4), (room, room // 2), (room, room), (16, room)
     return [qr._replace(width=w, rows_each=rows, cta_rows=(w, qr.threads // w * rows)) for w, rows in strips]
 
 
