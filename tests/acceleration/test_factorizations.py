@@ -76,7 +76,8 @@ def test_every_stand_in_has_a_case(everything_is_large, monkeypatch):
     with fg.accelerate():
         for call in CALLS.values():
             call(a, a)
-    assert met == {functions[0] for functions in factorizations.REPLACED.values()}
+    replaced = {functions[0] for functions in factorizations.REPLACED.values()}
+    assert met == (replaced - {linalg.svdvals}) | {table.SVDVALS.torchs}  # that one picks torch's driver first
 
 
 @pytest.mark.parametrize("name", CALLS)
