@@ -104,6 +104,8 @@ def test_each_part_holds_its_share_two_panels_and_the_workspace(hopper, name):
         ("eigh", "wilkinson", FP64, (8200, 8200)),
         ("eigh", "geometric", FP64, (6200, 6200)),
         ("eigh", "ones", FP64, (6200, 6200)),
+        ("eigh", "ones", FP64, (8200, 8200)),
+        ("svd", "ones", FP64, (4100, 4100)),
         ("eigh", "half rank", torch.complex128, (6200, 6200)),
         ("svd", "random", FP64, (8200, 8200)),
         ("svd", "half rank", FP64, (5000, 4100)),

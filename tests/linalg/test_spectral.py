@@ -2,7 +2,9 @@
 
 import math
 import weakref
+from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import finegemm as fg
 from finegemm.backends.plain.panels import PanelKernels
-from finegemm.base import notices
+from finegemm.base import notices, options
 from finegemm.base.options import Settings
-from finegemm.linalg import config, eigensolver, placement, polar, spectral
+from finegemm.linalg import config, eigensolver, placement, polar, polishing, spectral
 from finegemm.linalg.algebra import Algebra
 from finegemm.linalg.density import Density
 from finegemm.linalg.job import Job
@@ -84,6 +86,21 @@ def test_only_a_high_residual_is_refined(device, monkeypatch, name, kind, is_ref
     monkeypatch.setattr(config, "POLISHED_RATIO", 0.3)  # ratios fall as the side grows
     row = check(name, matrix(kind, 100, 100, FP64, device, name == "eigh"), **on(device, 3))
     assert ("refined" in row.kernel) == is_refined
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("parts", [1, 2])
+def test_refining_measures_orthogonality_far_below_an_ulp(device, dtype, parts):
+    """Every sum for this reflector has like terms, whose roundings add up to several ulp."""
+    side, phase = 23, 0.6 + 0.8j if dtype.is_complex else 1
+    basis = ((torch.eye(side, dtype=FP64) - 2 / side) * phase).to(device, dtype)
+    algebra = Algebra(Job(Team(dict.fromkeys(range(parts), device), parts), options.current(), dtype))
+    found = algebra.gathered(polishing._defect(algebra, spread := algebra.spread(basis)))
+    assert torch.equal(algebra.gathered(spread), basis)
+    real, imag = (np.vectorize(Fraction)(part(basis.tolist())) for part in (np.real, np.imag))
+    exact = np.eye(side, dtype=int) - real.T @ real - imag.T @ imag, imag.T @ real - real.T @ imag
+    error = np.array(found.tolist()) - exact[0].astype(float) - 1j * exact[1].astype(float)
+    assert abs(error).max() < torch.finfo(dtype).eps / 100
 
 
 def test_refining_spares_a_dominant_vector_the_rounding_of_the_others(device):

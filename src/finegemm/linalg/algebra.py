@@ -159,16 +159,20 @@ class Algebra:
                 result.shares[part][span.first : span.end] = self.job.updates[part].product(panel.mH, b.shares[part])
         return result
 
-    def hermitian_inner(self, a: Spread, b: Spread) -> Spread:
-        """a.mH @ b, which is known to be Hermitian, in about half the time."""
-        result = self.team.blank(a.cyclic.columns, b.cyclic, b.dtype).map(Tensor.zero_)
+    def subtract_lower_inner(self, result: Spread, a: Spread, b: Spread) -> None:
+        """result -= a.mH @ b, in about half the time. Above the diagonal it may get anything."""
         if self.team.size == 1:
             triangles.subtract_lower_part(self.job.updates[0], a.shares[0].mH, b.shares[0], result.shares[0])
-        else:
-            for span in a.cyclic.spans():
-                for part, panel in self.team.fetched(a, span).items():
-                    rows = result.columns(part, 0, span.end)[span.first : span.end]
-                    self.job.updates[part].subtract(rows, panel.mH, b.columns(part, 0, span.end))
+            return
+        for span in a.cyclic.spans():
+            for part, panel in self.team.fetched(a, span).items():
+                rows = result.columns(part, 0, span.end)[span.first : span.end]
+                self.job.updates[part].subtract(rows, panel.mH, b.columns(part, 0, span.end))
+
+    def hermitian_inner(self, a: Spread, b: Spread) -> Spread:
+        """a.mH @ b, which is known to be Hermitian."""
+        result = self.team.blank(a.cyclic.columns, b.cyclic, b.dtype).map(Tensor.zero_)
+        self.subtract_lower_inner(result, a, b)
         self.mirror(result.map(Tensor.neg_))
         return result
 

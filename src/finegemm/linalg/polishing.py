@@ -78,6 +78,21 @@ def _with_largest_fitted(algebra: Algebra, a: Spread, u: Spread, values: Tensor,
     )
 
 
+def _defect(algebra: Algebra, basis: Spread) -> Spread:
+    """I - B^H B. Sums of like terms round with a bias, so B is split, for a while, into leading digits and the rest.
+
+    The products of those digits add up exactly, and the others are too small for their rounding to matter.
+    """
+    rounder = 1.5 * torch.finfo(basis.dtype).eps ** -0.5 * (1 + 1j if basis.dtype.is_complex else 1)
+    rest = add(basis.map(lambda share: (share + rounder).sub_(rounder).neg_()), basis)
+    leading, defect = add(basis, rest, -1), algebra.identity(basis.rows, basis.rows)
+    algebra.subtract_lower_inner(defect, leading, leading)
+    algebra.subtract_lower_inner(defect, rest, leading)
+    algebra.subtract_lower_inner(defect, add(leading, rest), rest)
+    algebra.mirror(defect)
+    return defect
+
+
 def polish(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> Tensor:
     """Changes U and V in place, and gives the values, on the host. They may have any sign and order."""
     if _is_accurate(algebra, a, u, values, v):
@@ -97,8 +112,6 @@ def polish(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) ->
         add(common, opposite, -1)
     add(v, algebra.times(v, common))
     del common, opposite
-    for basis in (v,) if u is v else (u, v):
-        algebra.add_to_diagonal(excess := algebra.hermitian_inner(basis, basis), -1)
-        add(basis, algebra.times(basis, _weighted(excess, values, by_rows=True)), -0.5)  # a Newton-Schulz step
-        del excess
+    for basis in (v,) if u is v else (u, v):  # a Newton-Schulz step
+        add(basis, algebra.times(basis, _weighted(_defect(algebra, basis), values, by_rows=True)), 0.5)
     return _with_largest_fitted(algebra, a, u, better, v)

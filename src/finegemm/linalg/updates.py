@@ -156,7 +156,7 @@ class Updates:
         if columns.shape[1] <= config.FEW_COLUMNS:
             _reflect_a_few(v, t, columns)
             return
-        most = self.columns_at_a_time(2 * len(t))
+        most = self.columns_at_a_time(2 * width)
         most = min(most, MOST_COLUMNS) if columns.is_complex() else most  # which bounds the copies
         for some in columns.split(most, 1) if columns.shape[1] > most else (columns,):
             projections = self.product(v.mH, some)
