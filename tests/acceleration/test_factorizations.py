@@ -133,7 +133,6 @@ def test_the_monitor_lists_large_calls_that_stay_torchs(device, monkeypatch):
         "(ours does not take these arguments)"
     ]
     monkeypatch.setitem(config.SMALLEST, "cholesky", 130)
-    monkeypatch.setattr(config, "SMALLEST_OF_ALL", 130)
     assert reason(lambda: linalg.cholesky(a), backend="torch") == ["(ours is faster only on Hopper)"]
 
 

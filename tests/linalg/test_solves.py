@@ -1,5 +1,6 @@
 """What uses the factors: the solves, ormqr, refinement, inverses, determinants and least squares."""
 
+import contextlib
 import itertools
 import math
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from lapack import DTYPES, KINDS, assert_as_good_as_torch, assert_same_error, definite, draws, halve_early, matrix, on
 from support import FP64, routed, same_bits
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import finegemm as fg
 from finegemm.reference import residuals
@@ -188,3 +190,24 @@ def test_under_torch_compile_it_is_torchs_own(device):
         lambda a: fg.linalg.solve(fg.linalg.cholesky(a), a[0]), fullgraph=True, backend="aot_eager"
     )
     torch.testing.assert_close(function(a), torch.linalg.solve(torch.linalg.cholesky(a), a[0]))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: f,
+        lambda f: lambda a: torch.vmap(f)(a[None]),
+        lambda f: torch.func.grad(lambda a: f(a).sum()),
+        lambda f: lambda a: torch.func.jvp(f, (a,), (a,)),
+        torch.func.functionalize,
+        lambda f: lambda a: make_fx(f, tracing_mode="symbolic")(a)(a[:5, :5]),
+        lambda f: lambda a: f(torch.nn.Parameter(a)),
+    ],
+)
+@pytest.mark.parametrize("context", [contextlib.nullcontext, fg.accelerate])
+def test_a_small_call_is_torchs_own_under_its_transforms(device, transform, context):
+    a = definite(matrix("random", 8, 8, FP64, device))
+    expected = transform(lambda a: torch.linalg.inv(torch.linalg.cholesky(a)))(a)
+    with context():
+        found = transform(lambda a: torch.linalg.inv(fg.linalg.cholesky(a)))(a)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

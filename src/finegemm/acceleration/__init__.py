@@ -5,12 +5,14 @@ None, and a large one by giving the reason, a `str`, for `monitor` to list. It l
 refuse, so the errors stay torch's own.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from finegemm.acceleration import contractions, factorizations, products
@@ -25,12 +27,14 @@ _STAND_INS: dict[Any, StandIn] = {
 }
 
 
-def _takes(stand_in: StandIn, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
-    """Whether the call fits the stand-in's signature. torch's function may have other overloads."""
-    code = stand_in.__code__
-    names = code.co_varnames[len(arguments) : code.co_argcount + code.co_kwonlyargcount]
-    fits = len(arguments) <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
-    return fits and all(name in names for name in keywords)
+@functools.cache
+def _takes(stand_in: StandIn, count: int, *keywords: str) -> bool:
+    """Whether so many arguments and these keywords fit its signature. torch's function may have other overloads."""
+    try:
+        inspect.signature(stand_in).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _listed(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], reason: str) -> Any:
@@ -52,7 +56,8 @@ class _Mode(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and (stand_in := _STAND_INS.get(func)) and _takes(stand_in, args, kwargs):
+        stand_in = None if is_dynamo_compiling() else _STAND_INS.get(func)  # every torch call pays for this line
+        if stand_in and not is_compiling() and _takes(stand_in, len(args), *kwargs):
             result = stand_in(*args, **kwargs)
             if isinstance(result, str):
                 if monitoring.active:

@@ -10,7 +10,7 @@ from finegemm.base import options
 from finegemm.base.torch_private import check_linalg_errors
 from finegemm.linalg import table
 from finegemm.linalg.calls import Call, Routine
-from finegemm.linalg.routing import places_for, run
+from finegemm.linalg.routing import is_small, places_for, run
 
 SMALLEST_SIDE = 128
 SMALLEST_LISTED = 1024  # side from which the monitor is told why torch keeps a call
@@ -19,12 +19,13 @@ _types: Any = torch.return_types
 
 
 def _routed(routine: Routine, out: Any, *tensors: Any, **keywords: Any) -> Any:
-    matrix = tensors[routine.matrix]
-    side = min(matrix.shape[-2:]) if isinstance(matrix, Tensor) and matrix.ndim >= 2 and not matrix.is_nested else 0
-    if side < SMALLEST_SIDE:
+    matrix, settings = tensors[routine.matrix], options.current()
+    if not isinstance(matrix, Tensor) or is_small(matrix, settings) or matrix.ndim < 2 or matrix.is_nested:
+        return None
+    if (side := min(matrix.shape[-2:])) < SMALLEST_SIDE:
         return None
     call = Call(routine, tensors, keywords)
-    if isinstance(reason := places_for(call, None, options.current()), str):
+    if isinstance(reason := places_for(call, None, settings), str):
         return reason if side >= SMALLEST_LISTED else None
     return run(call, out, None, None, {})
 

@@ -15,7 +15,7 @@ from finegemm.base import arrays
 from finegemm.linalg import table
 from finegemm.linalg.calls import Call, Routine
 from finegemm.linalg.placement import Devices
-from finegemm.linalg.routing import are_small, run
+from finegemm.linalg.routing import run
 
 __all__ = [
     "cholesky", "cholesky_inverse", "cholesky_solve", "eigh", "eigvalsh", "geqrf", "inv", "lstsq", "lu_factor",
@@ -33,12 +33,12 @@ def _call(
     process_group: Any = None,
     **settings: Any,
 ) -> Any:
-    if out is None and devices is None and process_group is None and not settings and are_small(tensors):
-        return routine.torchs(*tensors, **options)
     call = Call(routine, tensors, options)
     if not isinstance(tensors[0], Tensor) and arrays.library_of(tensors[0]):
         return _of_arrays(call, out, devices, process_group, settings)
-    if torch.compiler.is_compiling() and devices is None and process_group is None:
+    if not torch.compiler.is_compiling():
+        return run(call, out, devices, process_group, settings)
+    if devices is None and process_group is None:
         return call.by_torch(out)
     eagerly = torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run
     return eagerly(call, out, devices, process_group, settings)

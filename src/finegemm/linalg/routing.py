@@ -20,26 +20,18 @@ from finegemm.linalg.calls import Call
 from finegemm.linalg.job import Job
 from finegemm.linalg.placement import Devices
 from finegemm.linalg.teams import Team, is_dtensor
-from finegemm.ops.checks import needs_gradient
+from finegemm.ops.checks import is_plain, needs_gradient
 from finegemm.ops.emulation.devices import is_capturing
-
-_NO_FASTER = "ours would be no faster"
 
 
 def _as_sequence(results: Any) -> Sequence[Any]:
     return results if isinstance(results, tuple | list) else (results,)
 
 
-def are_small(tensors: Sequence[Any]) -> bool:
-    """Whether `run` would only pass these on to torch. Beside a small call, finding that out in full takes too long."""
-    if tracing.is_traced() or torch_private.has_function_mode() or monitoring.active:
-        return False
-    for x in tensors:
-        is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
-        if not is_plain or x.numel() >= config.SMALLEST_OF_ALL**2 or tracing.lacks_memory(x):
-            return False
-    settings = options.current()
-    return settings.emulate != "always" and settings.num_gpus == 1
+def is_small(matrix: Tensor, settings: Settings) -> bool:
+    """Whether torch gets it from every routine, unreported. Beside such a call, `places_for` would take too long."""
+    is_usual = settings.emulate != "always" and settings.num_gpus == 1 and not monitoring.active
+    return is_usual and matrix.numel() < config.FEWEST_ENTRIES
 
 
 def _objection(call: Call, device: torch.device, settings: Settings) -> str | None:
@@ -48,13 +40,11 @@ def _objection(call: Call, device: torch.device, settings: Settings) -> str | No
     side = min(matrix.shape[-2:] or [0])
     if settings.emulate == "always":
         return "a batch of small matrices" if matrix.ndim > 2 and side < config.SMALLEST_LOOPED else None
-    if side < config.SMALLEST_OF_ALL:  # spares small calls the rest
-        return _NO_FASTER
     b = tensors[routine.matrix - 1]  # the right-hand sides, if there are any
     has_sides = not routine.factors and len(tensors) > 1 and isinstance(b, Tensor) and b.ndim >= 2
     columns = b.shape[-2 if keywords.get("left") is False else -1] if has_sides else None
     if not config.pays(routine.name, side, columns, matrix.dtype, needs_gradient(matrix)):
-        return _NO_FASTER
+        return "ours would be no faster"
     if device.type != "cuda" or not backends.choose(settings.backend, device).factorizes:
         return "ours is faster only on Hopper"
     return None
@@ -182,7 +172,10 @@ def _on_processes(call: Call, group: Any, settings: Settings) -> Sequence[Tensor
 
 @shielded
 def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapping[str, Any]) -> Any:
-    (routine, tensors, _), settings = call, options.current(changes)
+    (routine, tensors, keywords), settings = call, options.current(changes)
+    is_bare = out is None and devices is None and group is None and all(map(is_plain, tensors))
+    if is_bare and is_small(tensors[routine.matrix], settings):
+        return routine.torchs(*tensors, **keywords)
     tracing.check_memory(**{name: x for name, x in zip(routine.axes, tensors, strict=True) if isinstance(x, Tensor)})
     results: Sequence[Tensor] | None = None
     if group is not None or any(map(is_dtensor, tensors)):

@@ -362,9 +362,10 @@ def _is_wrapped(x: Tensor) -> bool:
     return x.is_meta or tracing.is_wrapper(x) or torch_private.is_functorch_wrapper(x)
 
 
-def is_plain(x: Tensor) -> bool:
-    """Whether its values lie at its address, where a kernel can read them."""
-    return not (_is_wrapped(x) or x.layout != torch.strided or x.is_nested or x.is_neg() or tracing.lacks_memory(x))
+def is_plain(x: Any) -> bool:
+    """Whether it is a tensor whose values lie at its address, where a kernel can read them."""
+    is_dense = isinstance(x, Tensor) and not _is_wrapped(x) and x.layout == torch.strided and not x.is_nested
+    return is_dense and not (x.is_neg() or tracing.lacks_memory(x))
 
 
 def check_plain(**values: Tensor | Quantized | None) -> None:
