@@ -133,6 +133,15 @@ def test_eigenvalues_alone(hopper, kind, dtype, side):
     assert "band" in spectra.check_values(spectra.matrix(kind, side, side, dtype, hopper, hermitian=True)).kernel
 
 
+@pytest.mark.parametrize("dtype", [FP32, FP64])
+@pytest.mark.parametrize(("name", "side"), [("eigvalsh", 8200), ("svdvals", 2100)])
+def test_values_of_a_matrix_of_ones(hopper, name, side, dtype):
+    a, exact = torch.ones(side, side, dtype=dtype, device=hopper), torch.zeros(side, dtype=FP64, device=hopper)
+    exact[-1] = side
+    found = (getattr(library, name)(a).sort().values for library in (fg.linalg, torch.linalg))
+    assert_as_good_as_torch(*(residuals.values_ratio(values, exact) for values in found))
+
+
 @pytest.mark.parametrize("side", [16384, 32768])
 def test_eigh_holds_five_matrices_and_the_workspace(hopper, side):
     torch.cuda.empty_cache()

@@ -18,7 +18,7 @@ import finegemm as fg
 from finegemm.backends.plain.panels import PanelKernels
 from finegemm.base import notices, options
 from finegemm.base.options import Settings
-from finegemm.linalg import config, eigensolver, placement, polar, polishing, spectral
+from finegemm.linalg import band, config, eigensolver, placement, polar, polishing, spectral
 from finegemm.linalg.algebra import Algebra
 from finegemm.linalg.density import Density
 from finegemm.linalg.job import Job
@@ -27,6 +27,10 @@ from finegemm.reference import residuals
 
 NAMES = "eigh", "svd"
 FUNCTIONS = "eigh", "eigvalsh", "svd", "svdvals"
+
+
+def algebra_on(device, parts, dtype):
+    return Algebra(Job(Team(dict.fromkeys(range(parts), device), parts), options.current(), dtype))
 
 
 @pytest.mark.rotating(every=6)
@@ -94,7 +98,7 @@ def test_refining_measures_orthogonality_far_below_an_ulp(device, dtype, parts):
     """Every sum for this reflector has like terms, whose roundings add up to several ulp."""
     side, phase = 23, 0.6 + 0.8j if dtype.is_complex else 1
     basis = ((torch.eye(side, dtype=FP64) - 2 / side) * phase).to(device, dtype)
-    algebra = Algebra(Job(Team(dict.fromkeys(range(parts), device), parts), options.current(), dtype))
+    algebra = algebra_on(device, parts, dtype)
     found = algebra.gathered(polishing._defect(algebra, spread := algebra.spread(basis)))
     assert torch.equal(algebra.gathered(spread), basis)
     real, imag = (np.vectorize(Fraction)(part(basis.tolist())) for part in (np.real, np.imag))
@@ -142,6 +146,22 @@ def test_values_alone_are_the_known_ones(device, shape):
 @pytest.mark.parametrize("kind", KINDS)
 def test_eigvalsh_on_lapacks_matrices_and_hard_spectra(device, dtype, kind):
     check_values(matrix(kind, 200, 200, dtype, device, hermitian=True), **on(device, 2))
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP64])
+@pytest.mark.parametrize(("apart", "alike"), [(0, 260), (0, 600), (100, 300)])
+def test_like_entries_do_not_bias_the_eigenvalues(device, dtype, apart, alike):
+    a = torch.block_diag(torch.eye(apart), torch.ones(alike, alike)).to(device, dtype)
+    check_values(a, **on(device, 2))
+
+
+def test_dithering_spares_small_and_sparse_rows(device):
+    dense, sparse = (matrix(kind, 70, 70, FP64, device, hermitian=True) for kind in ("random", "banded"))
+    a, algebra = torch.block_diag(1e-3 * dense, sparse, dense), algebra_on(device, 2, FP64)
+    band._dither(algebra, spread := algebra.spread(a))
+    changed = algebra.gathered(spread) != a
+    assert changed[140:, 140:].all()
+    assert changed.sum() == 70 * 70
 
 
 @pytest.mark.parametrize("dtype", [FP32, torch.complex128])

@@ -12,6 +12,7 @@ from finegemm.linalg.methods import Qr
 from finegemm.linalg.spread import BlockCyclic, Spread
 
 BATCHES = 32  # in which the chase's reflectors are multiplied out; each takes under half a matrix of memory
+DITHERED_SIZE = 1 / 16  # of the largest row's: the bias of smaller rows does not show, and a grading is kept
 
 
 def _columns(job: Job, a: Spread, first: int, out: Tensor) -> None:
@@ -32,12 +33,12 @@ def _reflect(job: Job, a: Spread, v: Tensor, t: Tensor) -> None:
         padded = {part: torch.nn.functional.pad(x, (0, 0, cyclic.before(part, first), 0)) for part, x in images.items()}
         image = team.joined(cyclic, padded)[first:]
     w = image.addmm_(v, vt.mH @ image, alpha=-0.5)
-    three = torch.cat([v, w, v], 1)
+    three, width = torch.cat([v, w, v], 1), len(t)
     for part, rest in rests.items():
         facing = own = three.to(rest.device)
         if team.size > 1:
             facing = own[cyclic.owned(part, own.device)[cyclic.before(part, first) :] - first]
-        job.updates[part].subtract(rest, own[:, : 2 * BANDWIDTH], facing[:, BANDWIDTH:].mH)
+        job.updates[part].subtract(rest, own[:, : 2 * width], facing[:, width:].mH)
 
 
 def _to_band(job: Job, a: Spread, taus: Tensor | None = None) -> Tensor:
@@ -65,9 +66,23 @@ def _to_band(job: Job, a: Spread, taus: Tensor | None = None) -> Tensor:
     return band[:side]
 
 
-def eigenvalues(job: Job, a: Spread) -> Tensor:
+def _dither(algebra: Algebra, a: Spread) -> None:
+    """A random reflection of the large, dense rows and columns, after which none of their entries are alike.
+
+    Long sums of like terms round with a bias, and without the vectors no refinement could undo that.
+    """
+    team, sizes = algebra.team, algebra.norms(a)
+    if (mixed := (algebra.norms(a, 0) > BANDWIDTH) & (sizes > DITHERED_SIZE * sizes.max())).any():
+        v = torch.randn(a.rows, 1, dtype=a.dtype, device=team.home, generator=algebra.generator(next(iter(a.shares))))
+        v = team.agreed(v.mul_(mixed.to(v.device)[:, None]))
+        _reflect(algebra.job, a, v, 2 / (v.conj() * v).sum(0, keepdim=True))
+
+
+def eigenvalues(algebra: Algebra, a: Spread) -> Tensor:
     """In rising order, on the home device. It overwrites the matrix, which is Hermitian with entries up to about 1."""
-    return job.team.agreed(next(iter(job.updates.values())).kernels.band_eigenvalues(_to_band(job, a)))
+    _dither(algebra, a)
+    kernels = next(iter(algebra.job.updates.values())).kernels
+    return algebra.team.agreed(kernels.band_eigenvalues(_to_band(algebra.job, a)))
 
 
 def _multiplied_out(packed: Tensor) -> Tensor:

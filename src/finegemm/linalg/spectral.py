@@ -53,7 +53,7 @@ def _eigenpairs(algebra: Algebra, a: Spread, vectors: bool) -> tuple[Tensor, Spr
         return algebra.diagonal(a).real, algebra.identity(a.rows, a.rows) if vectors else None
     if not vectors:
         algebra.add_to_diagonal(a, -(shift := _centre(algebra, a)))
-        return band.eigenvalues(job, a) + shift, None
+        return band.eigenvalues(algebra, a) + shift, None
     smallest = config.SMALLEST_SPLIT if job.settings.emulate == "always" else config.smallest("eigh", a.dtype)
     if job.team.size == 1 and a.rows >= smallest:
         return band.eigenpairs(algebra, a)
