@@ -49,7 +49,7 @@ class Algebra:
         self.add_to_diagonal(eye := self.blank(rows, columns).map(Tensor.zero_), 1)
         return eye
 
-    def generator(self, part: int) -> torch.Generator:
+    def _generator(self, part: int) -> torch.Generator:
         """Each call draws the same numbers, and leaves torch's own generators alone."""
         if part not in self._generators:
             self._generators[part] = torch.Generator(self.team.devices[part]).manual_seed(SEED + part)
@@ -58,8 +58,13 @@ class Algebra:
     def random(self, rows: int, columns: int) -> Spread:
         matrix = self.blank(rows, columns)
         for part, share in matrix.shares.items():
-            share.normal_(generator=self.generator(part))
+            share.normal_(generator=self._generator(part))
         return matrix
+
+    def probes(self, rows: int, count: int) -> Tensor:
+        """Random vectors on the home device, the same in every process."""
+        team, generator = self.team, self._generator(next(iter(self.team.devices)))
+        return team.agreed(torch.randn(rows, count, dtype=self.job.dtype, device=team.home, generator=generator))
 
     def spread(self, x: Tensor, adjoint: bool = False) -> Spread:
         """A copy of an argument, or of its adjoint."""

@@ -71,10 +71,9 @@ def _dither(algebra: Algebra, a: Spread) -> None:
 
     Long sums of like terms round with a bias, and without the vectors no refinement could undo that.
     """
-    team, sizes = algebra.team, algebra.norms(a)
+    sizes = algebra.norms(a)
     if (mixed := (algebra.norms(a, 0) > BANDWIDTH) & (sizes > DITHERED_SIZE * sizes.max())).any():
-        v = torch.randn(a.rows, 1, dtype=a.dtype, device=team.home, generator=algebra.generator(next(iter(a.shares))))
-        v = team.agreed(v.mul_(mixed.to(v.device)[:, None]))
+        v = algebra.probes(a.rows, 1).mul_(mixed.to(algebra.team.home)[:, None])
         _reflect(algebra.job, a, v, 2 / (v.conj() * v).sum(0, keepdim=True))
 
 

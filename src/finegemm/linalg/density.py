@@ -33,8 +33,7 @@ class Density(NamedTuple):
 
 def density_of(algebra: Algebra, matrix: Spread, steps: int) -> Density:
     """Lanczos needs no reorthogonalization here: the copies of a Ritz value share its weight."""
-    team, generator = algebra.team, algebra.generator(next(iter(matrix.shares)))
-    v = team.agreed(torch.randn(matrix.rows, PROBES, dtype=matrix.dtype, device=team.home, generator=generator))
+    team, v = algebra.team, algebra.probes(matrix.rows, PROBES)
     v /= torch.linalg.vector_norm(v, dim=0)
     behind, coefficients = torch.zeros_like(v), []
     for _ in range(steps):

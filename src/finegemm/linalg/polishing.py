@@ -19,14 +19,14 @@ PROBES = 16
 
 def _is_accurate(algebra: Algebra, a: Spread, u: Spread, values: Tensor, v: Spread) -> bool:
     """Random vectors point to the worst columns of A - U S V^H, and those are measured."""
-    team, settings, generator = algebra.team, algebra.job.settings, algebra.generator(next(iter(a.shares)))
+    team, settings = algebra.team, algebra.job.settings
 
     def error_times(x: Tensor, adjoint: bool) -> Tensor:
         left, right = (v, u) if adjoint else (u, v)
         scaled = System(team, right, True, settings).times(x) * values.to(x.device)[:, None]
         return System(team, a, adjoint, settings).times(x) - System(team, left, False, settings).times(scaled)
 
-    x = team.agreed(torch.randn(a.rows, PROBES, dtype=a.dtype, device=team.home, generator=generator))
+    x = algebra.probes(a.rows, PROBES)
     worst = team.agreed(torch.linalg.vector_norm(error_times(x, True), dim=1).topk(PROBES).indices)
     error = team.agreed(error_times(x.zero_().scatter_(0, worst[None], 1), False).abs().sum(0).max())
     return error.item() <= config.POLISHED_RATIO * a.rows * torch.finfo(a.dtype).eps * algebra.norms(a, 1).max().item()
