@@ -172,10 +172,10 @@ def _on_processes(call: Call, group: Any, settings: Settings) -> Sequence[Tensor
 
 @shielded
 def run(call: Call, out: Any, devices: Devices | None, group: Any, changes: Mapping[str, Any]) -> Any:
-    (routine, tensors, keywords), settings = call, options.current(changes)
-    is_bare = out is None and devices is None and group is None and all(map(is_plain, tensors))
+    (routine, tensors, _), settings = call, options.current(changes)
+    is_bare = devices is None and group is None and all(map(is_plain, tensors))
     if is_bare and is_small(tensors[routine.matrix], settings):
-        return routine.torchs(*tensors, **keywords)
+        return call.by_torch(out)
     tracing.check_memory(**{name: x for name, x in zip(routine.axes, tensors, strict=True) if isinstance(x, Tensor)})
     results: Sequence[Tensor] | None = None
     if group is not None or any(map(is_dtensor, tensors)):
