@@ -3,6 +3,7 @@
 import pytest
 import spectra
 import torch
+import xdist
 from lapack import ROUTINES, assert_as_good_as_torch, check, matrix
 from support import FP32, FP64, routed, same_bits
 
@@ -143,7 +144,9 @@ def test_values_of_a_matrix_of_ones(hopper, name, side, dtype):
 
 
 @pytest.mark.parametrize("side", [16384, 32768])
-def test_eigh_holds_five_matrices_and_the_workspace(hopper, side):
+def test_eigh_holds_five_matrices_and_the_workspace(hopper, side, request):
+    if side == 32768 and xdist.is_xdist_worker(request):
+        pytest.skip("would leave the other workers too little memory; run it without -n")
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 7 * side**2 * FP64.itemsize:
         pytest.skip("needs free memory for seven such matrices")
